@@ -1,0 +1,160 @@
+// Package backend defines how packets get from one node's pods to another's.
+// Each subpackage is one way, and package catalog lists them.
+package backend
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+
+	"twill/internal/journal"
+	"twill/internal/kernel"
+	"twill/internal/underlay"
+	"twill/subnet"
+)
+
+// A Backend plans: it returns values and changes nothing. The agent's loop
+// applies the plans, repairs them, and removes what is no longer planned.
+type Backend interface {
+	// PlanNode plans what the node needs whoever its peers are.
+	PlanNode(node Node, found Found) (NodePlan, error)
+	// PlanPeer plans the way to one peer's subnet in one family. The agent has
+	// checked the lease's backend type, and that this subnet is the peer's to
+	// claim. After an error the peer is skipped and reported.
+	PlanPeer(node Node, peer subnet.Lease, family subnet.Family) (PeerPlan, error)
+}
+
+// A Constructor makes a backend from its options. It reports bad ones through
+// options.Fail, and touches nothing.
+type Constructor func(options *subnet.Keys, env Env) Backend
+
+// Env is what a backend gets from the agent.
+type Env struct {
+	Log     *slog.Logger
+	Journal *journal.Journal
+	// StateDir outlives a reboot.
+	StateDir string
+	// AllowChange permits settings that cut the node off from its peers until
+	// they change too.
+	AllowChange bool
+}
+
+// Node is this node's situation. Whenever it changes, everything is planned again.
+type Node struct {
+	// Networks holds the pod networks. A family without one is not in use.
+	Networks subnet.Networks
+	// Subnets is indexed by family. It is zero until the store grants a lease,
+	// and then only the Data of the node's plan is used.
+	Subnets [2]netip.Prefix
+	// Underlay is indexed by family. At least one is valid, but not always
+	// that of a family in use: see Require.
+	Underlay [2]underlay.Underlay
+	Segments underlay.Segments
+	// Annotations are the node's own settings from the store.
+	Annotations map[string]string
+}
+
+// Found is what an earlier agent left, so that a backend can keep its identity.
+type Found struct {
+	// Lease is the last that this node published, or zero.
+	Lease subnet.Lease
+	Host  *kernel.Host
+}
+
+// NodePlan is what the node needs whoever its peers are.
+type NodePlan struct {
+	Devices []kernel.Device
+	Routes  []kernel.Route
+	// Data is the JSON to publish, by family.
+	Data [2]string
+	// MTU is the pods'.
+	MTU int
+	// Tunnels lists what the node accepts from its peers.
+	Tunnels []Tunnel
+	// RoutedElsewhere says that routers outside the node know the way to pods,
+	// so pod traffic may take the default route. Otherwise it never does.
+	RoutedElsewhere bool
+}
+
+// A Tunnel is one kind of outer packet.
+type Tunnel struct {
+	// Family is the outer packet's.
+	Family subnet.Family
+	// Device is where its content comes out.
+	Device string
+	// Protocol is an IP protocol number, and Port is for UDP only.
+	Protocol uint8
+	Port     uint16
+	// VXLAN says that only packets with this VNI are twill's.
+	VXLAN bool
+	VNI   uint32
+	// Authenticated says that the tunnel checks its senders by itself.
+	Authenticated bool
+}
+
+// PeerPlan is the way to one peer's subnet.
+type PeerPlan struct {
+	kernel.Entries
+	// Identity names something that no two nodes may share, such as
+	// "MAC address 02:42:c0:a8:00:01". It may be empty.
+	Identity string
+}
+
+// A PeerKey names one family of one peer.
+type PeerKey struct {
+	Name   string
+	Family subnet.Family
+}
+
+// A Peer is a lease that was accepted, with its plan. It never changes.
+type Peer struct {
+	Lease *subnet.Lease
+	Plan  PeerPlan
+}
+
+// A PeerChange is a peer's arrival, change or departure. Old or New may be nil.
+type PeerChange struct {
+	PeerKey
+	Old, New *Peer
+}
+
+// A Pass is one turn of the agent's loop, as handed to all that follows the
+// plan. It is valid only during the call.
+type Pass struct {
+	Config *subnet.Config
+	Node   Node
+	Plan   NodePlan
+	Host   *kernel.Host
+	// Replanned says that Config, Node or Plan differs from the last pass's, or
+	// that there was none.
+	Replanned bool
+	// Peers holds every accepted peer, and Changed those that differ from the
+	// last pass's. Each change is handed over once, even if Sync then fails.
+	Peers   map[PeerKey]*Peer
+	Changed []PeerChange
+	// Listed says that Peers is complete. Until then, prune nothing.
+	Listed bool
+	// Tick says that this pass is the half-second heartbeat: the time for a
+	// cheap look at whatever sends no events.
+	Tick bool
+}
+
+// A Driver is a backend with state that package kernel doesn't model, such as
+// WireGuard's peers or BGP's sessions.
+type Driver interface {
+	Backend
+	// Run does the backend's background work until ctx ends. It calls wake
+	// when it needs a pass. An error ends the agent.
+	Run(ctx context.Context, wake func()) error
+	// Sync is called on every pass, after the devices were seen to and before
+	// the routes. It must not block, and must cost next to nothing when
+	// nothing changed. It returns routes that it has learned, if they changed.
+	Sync(pass *Pass) (Learned, error)
+}
+
+// Learned is a change to the routes that a Driver adds to the plan.
+type Learned struct {
+	Added, Withdrawn []kernel.Route
+	// Incomplete says that more are expected, so no route may be pruned yet.
+	Incomplete bool
+}

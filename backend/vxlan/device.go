@@ -1,0 +1,46 @@
+package vxlan
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+
+	"twill/internal/kernel"
+)
+
+// device is the kernel.Kind of a VXLAN device.
+type device struct {
+	vni, port     int
+	gbp, learning bool
+	parent        int
+	source        netip.Addr
+}
+
+func (d device) Template(attrs netlink.LinkAttrs) netlink.Link {
+	return &netlink.Vxlan{
+		LinkAttrs: attrs, VxlanId: d.vni, Port: d.port, GBP: d.gbp, Learning: d.learning,
+		VtepDevIndex: d.parent, SrcAddr: d.source.AsSlice(),
+	}
+}
+
+func (d device) Mismatch(existing netlink.Link) string {
+	link, ok := existing.(*netlink.Vxlan)
+	if !ok {
+		return "of type " + existing.Type()
+	}
+	found := device{
+		vni: link.VxlanId, port: link.Port, gbp: link.GBP, learning: link.Learning,
+		parent: link.VtepDevIndex, source: kernel.Addr(link.SrcAddr),
+	}
+	// Flannel leaves the source to the kernel on some nodes. That works, and a
+	// new device would cost packets.
+	if !found.source.IsValid() {
+		found.source = d.source
+	}
+	if found == d {
+		return ""
+	}
+	return fmt.Sprintf("set up with VNI %d, port %d, source %s, parent index %d, GBP %t and learning %t",
+		found.vni, found.port, found.source, found.parent, found.gbp, found.learning)
+}

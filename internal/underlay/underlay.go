@@ -1,0 +1,42 @@
+// Package underlay decides which interface, address and MTU the node uses to
+// reach its peers.
+package underlay
+
+import (
+	"net/netip"
+
+	"twill/subnet"
+)
+
+// An Underlay is the node's way to its peers in one family.
+type Underlay struct {
+	Interface string
+	Index     int
+	MTU       int
+	// Address is the node's own, and Public the one that peers send to. They
+	// differ behind NAT.
+	Address, Public netip.Addr
+}
+
+// Valid reports whether the node has an underlay in this family.
+func (u Underlay) Valid() bool { return u.Address.IsValid() }
+
+// A Segment is a range that an interface reaches with no router between.
+type Segment struct {
+	Range     netip.Prefix
+	Interface string
+}
+
+// Segments lists the ranges on the node's own links.
+type Segments []Segment
+
+// Find returns the interface on whose link addr is.
+func (s Segments) Find(addr netip.Addr) (name string, found bool) {
+	longest := -1
+	for _, segment := range s {
+		if segment.Range.Bits() > longest && subnet.Covers(segment.Range, subnet.Host(addr)) {
+			name, longest = segment.Interface, segment.Range.Bits()
+		}
+	}
+	return name, longest >= 0
+}

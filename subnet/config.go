@@ -1,0 +1,203 @@
+package subnet
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"strings"
+)
+
+// maxConfigSize is far above real use: it is all that a ConfigMap holds.
+const maxConfigSize = 1 << 20
+
+// Config is the cluster-wide configuration: net-conf.json, or its twin in etcd.
+// Once a store has handed it out, it never changes.
+type Config struct {
+	// Source names the file or key that the configuration came from.
+	Source string
+	// Networks holds the pod networks of the families in use. It is empty
+	// until Complete, where the configuration leaves them to the cluster.
+	Networks Networks
+	// Allocation says, by Family, how the etcd store carves subnets.
+	Allocation [2]Allocation
+	// Masquerade says, by Family, whether --ip-masq applies to it.
+	Masquerade [2]bool
+	// NoMasquerade lists destinations that see pods' own addresses.
+	NoMasquerade Networks
+	// TunnelSources lists who may send into the tunnel, besides the peers.
+	TunnelSources Networks
+	// BackendType is in lower case. BackendOptions is the whole Backend object.
+	BackendType    string
+	BackendOptions json.RawMessage
+	// Warnings names the unknown keys.
+	Warnings []string
+
+	// enabled holds EnableIPv4 and EnableIPv6, where they were given.
+	enabled [2]*bool
+}
+
+// Allocation bounds the subnets of one family. A zero field was not given.
+type Allocation struct {
+	Len      int
+	Min, Max netip.Addr
+}
+
+// Key returns the configuration's name for a key in this family: Network for
+// IPv4, IPv6Network for IPv6.
+func (f Family) Key(key string) string { return [...]string{"", "IPv6"}[f] + key }
+
+// LoadConfig reads a configuration file.
+func LoadConfig(path string) (*Config, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("%w; point --net-config-path at net-conf.json", err)
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxConfigSize+1))
+	if err != nil {
+		return nil, fmt.Errorf("%w; point --net-config-path at net-conf.json", err)
+	}
+	return ParseConfig(path, text)
+}
+
+// ParseConfig reads a configuration. Errors start with source.
+func ParseConfig(source string, text []byte) (*Config, error) {
+	if len(text) > maxConfigSize {
+		return nil, fmt.Errorf("%s: larger than %d bytes, so it cannot be a network configuration", source, maxConfigSize)
+	}
+	text = bytes.TrimPrefix(text, byteOrderMark)
+	if len(bytes.TrimSpace(text)) == 0 {
+		return nil, fmt.Errorf("%s: it is empty; write {} to take every default", source)
+	}
+	config := &Config{Source: source, BackendType: "vxlan"}
+	keys := ReadKeys("", text)
+	config.readNetworks(keys)
+	for _, family := range Families {
+		config.Allocation[family] = readAllocation(keys, family)
+		config.Masquerade[family] = true
+		Get(keys, "Masquerade"+family.String(), &config.Masquerade[family])
+	}
+	config.NoMasquerade = readRanges(keys, "NoMasquerade")
+	config.TunnelSources = readRanges(keys, "TunnelSources")
+	keys.Ignore("EnableNFTables") // twill always uses nftables.
+
+	// The backend reads, and warns about, the rest of its object.
+	Get(keys, "Backend", &config.BackendOptions)
+	backend := ReadKeys("Backend", config.BackendOptions)
+	Get(backend, "Type", &config.BackendType)
+	config.BackendType = strings.ToLower(strings.TrimSpace(config.BackendType))
+
+	for _, err := range []error{keys.Err(), backend.Err()} {
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", source, err)
+		}
+	}
+	config.Warnings = append(config.Warnings, keys.Warnings()...)
+	return config, nil
+}
+
+func readRanges(keys *Keys, key string) Networks {
+	var ranges Networks
+	Get(keys, key, &ranges)
+	return ranges
+}
+
+func (c *Config) readNetworks(keys *Keys) {
+	var given Networks
+	for _, family := range Families {
+		var enabled bool
+		if Get(keys, "Enable"+family.String(), &enabled) {
+			c.enabled[family] = &enabled
+		}
+		for _, key := range []string{family.Key("Network"), family.Key("Networks")} {
+			for _, network := range readRanges(keys, key) {
+				if checkNetwork(keys, key, family, network, given) {
+					given = append(given, network)
+				}
+			}
+		}
+	}
+	if len(given) == 0 {
+		if c.disabled(IPv4) && c.disabled(IPv6) {
+			keys.Fail("EnableIPv4", "both families are off; turn one on")
+		}
+		return
+	}
+	// As in Flannel, IPv4 is on unless turned off, and IPv6 off unless turned on.
+	on := [2]bool{IPv4: !c.disabled(IPv4), IPv6: c.required(IPv6)}
+	for _, family := range Families {
+		switch {
+		case on[family] && !given.Has(family):
+			keys.Fail(family.Key("Network"), "missing; set it, or set Enable%s to false", family)
+		case on[family]:
+			c.Networks = append(c.Networks, given.Of(family)...)
+		case given.Has(family) && !c.disabled(family):
+			c.Warnings = append(c.Warnings, fmt.Sprintf("%s is ignored until Enable%s is true", family.Key("Network"), family))
+		}
+	}
+	if len(c.Networks) == 0 {
+		keys.Fail("EnableIPv4", "both families are off; turn one on")
+	}
+}
+
+// checkNetwork reports whether network is valid and adds something to earlier.
+func checkNetwork(keys *Keys, key string, family Family, network netip.Prefix, earlier Networks) bool {
+	if actual := FamilyOf(network.Addr()); actual != family {
+		keys.Fail(key, "%s is an %s range; put it in %s", network, actual, actual.Key("Network"))
+	}
+	if network.Bits() == 0 || network.Bits() > network.Addr().BitLen()-2 {
+		keys.Fail(key, "%s cannot be a pod network; give the cluster's range with its prefix length, such as 10.244.0.0/16", network)
+	}
+	for _, other := range earlier {
+		if other == network {
+			return false
+		}
+		if other.Overlaps(network) {
+			keys.Fail(key, "%s overlaps %s; keep the wider one", network, other)
+		}
+	}
+	return true
+}
+
+func readAllocation(keys *Keys, family Family) Allocation {
+	allocation := Allocation{Len: keys.Int(family.Key("SubnetLen"), 0, 1, [...]int{30, 126}[family])}
+	readBound := func(key string) netip.Addr {
+		var text string
+		if Get(keys, key, &text); text == "" {
+			return netip.Addr{}
+		}
+		addr, err := netip.ParseAddr(strings.TrimSpace(text))
+		if err != nil || FamilyOf(addr) != family {
+			keys.Fail(key, "%q is not an %s address; give a subnet's first address, with no prefix length", text, family)
+		}
+		return addr
+	}
+	allocation.Min, allocation.Max = readBound(family.Key("SubnetMin")), readBound(family.Key("SubnetMax"))
+	return allocation
+}
+
+func (c *Config) required(family Family) bool { return c.enabled[family] != nil && *c.enabled[family] }
+func (c *Config) disabled(family Family) bool { return c.enabled[family] != nil && !*c.enabled[family] }
+
+// Complete returns a copy of a configuration that gave no networks, with the
+// cluster's. EnableIPv4 and EnableIPv6, where given, choose among them.
+func (c *Config) Complete(cluster Networks) (*Config, error) {
+	complete := *c
+	complete.Networks = nil
+	for _, family := range Families {
+		if c.required(family) && !cluster.Has(family) {
+			return nil, fmt.Errorf("%s: Enable%s is true, but the cluster's pod networks are %s; set Network and IPv6Network", c.Source, family, cluster)
+		}
+		if !c.disabled(family) {
+			complete.Networks = append(complete.Networks, cluster.Of(family)...)
+		}
+	}
+	if len(complete.Networks) == 0 {
+		return nil, errors.New(c.Source + ": the cluster has no pod network in a family that is enabled; set Network")
+	}
+	return &complete, nil
+}

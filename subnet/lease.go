@@ -1,0 +1,45 @@
+package subnet
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// A Lease is what one node tells the others: which pod subnets it holds and
+// how to reach them.
+type Lease struct {
+	// Name identifies the lease in its store, and the node to people.
+	Name string
+	// Backend is the type of backend that the node runs.
+	Backend string
+	// Endpoints is indexed by Family. An unused family is the zero Endpoint.
+	Endpoints [2]Endpoint
+	// Addresses are other addresses that the node may send tunnel packets from.
+	Addresses []netip.Addr `json:",omitempty"`
+	// Age orders leases that claim the same thing: it is when the Node was
+	// created, or any other time that every node reads alike.
+	Age time.Time `json:",omitzero"`
+	// Defect says why the store could not read the lease. Such a peer is
+	// skipped and reported.
+	Defect string `json:",omitempty"`
+}
+
+// An Endpoint is a lease's part for one family.
+type Endpoint struct {
+	Subnet   netip.Prefix
+	PublicIP netip.Addr
+	// Data is the backend's JSON, byte for byte as it is published.
+	Data string
+}
+
+// Equal reports whether two leases say the same.
+func (l Lease) Equal(other Lease) bool {
+	return l.Name == other.Name && l.Backend == other.Backend && l.Endpoints == other.Endpoints &&
+		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Defect == other.Defect
+}
+
+// Subnets returns the lease's subnet in each family.
+func (l Lease) Subnets() [2]netip.Prefix {
+	return [2]netip.Prefix{l.Endpoints[IPv4].Subnet, l.Endpoints[IPv6].Subnet}
+}
