@@ -1,0 +1,59 @@
+package sandbox
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+type mount struct {
+	source, fstype, target string
+	flags                  uintptr
+}
+
+func mountAll(mounts ...mount) error {
+	for _, m := range mounts {
+		if err := os.MkdirAll(m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(cmp.Or(m.source, m.fstype), m.target, m.fstype, m.flags, ""); err != nil {
+			return fmt.Errorf("mount %s: %w", m.target, err)
+		}
+	}
+	return nil
+}
+
+// mountSys mounts a /sys that shows this thread's network devices, with an
+// empty BPF file system.
+func mountSys() error {
+	if err := mountAll(mount{fstype: "sysfs", target: "/sys"}); err != nil {
+		return err
+	}
+	err := mountAll(mount{fstype: "bpf", target: "/sys/fs/bpf"})
+	if errors.Is(err, unix.EPERM) {
+		return nil // A user namespace can't use eBPF at all.
+	}
+	return err
+}
+
+// mountHost gives this thread's mount namespace the state directories of a
+// machine that has just been installed.
+func mountHost() error {
+	// The new /run is built aside, because it hides the directories that it
+	// has to carry along. /var/lib is about to be covered anyway.
+	const aside = "/var/lib"
+	err := mountAll(
+		mount{fstype: "tmpfs", target: aside},
+		mount{source: TempDir, target: aside + "/tmp", flags: unix.MS_BIND},
+		mount{source: netnsDir, target: aside + "/netns", flags: unix.MS_BIND | unix.MS_REC},
+		mount{source: aside, target: "/run", flags: unix.MS_MOVE},
+		mount{fstype: "tmpfs", target: "/var/lib"},
+	)
+	if err != nil {
+		return err
+	}
+	return mountSys()
+}
