@@ -1,0 +1,68 @@
+{{/*
+An upgrade with --reuse-values renders these templates with the values of
+Flannel's chart alone. So no template may assume that .Values.twill exists.
+*/}}
+
+{{- define "twill.labels" -}}
+app: flannel
+k8s-app: flannel
+tier: node
+{{- end }}
+
+{{- define "twill.image" -}}
+{{- $release := printf "%s:%s" .Chart.Annotations.repository .Chart.AppVersion -}}
+image: {{ (.Values.twill).image | default $release | quote }}
+imagePullPolicy: {{ (.Values.twill).imagePullPolicy | default "IfNotPresent" }}
+{{- end }}
+
+{{/*
+twill.choice takes (list KEY VALUE ALLOWED) and gives VALUE, which may be unset.
+YAML reads a bare `off` as false.
+*/}}
+{{- define "twill.choice" -}}
+{{- $key := index . 0 }}{{ $value := index . 1 }}{{ $allowed := index . 2 }}
+{{- if eq (toString $value) "false" }}{{ $value = "off" }}{{ end }}
+{{- if and $value (not (has $value $allowed)) }}
+  {{- fail (printf "twill.%s is %q; set it to one of: %s" $key (toString $value) (join ", " $allowed)) }}
+{{- end }}
+{{- $value | default "" }}
+{{- end }}
+
+{{/*
+twill.modes gives, as YAML, the mode of each feature. One that the values leave
+open keeps what is installed, and Flannel is taken to have dropped nothing.
+*/}}
+{{- define "twill.modes" -}}
+{{- $policy := "enforce" }}{{ $filter := "enforce" }}
+{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
+  {{- $policy = "audit" }}{{ $filter = "audit" }}
+  {{- range .spec.template.spec.containers }}
+    {{- if eq .name "kube-network-policies" }}{{ $policy = "enforce" }}{{ end }}
+    {{- range .env }}
+      {{- if eq .name "FLANNELD_NETWORK_POLICY" }}{{ $policy = .value }}{{ end }}
+      {{- if eq .name "FLANNELD_TUNNEL_FILTER" }}{{ $filter = .value }}{{ end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if (.Values.netpol).enabled }}{{ $policy = "enforce" }}{{ end }}
+{{- $twill := .Values.twill | default dict }}
+{{- $modes := list "enforce" "audit" "off" -}}
+networkPolicy: {{ include "twill.choice" (list "networkPolicy" $twill.networkPolicy $modes) | default $policy | quote }}
+tunnelFilter: {{ include "twill.choice" (list "tunnelFilter" $twill.tunnelFilter $modes) | default $filter | quote }}
+fastPath: {{ include "twill.choice" (list "fastPath" $twill.fastPath (list "auto" "off")) | default "auto" | quote }}
+{{- end }}
+
+{{/*
+twill.annotationPrefix gives what the agent, under flannel.args, puts before the
+names of its annotations.
+*/}}
+{{- define "twill.annotationPrefix" -}}
+{{- $prefix := "flannel.alpha.coreos.com" }}
+{{- range regexFindAll "-kube-annotation-prefix[= ][^ ]+" (join " " .Values.flannel.args) -1 }}
+  {{- $prefix = regexReplaceAll "^-kube-annotation-prefix[= ]" . "" }}
+{{- end }}
+{{- if not (contains "/" $prefix) }}{{ $prefix }}/
+{{- else if regexMatch "[/-]$" $prefix }}{{ $prefix }}
+{{- else }}{{ $prefix }}-
+{{- end }}
+{{- end }}

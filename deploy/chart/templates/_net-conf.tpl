@@ -1,0 +1,44 @@
+{{/* twill.netConf gives net-conf.json. */}}
+{{- define "twill.netConf" -}}
+{{- $flannel := .Values.flannel }}
+{{- $conf := dict }}
+
+{{- if not .Values.podCidr }}
+  {{- $_ := set $conf "EnableIPv4" false }}
+{{- else if ne (toString .Values.podCidr) "auto" }}
+  {{- $_ := set $conf "Network" .Values.podCidr }}
+{{- else }}
+  {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace "kube-flannel-cfg" }}
+  {{- with dig "data" "net-conf.json" "{}" $installed | fromJson }}
+    {{- with .Network }}{{ $_ := set $conf "Network" . }}{{ end }}
+  {{- end }}
+  {{- /* Beside a given IPv6 network, the agent wants the IPv4 one too. */}}
+  {{- if and .Values.podCidrv6 (not $conf.Network) }}
+    {{- $_ := set $conf "Network" "10.244.0.0/16" }}
+  {{- end }}
+{{- end }}
+{{- with .Values.podCidrv6 }}
+  {{- $_ := merge $conf (dict "EnableIPv6" true "IPv6Network" .) }}
+{{- end }}
+{{- if $flannel.enableNFTables }}{{ $_ := set $conf "EnableNFTables" true }}{{ end }}
+
+{{- /* By backend, the value that sets each of its options. */}}
+{{- $options := dict
+  "vxlan" (dict "Port" "backendPort" "MTU" "mtu" "VNI" "vni" "GBP" "GBP" "DirectRouting" "directRouting" "MacPrefix" "macPrefix")
+  "wireguard" (dict "ListenPort" "backendPort" "ListenPortV6" "backendPortv6" "MTU" "mtu" "PSK" "psk" "Mode" "tunnelMode" "PersistentKeepaliveInterval" "keepaliveInterval")
+  "ipip" (dict "DirectRouting" "directRouting")
+  "udp" (dict "Port" "backendPort") }}
+{{- $backend := dict "Type" $flannel.backend }}
+{{- range $option, $name := get $options $flannel.backend | default dict }}
+  {{- with $value := get $flannel $name }}
+    {{- /* Flannel's chart pastes these into JSON, so there "8472" is a number. */}}
+    {{- if and (kindIs "string" $value) (not (has $option (list "PSK" "MacPrefix"))) }}
+      {{- $value = (printf "value: %s" $value | fromYaml).value }}
+    {{- end }}
+    {{- $_ := set $backend $option $value }}
+  {{- end }}
+{{- end }}
+{{- $_ := set $conf "Backend" $backend }}
+
+{{- mergeOverwrite $conf ((.Values.twill).netConf | default dict) | toPrettyJson }}
+{{- end }}

@@ -1,0 +1,165 @@
+{{- $flannel := .Values.flannel }}
+{{- $modes := include "twill.modes" . | fromYaml }}
+{{- $fastPath := eq $modes.fastPath "auto" }}
+{{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
+{{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
+{{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
+  {{- $selector = .spec.selector.matchLabels }}
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kube-flannel-ds
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "twill.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge dict $selector (include "twill.labels" . | fromYaml) | toYaml | nindent 8 }}
+      annotations:
+        kubectl.kubernetes.io/default-container: kube-flannel
+        # The agent reads its configuration once, so a change must restart it.
+        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | trunc 16 | quote }}
+    spec:
+      serviceAccountName: flannel
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector:
+        {{- merge dict ($flannel.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
+      {{- with $flannel.tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with (.Values.global).imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      securityContext:
+        seccompProfile:
+          type: RuntimeDefault
+      initContainers:
+        - name: install-cni-plugin
+          {{- include "twill.image" . | nindent 10 }}
+          command: [twill]
+          args:
+            - install
+            {{- if not $flannel.skipCNIConfigInstallation }}
+            - --conflist=/etc/kube-flannel/cni-conf.json
+            {{- end }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # Some installers give the CNI folders to a user other than root.
+              add: [DAC_OVERRIDE]
+          volumeMounts:
+            - {name: cni-plugin, mountPath: /opt/cni/bin}
+            - {name: cni, mountPath: /etc/cni/net.d}
+            - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
+      containers:
+        - name: kube-flannel
+          {{- include "twill.image" . | nindent 10 }}
+          command: [/opt/bin/flanneld]
+          args:
+            {{- range $flannel.args }}
+            - {{ quote . }}
+            {{- end }}
+            {{- with ($flannel.healthz).port }}
+            - "--healthz-port={{ int . }}"
+            {{- end }}
+          # What Flannel has no flag for is set here, which leaves the arguments
+          # valid for both. `kubectl set env` changes a mode.
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - {name: FLANNELD_NETWORK_POLICY, value: {{ quote $modes.networkPolicy }}}
+            - {name: FLANNELD_TUNNEL_FILTER, value: {{ quote $modes.tunnelFilter }}}
+            - {name: FLANNELD_FAST_PATH, value: {{ quote $modes.fastPath }}}
+            # A runtime makes /proc/sys read-only, and its AppArmor profile
+            # forbids writes there and under /sys, so both are mounted elsewhere.
+            - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
+            {{- if $fastPath }}
+            - {name: FLANNELD_BPF_DIR, value: /host/bpf}
+            {{- end }}
+          {{- if ($flannel.healthz).port }}
+          ports:
+            - {name: healthz, containerPort: {{ int $flannel.healthz.port }}, protocol: TCP}
+          livenessProbe:
+            httpGet: {path: /healthz, port: healthz}
+            {{- with $flannel.healthz.livenessProbe }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: healthz}
+            {{- with $flannel.healthz.readinessProbe }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- end }}
+          {{- with $flannel.resources }}
+          resources:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                - NET_ADMIN
+                - NET_RAW
+                {{- if $fastPath }}
+                - BPF
+                - PERFMON
+                {{- end }}
+                {{- if eq $backend "bgp" }}
+                - NET_BIND_SERVICE
+                {{- end }}
+          volumeMounts:
+            - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
+            - {name: run, mountPath: /run/flannel}
+            - {name: state, mountPath: /var/lib/twill}
+            - {name: cni-state, mountPath: /var/lib/cni}
+            - {name: cni, mountPath: /etc/cni/net.d, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: sysctl, mountPath: /host/sysctl/net}
+            {{- if $fastPath }}
+            - {name: bpf, mountPath: /host/bpf}
+            {{- end }}
+            {{- if eq $backend "udp" }}
+            - {name: tun, mountPath: /dev/net/tun}
+            {{- end }}
+      volumes:
+        - name: flannel-cfg
+          configMap: {name: kube-flannel-cfg}
+        - name: run
+          hostPath: {path: /run/flannel, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/twill, type: DirectoryOrCreate}
+        - name: cni-state
+          hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}
+        - name: cni-plugin
+          hostPath: {path: {{ $flannel.cniBinDir | default "/opt/cni/bin" | quote }}, type: DirectoryOrCreate}
+        - name: cni
+          hostPath: {path: {{ $flannel.cniConfDir | default "/etc/cni/net.d" | quote }}, type: DirectoryOrCreate}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: sysctl
+          hostPath: {path: /proc/sys/net, type: Directory}
+        {{- if $fastPath }}
+        - name: bpf
+          hostPath: {path: /sys/fs/bpf, type: Directory}
+        {{- end }}
+        {{- if eq $backend "udp" }}
+        - name: tun
+          hostPath: {path: /dev/net/tun, type: CharDevice}
+        {{- end }}

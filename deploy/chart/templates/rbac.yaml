@@ -1,0 +1,84 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: flannel
+  namespace: {{ .Release.Namespace }}
+  labels:
+    k8s-app: flannel
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: flannel
+  labels:
+    k8s-app: flannel
+rules:
+  # Leases.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # The agent's own pod names its node where NODE_NAME is not set.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+  # What an operator must fix.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- if ne (include "twill.modes" . | fromYaml).networkPolicy "off" }}
+  # NetworkPolicy.
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: flannel
+  labels:
+    k8s-app: flannel
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: flannel
+subjects:
+  - kind: ServiceAccount
+    name: flannel
+    namespace: {{ .Release.Namespace }}
+---
+# The cluster's pod networks, where net-conf.json gives none.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: twill-kubeadm-config
+  namespace: kube-system
+  labels:
+    k8s-app: flannel
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: twill-kubeadm-config
+  namespace: kube-system
+  labels:
+    k8s-app: flannel
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: twill-kubeadm-config
+subjects:
+  - kind: ServiceAccount
+    name: flannel
+    namespace: {{ .Release.Namespace }}
