@@ -1,0 +1,199 @@
+// Package kubeapi is a light client for the Kubernetes API. It follows any
+// built-in kind with one list and one watch, and hands each object over as
+// undecoded protobuf, so that callers pay only for the fields that they read.
+// Credentials, TLS and connection health checks are client-go's.
+package kubeapi
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+const (
+	protobufType = "application/vnd.kubernetes.protobuf"
+	// maxObjectSize is far above the 1.5 MiB that etcd stores by default.
+	maxObjectSize  = 16 << 20
+	requestTimeout = 15 * time.Second
+)
+
+// A Client talks to one API server. It is safe for concurrent use, and all its
+// requests share one connection.
+type Client struct {
+	http   *http.Client
+	server *url.URL
+}
+
+// Connect returns a client for the server that apiURL or a kubeconfig file
+// names. With neither, it is the server of the cluster that this pod runs in.
+// Nothing is sent until the first request.
+func Connect(apiURL, kubeconfig string) (*Client, error) {
+	if apiURL == "" && kubeconfig == "" {
+		config, err := rest.InClusterConfig()
+		if err != nil {
+			return nil, fmt.Errorf("%w; outside a pod, set --kubeconfig-file", err)
+		}
+		return New(config)
+	}
+	config, err := clientcmd.BuildConfigFromFlags(apiURL, kubeconfig)
+	if err != nil {
+		return nil, fmt.Errorf("%w; check --kubeconfig-file and --kube-api-url", err)
+	}
+	return New(config)
+}
+
+// New returns a client for the server that config describes.
+func New(config *rest.Config) (*Client, error) {
+	config = rest.CopyConfig(config)
+	config.UserAgent = "twill"
+	// Compressing a list costs the server more than encoding it.
+	config.DisableCompression = true
+	server, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("the API server's address: %w", err)
+	}
+	client, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("the credentials for %s: %w", server.Redacted(), err)
+	}
+	return &Client{http: client, server: server}, nil
+}
+
+// Get reads the object at a path such as /api/v1/nodes/a.
+func (c *Client) Get(ctx context.Context, path string) (Object, error) {
+	return c.exchange(ctx, request{method: http.MethodGet, path: path})
+}
+
+// Patch applies a strategic merge patch, in JSON, to the object at path.
+func (c *Client) Patch(ctx context.Context, path string, patch []byte) error {
+	_, err := c.exchange(ctx, request{method: http.MethodPatch, path: path, bodyType: "application/strategic-merge-patch+json", body: patch})
+	return err
+}
+
+// Create adds an object, in JSON, to the collection at path.
+func (c *Client) Create(ctx context.Context, path string, object []byte) error {
+	_, err := c.exchange(ctx, request{method: http.MethodPost, path: path, bodyType: "application/json", body: object})
+	return err
+}
+
+// Delete removes the object at path.
+func (c *Client) Delete(ctx context.Context, path string) error {
+	_, err := c.exchange(ctx, request{method: http.MethodDelete, path: path})
+	return err
+}
+
+type request struct {
+	method, path string
+	query        url.Values
+	bodyType     string
+	body         []byte
+}
+
+func (c *Client) exchange(ctx context.Context, r request) (Object, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	var object Object
+	err := c.stream(ctx, r, func(body io.Reader) error {
+		envelope, err := io.ReadAll(io.LimitReader(body, maxObjectSize))
+		if err == nil {
+			object, err = unwrap(envelope)
+		}
+		return err
+	})
+	return object, err
+}
+
+// stream sends a request, and has read take the body of a good answer.
+func (c *Client) stream(ctx context.Context, r request, read func(io.Reader) error) error {
+	err := c.send(ctx, r, read)
+	if err == nil {
+		return nil
+	}
+	cure := ""
+	if failure, ok := errors.AsType[*url.Error](err); ok {
+		err, cure = failure.Err, "; check that the API server is up, and that this node can reach it"
+	}
+	// The query and the local port differ with each attempt, and would make
+	// one outage look like many.
+	if failure, ok := errors.AsType[*net.OpError](err); ok {
+		err = failure.Err
+	}
+	return fmt.Errorf("%s %s: %w%s", r.method, c.server.JoinPath(r.path).Redacted(), err, cure)
+}
+
+func (c *Client) send(ctx context.Context, r request, read func(io.Reader) error) error {
+	target := c.server.JoinPath(r.path)
+	target.RawQuery = r.query.Encode()
+	req, err := http.NewRequestWithContext(ctx, r.method, target.String(), bytes.NewReader(r.body))
+	if err != nil {
+		return err
+	}
+	req.Header.Set("Accept", protobufType)
+	if r.bodyType != "" {
+		req.Header.Set("Content-Type", r.bodyType)
+	}
+	response, err := c.http.Do(req)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode >= http.StatusMultipleChoices {
+		return refusalOf(response)
+	}
+	return read(response.Body)
+}
+
+// A refusal is the server's answer to a request that it did not carry out.
+type refusal struct {
+	code       int
+	message    string
+	retryAfter time.Duration
+}
+
+func refusalOf(response *http.Response) *refusal {
+	r := &refusal{code: response.StatusCode, message: http.StatusText(response.StatusCode)}
+	// A body that is cut short, or a proxy's, only leaves the message generic.
+	body, _ := io.ReadAll(io.LimitReader(response.Body, 1<<16))
+	if status, err := unwrap(body); err == nil {
+		r.message = readStatus(status).message
+	}
+	if seconds, err := strconv.Atoi(response.Header.Get("Retry-After")); err == nil {
+		r.retryAfter = time.Duration(seconds) * time.Second
+	}
+	return r
+}
+
+func readStatus(status Object) *refusal {
+	const message, code = 3, 6
+	return &refusal{code: int(status.Int(code)), message: status.Text(message)}
+}
+
+func (r *refusal) Error() string {
+	switch {
+	case r.code == http.StatusUnauthorized:
+		return r.message + "; the server does not accept the token or certificate, so check the ServiceAccount or the kubeconfig"
+	case r.code == http.StatusForbidden && strings.Contains(r.message, " cannot "):
+		return r.message + "; apply the RBAC rules of twill's manifest"
+	}
+	return r.message
+}
+
+// StatusCode returns the HTTP status with which the server refused a request,
+// or zero for any other error.
+func StatusCode(err error) int {
+	if r, ok := errors.AsType[*refusal](err); ok {
+		return r.code
+	}
+	return 0
+}

@@ -1,0 +1,73 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/netip"
+
+	"sigs.k8s.io/yaml"
+
+	"twill/internal/kubeapi"
+	"twill/subnet"
+)
+
+const kubeadmConfigPath = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"
+
+// flannelNetwork is what Flannel's manifest assumes.
+var flannelNetwork = netip.MustParsePrefix("10.244.0.0/16")
+
+// discoverConfig completes a configuration that leaves the pod networks to the
+// cluster. podCIDRs are this node's.
+func discoverConfig(ctx context.Context, client *kubeapi.Client, given *subnet.Config, podCIDRs [2]netip.Prefix) (*subnet.Config, error) {
+	networks, err := kubeadmNetworks(ctx, client)
+	if err != nil {
+		return nil, fmt.Errorf("%s gives no Network, and the kubeadm-config ConfigMap cannot be read (setting Network does without it): %w", given.Source, err)
+	}
+	if len(networks) == 0 {
+		if !subnet.Covers(flannelNetwork, podCIDRs[subnet.IPv4]) {
+			return nil, fmt.Errorf("the cluster's pod network is unknown: no kubeadm-config ConfigMap gives a podSubnet, and this node's podCIDR is not in %s; "+
+				"set Network (or IPv6Network) in %s to kube-controller-manager's --cluster-cidr", flannelNetwork, given.Source)
+		}
+		networks = subnet.Networks{flannelNetwork}
+	}
+	return given.Complete(networks)
+}
+
+// kubeadmNetworks returns the pod networks that kubeadm recorded, if any.
+func kubeadmNetworks(ctx context.Context, client *kubeapi.Client) (subnet.Networks, error) {
+	configMap, err := client.Get(ctx, kubeadmConfigPath)
+	if kubeapi.StatusCode(err) == http.StatusNotFound {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	var cluster struct {
+		Networking struct{ PodSubnet subnet.Networks }
+	}
+	for key, value := range configMap.Map(configMapData) {
+		if string(key) == "ClusterConfiguration" {
+			err = yaml.Unmarshal(value, &cluster)
+		}
+	}
+	return cluster.Networking.PodSubnet, err
+}
+
+// grantedSubnets returns a Node's podCIDRs in the families in use, if they fit
+// the configuration.
+func grantedSubnets(config *subnet.Config, own subnet.Lease) (granted [2]netip.Prefix, err error) {
+	for _, family := range subnet.Families {
+		switch cidr := own.Endpoints[family].Subnet; {
+		case !config.Networks.Has(family):
+		case !cidr.IsValid():
+			return [2]netip.Prefix{}, fmt.Errorf("the Node %s has no %s podCIDR; add an %[2]s range to kube-controller-manager's --cluster-cidr and let the Node join again, or set Enable%[2]s to false in %s",
+				own.Name, family, config.Source)
+		case !config.Networks.Covers(cidr):
+			return [2]netip.Prefix{}, fmt.Errorf("the podCIDR %s of the Node %s is outside the pod network %s; set %s in %s to kube-controller-manager's --cluster-cidr",
+				cidr, own.Name, config.Networks.Of(family), family.Key("Network"), config.Source)
+		default:
+			granted[family] = cidr
+		}
+	}
+	return granted, nil
+}

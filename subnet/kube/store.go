@@ -1,0 +1,227 @@
+// Package kube is the store that keeps leases on Kubernetes Nodes. A node's
+// subnets are its podCIDRs, and the rest of its lease is Flannel's annotations.
+package kube
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"net/url"
+	"reflect"
+	"sync"
+
+	"twill/internal/backoff"
+	"twill/internal/kubeapi"
+	"twill/subnet"
+)
+
+// Options configures a Store.
+type Options struct {
+	Client *kubeapi.Client
+	// Config may leave its Networks to the cluster.
+	Config *subnet.Config
+	// NodeName names this node. Without it, it is the node that the pod
+	// PodName in PodNamespace runs on.
+	NodeName, PodName, PodNamespace string
+	// AnnotationPrefix is the value of --kube-annotation-prefix.
+	AnnotationPrefix string
+	// SetCondition has the store set NetworkUnavailable to False once the node is ready.
+	SetCondition bool
+}
+
+// A Store implements subnet.Store with one watch on Nodes.
+type Store struct {
+	subnet.Mailbox
+	options Options
+	prefix  string
+	// changed tells the writer to look at state again.
+	changed chan struct{}
+	// named is closed once state.name is set.
+	named chan struct{}
+
+	mu     sync.Mutex
+	state  state
+	posted subnet.View
+	wake   func()
+}
+
+// state is all that the store knows about this node. What it points to never
+// changes, so a copy is a snapshot.
+type state struct {
+	name   string
+	config *subnet.Config
+	own    *node
+	claim  subnet.Claim
+	listed bool
+	// readErr and writeErr are the latest failures of the watch and the writer.
+	readErr, writeErr error
+}
+
+// New returns a store. It sends nothing until Run.
+func New(options Options) (*Store, error) {
+	prefix, err := AnnotationPrefix(options.AnnotationPrefix)
+	if err != nil {
+		return nil, err
+	}
+	if options.NodeName == "" && (options.PodName == "" || options.PodNamespace == "") {
+		return nil, errors.New("this node's name is unknown; set NODE_NAME, or POD_NAME and POD_NAMESPACE")
+	}
+	s := &Store{options: options, prefix: prefix, changed: make(chan struct{}, 1), named: make(chan struct{}), wake: func() {}}
+	s.update(nil, func(st *state) {
+		st.name = options.NodeName
+		if len(options.Config.Networks) > 0 {
+			st.config = options.Config
+		}
+	})
+	return s, nil
+}
+
+// Run implements subnet.Store.
+func (s *Store) Run(ctx context.Context, wake func()) {
+	s.mu.Lock()
+	s.wake = wake
+	s.mu.Unlock()
+
+	name := s.findName(ctx)
+	if name == "" {
+		return
+	}
+	close(s.named)
+	var writer sync.WaitGroup
+	defer writer.Wait()
+	writer.Go(func() { s.write(ctx) })
+	decoder := nodeDecoder{self: name, prefix: []byte(s.prefix), scratch: annotations{}}
+	kubeapi.Mirror[node]{
+		Collection: kubeapi.Collection{Path: "/api/v1/nodes"},
+		Decode:     decoder.decode,
+		Equal:      (*node).equal,
+		Notify:     func(news kubeapi.Update[node]) { s.receive(name, news) },
+	}.Run(ctx, s.options.Client)
+}
+
+// Publish implements subnet.Store.
+func (s *Store) Publish(claim subnet.Claim) {
+	s.update(nil, func(st *state) { st.claim = claim })
+}
+
+// NodeName waits until Run knows this node's name. It returns "" if ctx ends first.
+func (s *Store) NodeName(ctx context.Context) string {
+	select {
+	case <-s.named:
+		return s.snapshot().name
+	case <-ctx.Done():
+		return ""
+	}
+}
+
+// Client returns the store's client, so that others can share its connection.
+func (s *Store) Client() *kubeapi.Client { return s.options.Client }
+
+func (s *Store) findName(ctx context.Context) string {
+	name, pod := s.options.NodeName, s.options.PodName
+	var pace backoff.Backoff
+	for name == "" && ctx.Err() == nil {
+		object, err := s.options.Client.Get(ctx, "/api/v1/namespaces/"+url.PathEscape(s.options.PodNamespace)+"/pods/"+url.PathEscape(pod))
+		if name = object.Spec().Text(podSpecNodeName); name == "" {
+			err = fmt.Errorf("NODE_NAME is not set, and the pod %s does not tell this node's name: %w", pod, cmp.Or(err, errors.New("it has no nodeName")))
+		}
+		s.update(nil, func(st *state) { st.name, st.readErr = name, err })
+		if err != nil {
+			backoff.Sleep(ctx, pace.Next())
+		}
+	}
+	return name
+}
+
+func (s *Store) receive(self string, news kubeapi.Update[node]) {
+	peers := make(subnet.Changes, len(news.Changed))
+	for name, n := range news.Changed {
+		switch {
+		case name == self:
+		case n == nil:
+			peers[name] = nil
+		default:
+			peers[name] = &n.lease
+		}
+	}
+	s.update(peers, func(st *state) {
+		st.listed, st.readErr = news.Listed, news.Trouble
+		if own, changed := news.Changed[self]; changed {
+			st.own = own
+		}
+	})
+}
+
+// update changes the state, and wakes only those for whom that is news.
+func (s *Store) update(peers subnet.Changes, change func(*state)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := s.state
+	change(&s.state)
+	if s.state == before && len(peers) == 0 {
+		return
+	}
+	if before.writeErr = s.state.writeErr; s.state != before {
+		select {
+		case s.changed <- struct{}{}:
+		default:
+		}
+	}
+	if view, _ := s.state.assess(); len(peers) > 0 || !reflect.DeepEqual(view, s.posted) {
+		s.posted = view
+		s.Post(view, peers)
+		s.wake()
+	}
+}
+
+func (s *Store) snapshot() state {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.state
+}
+
+// assess returns the view of a state, and the annotations to change.
+func (st state) assess() (view subnet.View, edits annotations) {
+	view = subnet.View{Config: st.config, Own: subnet.Lease{Name: st.name}, Listed: st.listed}
+	var obstacle error
+	switch {
+	case st.own != nil:
+		edits, obstacle = st.assessNode(&view)
+	case st.listed:
+		obstacle = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
+	}
+	view.Trouble = cmp.Or(st.readErr, obstacle, st.writeErr)
+	view.Published = edits != nil && len(edits) == 0
+	return view, edits
+}
+
+// assessNode adds this node's Node to view. Edits are nil if nothing may be published.
+func (st state) assessNode(view *subnet.View) (edits annotations, err error) {
+	local := st.own.local
+	view.Own, view.Internal, view.Annotations = st.own.lease, local.internal, local.annotations
+	// A garbled annotation of the store's own is simply written again.
+	view.Own.Defect = ""
+
+	var granted [2]netip.Prefix
+	if !st.hasPodCIDR() {
+		err = fmt.Errorf("the Node %s has no podCIDR; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr (kubeadm: --pod-network-cidr), or set the Node's spec.podCIDR", st.name)
+	} else if st.config != nil {
+		granted, err = grantedSubnets(st.config, st.own.lease)
+	}
+	for _, family := range subnet.Families {
+		view.Own.Endpoints[family].Subnet = granted[family]
+		var bad error
+		view.Preferred[family], bad = local.annotations.setting(familyKeys[family].preferred, family)
+		err = cmp.Or(err, bad)
+	}
+	if err != nil || st.config == nil || st.claim.Backend == "" {
+		return nil, err
+	}
+	return local.annotations.edits(st.claim)
+}
+
+func (st state) hasPodCIDR() bool {
+	return st.own != nil && st.own.lease.Subnets() != [2]netip.Prefix{}
+}
