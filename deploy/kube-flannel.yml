@@ -242,7 +242,7 @@ spec:
             - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
             - {name: run, mountPath: /run/flannel}
             - {name: state, mountPath: /var/lib/twill}
-            - {name: cni-state, mountPath: /var/lib/cni}
+            - {name: cni-state, mountPath: /var/lib/cni, readOnly: true}
             - {name: cni, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}

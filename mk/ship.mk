@@ -1,3 +1,62 @@
-.PHONY: manifest
-manifest: ## Generate deploy/kube-flannel.yml from the chart
+# The image's name: in the image archives, the manifest and the chart in dist/.
+DEFAULT_IMAGE := $(shell sed -n 's/^ *image: "\(.*\)"/\1/p' deploy/kube-flannel.yml | head -1)
+IMAGE         ?= $(DEFAULT_IMAGE)
+IMAGE_TAG      = $(lastword $(subst :, ,$(IMAGE)))
+DEBIAN_MIRROR ?= http://deb.debian.org
+DIST          ?= dist
+PREFIX        ?= /usr/local
+
+MKIMAGE = CGO_ENABLED=0 go run ./deploy/mkimage -image '$(IMAGE)' -version '$(VERSION)' -arches '$(ARCHES)' -mirror '$(DEBIAN_MIRROR)' -out $(DIST)
+NATIVE  = ARCHES=$(shell go env GOARCH)
+E2E     = CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 40m -v ./test/e2e -args -dist '$(abspath $(DIST))'
+
+.PHONY: manifest image push chart dist install e2e e2e-kind $(DIST)/kube-flannel.yml
+
+# Run this after any change to the chart.
+manifest:
 	helm template twill deploy/chart --namespace kube-flannel --kube-version 1.30.0 --values deploy/manifest-values.yaml > deploy/kube-flannel.yml
+
+$(DIST)/kube-flannel.yml:
+	mkdir -p $(DIST)
+	sed 's|"$(DEFAULT_IMAGE)"|"$(IMAGE)"|' deploy/kube-flannel.yml > $@
+
+# dist/twill-image-<arch>.tar, and the manifest that names it.
+image: $(ARCHES:%=build-%) $(DIST)/kube-flannel.yml
+	$(MKIMAGE)
+
+push: $(ARCHES:%=build-%) $(DIST)/kube-flannel.yml
+	$(MKIMAGE) -push
+
+# The chart takes its version from the image's tag, which must be like v1.2.3.
+chart:
+	rm -rf .cache/chart && mkdir -p .cache && cp -r deploy/chart .cache/chart
+	sed -i 's|^  repository: .*|  repository: $(IMAGE:%:$(IMAGE_TAG)=%)|' .cache/chart/Chart.yaml
+	helm package .cache/chart --destination $(DIST) --version $(IMAGE_TAG:v%=%) --app-version $(IMAGE_TAG)
+
+dist: $(ARCHES:%=archive-%) $(DIST)/kube-flannel.yml
+	cd $(DIST) && sha256sum $(ARCHES:%=twill-$(VERSION)-linux-%.tar.gz) kube-flannel.yml > SHA256SUMS
+
+archive-%: build-% $(DIST)/kube-flannel.yml
+	tar --create --gzip --file $(DIST)/twill-$(VERSION)-linux-$*.tar.gz --owner=0 --group=0 --numeric-owner \
+		--transform 's|^|twill-$(VERSION)/|' \
+		-C $(CURDIR)/bin/linux-$* twill twill-cni -C $(CURDIR)/deploy twill.service -C $(abspath $(DIST)) kube-flannel.yml
+
+# Installs what `make build` made, so that only this step needs root.
+install:
+	install -D -m 755 -t $(DESTDIR)$(PREFIX)/bin bin/twill bin/twill-cni
+	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system deploy/twill.service
+
+# On two virtual machines; or on the cluster of CLUSTER=<kubeconfig>, which must
+# be able to pull IMAGE, and whose node is restarted by `$(REBOOT) <node>`.
+e2e:
+ifdef CLUSTER
+	$(MAKE) $(DIST)/kube-flannel.yml
+	$(E2E) -cluster '$(abspath $(CLUSTER))' -reboot '$(REBOOT)'
+else
+	$(MAKE) image $(NATIVE)
+	$(E2E)
+endif
+
+e2e-kind:
+	$(MAKE) image $(NATIVE)
+	test/e2e/kind.sh $(DIST)/twill-image-$(shell go env GOARCH).tar
