@@ -47,6 +47,9 @@ type Claim struct {
 	// Endpoints is indexed by Family. A store that allocates subnets takes each
 	// Subnet as a wish: it is the one that the node held last, if any.
 	Endpoints [2]Endpoint
+	// Former holds the addresses that the node published last, if any. A store
+	// that knows nodes by address finds by them the lease of one that has moved.
+	Former [2]netip.Addr
 	// Ready says that the node's network works.
 	Ready bool
 }
