@@ -1,0 +1,233 @@
+package nft
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/bits"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"twill/subnet"
+)
+
+// A Field is something that can be read off a packet, or several in a row.
+type Field struct{ parts []part }
+
+type part struct {
+	text     string
+	datatype nftables.SetDatatype
+	// needs is the IP version that a packet must have for the field to exist, if any.
+	needs *subnet.Family
+	load  func(register uint32) expr.Any
+}
+
+// The fields that are the same in both IP versions. A rule that reads the
+// transport header matches the Protocol first, unless its key holds it.
+var (
+	Protocol   = meta("meta l4proto", nftables.TypeInetProto, expr.MetaKeyL4PROTO)
+	SourcePort = payload("th sport", nftables.TypeInetService, expr.PayloadBaseTransportHeader, 0)
+	DestPort   = payload("th dport", nftables.TypeInetService, expr.PayloadBaseTransportHeader, 2)
+	InName     = meta("iifname", nftables.TypeIFName, expr.MetaKeyIIFNAME)
+	OutName    = meta("oifname", nftables.TypeIFName, expr.MetaKeyOIFNAME)
+	InIndex    = meta("iif", nftables.TypeIFIndex, expr.MetaKeyIIF)
+	OutIndex   = meta("oif", nftables.TypeIFIndex, expr.MetaKeyOIF)
+	Mark       = meta("meta mark", nftables.TypeMark, expr.MetaKeyMARK)
+	EtherType  = meta("meta protocol", nftables.TypeEtherType, expr.MetaKeyPROTOCOL)
+	SourceMAC  = payload("ether saddr", nftables.TypeEtherAddr, expr.PayloadBaseLLHeader, 6)
+	DestMAC    = payload("ether daddr", nftables.TypeEtherAddr, expr.PayloadBaseLLHeader, 0)
+	CtState    = conntrack("ct state", nftables.TypeCTState, expr.CtKeySTATE)
+	CtStatus   = conntrack("ct status", nftables.TypeCTStatus, expr.CtKeySTATUS)
+	CtMark     = conntrack("ct mark", nftables.TypeMark, expr.CtKeyMARK)
+	// CtDirection is Original or Reply.
+	CtDirection = conntrack("ct direction", nftables.TypeCTDir, expr.CtKeyDIRECTION)
+	// SourceType and DestType are Local for the node's own addresses. Each costs a route lookup.
+	SourceType = addressType("fib saddr type", true)
+	DestType   = addressType("fib daddr type", false)
+)
+
+// Values for CtDirection, and for SourceType and DestType.
+var (
+	Original = Bytes(0)
+	Reply    = Bytes(1)
+	Local    = Number(unix.RTN_LOCAL)
+)
+
+// The bits of CtState.
+const (
+	Invalid     = expr.CtStateBitINVALID
+	Established = expr.CtStateBitESTABLISHED
+	Related     = expr.CtStateBitRELATED
+	New         = expr.CtStateBitNEW
+	Untracked   = expr.CtStateBitUNTRACKED
+)
+
+// The bits of CtStatus.
+const (
+	SourceTranslated uint32 = 1 << 4
+	DestTranslated   uint32 = 1 << 5
+)
+
+// Source returns the source address. A rule with it matches that family only.
+func Source(family subnet.Family) Field { return address(family, "saddr", [...]uint32{12, 8}) }
+
+// Dest returns the destination address. A rule with it matches that family only.
+func Dest(family subnet.Family) Field { return address(family, "daddr", [...]uint32{16, 24}) }
+
+// Transport returns bytes counted from the start of the transport header.
+func Transport(offset, size uint32) Field {
+	return raw("th", expr.PayloadBaseTransportHeader, offset, size)
+}
+
+// Network returns bytes counted from the start of the network header, such as ARP's.
+func Network(offset, size uint32) Field {
+	return raw("nh", expr.PayloadBaseNetworkHeader, offset, size)
+}
+
+// Concat joins up to five fields into the key of a set.
+func Concat(fields ...Field) Field {
+	var joined Field
+	for _, field := range fields {
+		joined.parts = append(joined.parts, field.parts...)
+	}
+	return joined
+}
+
+func newField(text string, datatype nftables.SetDatatype, load func(register uint32) expr.Any) Field {
+	return Field{[]part{{text: text, datatype: datatype, load: load}}}
+}
+
+func meta(text string, datatype nftables.SetDatatype, key expr.MetaKey) Field {
+	return newField(text, datatype, func(register uint32) expr.Any { return &expr.Meta{Key: key, Register: register} })
+}
+
+func conntrack(text string, datatype nftables.SetDatatype, key expr.CtKey) Field {
+	return newField(text, datatype, func(register uint32) expr.Any { return &expr.Ct{Key: key, Register: register} })
+}
+
+func payload(text string, datatype nftables.SetDatatype, base expr.PayloadBase, offset uint32) Field {
+	return newField(text, datatype, func(register uint32) expr.Any {
+		return &expr.Payload{DestRegister: register, Base: base, Offset: offset, Len: datatype.Bytes}
+	})
+}
+
+func raw(header string, base expr.PayloadBase, offset, size uint32) Field {
+	datatype := nftables.TypeInteger
+	datatype.Bytes = size
+	return payload(fmt.Sprintf("@%s,%d,%d", header, 8*offset, 8*size), datatype, base, offset)
+}
+
+func address(family subnet.Family, name string, offsets [2]uint32) Field {
+	datatype := [...]nftables.SetDatatype{nftables.TypeIPAddr, nftables.TypeIP6Addr}[family]
+	field := payload([...]string{"ip ", "ip6 "}[family]+name, datatype, expr.PayloadBaseNetworkHeader, offsets[family])
+	field.parts[0].needs = &family
+	return field
+}
+
+func addressType(text string, ofSource bool) Field {
+	return newField(text, nftables.TypeFIBAddr, func(register uint32) expr.Any {
+		return &expr.Fib{Register: register, FlagSADDR: ofSource, FlagDADDR: !ofSource, ResultADDRTYPE: true}
+	})
+}
+
+func (f Field) String() string {
+	texts := make([]string, len(f.parts))
+	for i, part := range f.parts {
+		texts[i] = part.text
+	}
+	return strings.Join(texts, " . ")
+}
+
+func (f Field) datatype() nftables.SetDatatype {
+	if len(f.parts) == 1 {
+		return f.parts[0].datatype
+	}
+	datatypes := make([]nftables.SetDatatype, len(f.parts))
+	for i, part := range f.parts {
+		datatypes[i] = part.datatype
+	}
+	return nftables.MustConcatSetType(datatypes...)
+}
+
+// inHostOrder reports whether the kernel holds the part as a native integer.
+func (p part) inHostOrder() bool {
+	switch p.datatype {
+	case nftables.TypeMark, nftables.TypeIFIndex, nftables.TypeFIBAddr:
+		return true
+	default:
+		return false
+	}
+}
+
+func (p part) format(v Value) string {
+	if v.low == v.high {
+		return p.formatConstant([]byte(v.low))
+	}
+	if mask, isPrefix := v.mask(); isPrefix && p.needs != nil {
+		length := 0
+		for _, b := range mask {
+			length += bits.OnesCount8(b)
+		}
+		return p.formatConstant([]byte(v.low)) + "/" + strconv.Itoa(length)
+	}
+	return p.formatConstant([]byte(v.low)) + "-" + p.formatConstant([]byte(v.high))
+}
+
+var protocolNames = map[byte]string{
+	unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp",
+	unix.IPPROTO_GRE: "gre", unix.IPPROTO_ICMPV6: "icmpv6", unix.IPPROTO_SCTP: "sctp",
+}
+
+func (p part) formatConstant(b []byte) string {
+	whole := len(b) == int(p.datatype.Bytes)
+	switch {
+	case p.datatype == nftables.TypeIFName && whole:
+		return strconv.Quote(unix.ByteSliceToString(b))
+	case p.datatype == nftables.TypeIFName:
+		return strconv.Quote(string(b) + "*")
+	case !whole:
+	case p.needs != nil:
+		addr, _ := netip.AddrFromSlice(b)
+		return addr.String()
+	case p.datatype == nftables.TypeEtherAddr:
+		return net.HardwareAddr(b).String()
+	case p.datatype == nftables.TypeInetService:
+		return strconv.Itoa(int(binary.BigEndian.Uint16(b)))
+	case p.datatype == nftables.TypeInetProto && protocolNames[b[0]] != "":
+		return protocolNames[b[0]]
+	case p.datatype == nftables.TypeFIBAddr && string(b) == Local.low:
+		return "local"
+	case p.datatype == nftables.TypeCTDir && b[0] < 2:
+		return [...]string{"original", "reply"}[b[0]]
+	case p.inHostOrder():
+		return strconv.FormatUint(uint64(binary.NativeEndian.Uint32(b)), 10)
+	case len(b) == 1:
+		return strconv.Itoa(int(b[0]))
+	}
+	return fmt.Sprintf("%#x", b)
+}
+
+var bitNames = map[nftables.SetDatatype]map[uint32]string{
+	nftables.TypeCTState:  {Invalid: "invalid", Established: "established", Related: "related", New: "new", Untracked: "untracked"},
+	nftables.TypeCTStatus: {SourceTranslated: "snat", DestTranslated: "dnat"},
+}
+
+func (p part) formatBits(mask uint32) string {
+	var names []string
+	for rest := mask; rest != 0; rest &= rest - 1 {
+		name, known := bitNames[p.datatype][rest&-rest]
+		if !known {
+			return fmt.Sprintf("%#x", mask)
+		}
+		names = append(names, name)
+	}
+	if len(names) == 1 {
+		return names[0]
+	}
+	return "(" + strings.Join(names, " | ") + ")"
+}
