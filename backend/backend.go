@@ -41,6 +41,8 @@ type Env struct {
 
 // Node is this node's situation. Whenever it changes, everything is planned again.
 type Node struct {
+	// Name is the Node's, or the lease's.
+	Name string
 	// Networks holds the pod networks. A family without one is not in use.
 	Networks subnet.Networks
 	// Subnets is indexed by family. It is zero until the store grants a lease,

@@ -16,7 +16,7 @@ var ErrOffLink = errors.New("not on any of this node's links")
 
 // Equal reports whether two situations are the same.
 func (n Node) Equal(other Node) bool {
-	return n.Subnets == other.Subnets && n.Underlay == other.Underlay && slices.Equal(n.Networks, other.Networks) &&
+	return n.Name == other.Name && n.Subnets == other.Subnets && n.Underlay == other.Underlay && slices.Equal(n.Networks, other.Networks) &&
 		slices.Equal(n.Segments, other.Segments) && maps.Equal(n.Annotations, other.Annotations)
 }
 
@@ -34,14 +34,14 @@ func (n Node) Require(family subnet.Family) error {
 }
 
 // MTU returns what is left of the underlay's MTU in one family after overhead
-// bytes of headers. A configured MTU other than zero stands in for the underlay's.
+// bytes of headers. A configured MTU other than zero lowers the underlay's.
 func (n Node) MTU(outer subnet.Family, configured, overhead int) (int, error) {
 	if err := n.Require(outer); err != nil {
 		return 0, err
 	}
 	mtu := n.Underlay[outer].MTU
 	if configured != 0 {
-		mtu = configured
+		mtu = min(mtu, configured)
 	}
 	for _, inner := range n.Families() {
 		if mtu-overhead < inner.MinMTU() {

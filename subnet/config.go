@@ -19,6 +19,8 @@ const maxConfigSize = 1 << 20
 type Config struct {
 	// Source names the file or key that the configuration came from.
 	Source string
+	// Text is the configuration as it was read. It may hold secrets.
+	Text string
 	// Networks holds the pod networks of the families in use. It is empty
 	// until Complete, where the configuration leaves them to the cluster.
 	Networks Networks
@@ -73,7 +75,7 @@ func ParseConfig(source string, text []byte) (*Config, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return nil, fmt.Errorf("%s: it is empty; write {} to take every default", source)
 	}
-	config := &Config{Source: source, BackendType: "vxlan"}
+	config := &Config{Source: source, Text: string(text), BackendType: "vxlan"}
 	keys := ReadKeys("", text)
 	config.readNetworks(keys)
 	for _, family := range Families {

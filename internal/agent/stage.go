@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"fmt"
 
 	"twill/backend"
 )
@@ -22,4 +23,47 @@ type stage interface {
 type namedStage struct {
 	name string
 	stage
+}
+
+// newStages returns the stages in the order in which they run. subnet.env
+// comes after the filters, so that no pod starts before they are in place.
+func (a *Agent) newStages() ([]namedStage, error) {
+	stages := []namedStage{{"sysctls", a.sysctlStage()}}
+	for _, s := range []struct {
+		name string
+		make func() (stage, error)
+	}{
+		{"firewall", a.firewallStage},
+		{"policy", a.policyStage},
+		{"host ports", a.hostPortStage},
+		{"fast path", a.fastPathStage},
+	} {
+		made, err := s.make()
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", s.name, err)
+		}
+		if made != nil {
+			stages = append(stages, namedStage{s.name, made})
+		}
+	}
+	saveLease := polled(func(pass *backend.Pass) error { return a.memory.remember(pass, a.planner.claim) })
+	return append(stages, namedStage{"subnet.env", a.subnetEnvStage()}, namedStage{"saved lease", saveLease}), nil
+}
+
+// polled makes a stage of something that sends no events. It is looked at when
+// the plan changes, and on each heartbeat.
+func polled(sync func(*backend.Pass) error) stage { return &polledStage{sync: sync} }
+
+type polledStage struct {
+	sync func(*backend.Pass) error
+	err  error
+}
+
+func (*polledStage) Run(context.Context, func()) error { return nil }
+
+func (s *polledStage) Sync(pass *backend.Pass) error {
+	if pass.Replanned || pass.Tick {
+		s.err = s.sync(pass)
+	}
+	return s.err
 }

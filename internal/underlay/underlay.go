@@ -5,6 +5,7 @@ package underlay
 import (
 	"net/netip"
 
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
@@ -39,4 +40,15 @@ func (s Segments) Find(addr netip.Addr) (name string, found bool) {
 		}
 	}
 	return name, longest >= 0
+}
+
+// SegmentsOf finds the ranges on a host's own links.
+func SegmentsOf(host *kernel.Host) Segments {
+	var segments Segments
+	for _, route := range host.Routes {
+		if !route.Via.IsValid() && route.Dst.Bits() > 0 {
+			segments = append(segments, Segment{route.Dst, route.Link})
+		}
+	}
+	return segments
 }

@@ -1,0 +1,106 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"twill/internal/suggest"
+	"twill/subnet"
+)
+
+const envPrefix = "FLANNELD_"
+
+// doubleDashes rewrites -flag as --flag, since Flannel takes either.
+func doubleDashes(flags *pflag.FlagSet, args []string) []string {
+	args = slices.Clone(args)
+	for i := 0; i < len(args) && strings.HasPrefix(args[i], "-"); i++ {
+		name, _, hasValue := strings.Cut(strings.TrimLeft(args[i], "-"), "=")
+		flag := flags.Lookup(name)
+		if flag != nil || len(name) > 1 {
+			args[i] = "--" + strings.TrimLeft(args[i], "-")
+		}
+		if flag != nil && flag.NoOptDefVal == "" && !hasValue {
+			i++ // The next is its value, whatever it looks like.
+		}
+	}
+	return args
+}
+
+// readEnvironment sets each flag that was not given from its FLANNELD_ variable.
+func readEnvironment(flags *pflag.FlagSet) error {
+	var errs []error
+	flags.VisitAll(func(flag *pflag.Flag) {
+		variable := envPrefix + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		// FLANNELD_VERSION usually holds a release's name.
+		if value := os.Getenv(variable); value != "" && !flag.Changed && flag.Name != "version" {
+			if err := flags.Set(flag.Name, value); err != nil {
+				errs = append(errs, fmt.Errorf("%s: %w", variable, explainValue(err)))
+			}
+		}
+	})
+	return errors.Join(errs...)
+}
+
+// explainFlagError adds the cure to an error in the command line.
+func explainFlagError(command *cobra.Command, err error) error {
+	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok {
+		var names []string
+		command.Flags().VisitAll(func(flag *pflag.Flag) { names = append(names, flag.Name) })
+		return fmt.Errorf("%w; the nearest is --%s, and `%s --help` lists them all",
+			err, suggest.Nearest(unknown.GetSpecifiedName(), names), command.CommandPath())
+	}
+	return explainValue(err)
+}
+
+func explainValue(err error) error {
+	invalid, ok := errors.AsType[*pflag.InvalidValueError](err)
+	if !ok {
+		return err
+	}
+	cure := invalid.Unwrap().Error()
+	switch invalid.GetFlag().Value.Type() {
+	case "bool":
+		cure = "use true or false"
+	case "int":
+		cure = "use a whole number"
+	case "uint16":
+		cure = "use a number from 0 to 65535"
+	}
+	return fmt.Errorf("--%s cannot be %q: %s", invalid.GetFlag().Name, invalid.GetValue(), cure)
+}
+
+// addressFlag reads an IP address of one of the families. An empty one is unset.
+func addressFlag(target *netip.Addr, families ...subnet.Family) func(string) error {
+	return func(text string) error {
+		addr, err := netip.ParseAddr(text)
+		if addr = addr.Unmap(); text != "" && (err != nil || !slices.Contains(families, subnet.FamilyOf(addr))) {
+			if len(families) == 1 {
+				return fmt.Errorf("use an %s address", families[0])
+			}
+			return errors.New("use an IP address")
+		}
+		*target = addr
+		return nil
+	}
+}
+
+func patternFlag(target *[]*regexp.Regexp) func(string) error {
+	return func(text string) error {
+		pattern, err := regexp.Compile(text)
+		if err != nil {
+			return fmt.Errorf("%w; use a regular expression, such as ^eth[0-9]+$", err)
+		}
+		if text != "" {
+			*target = append(*target, pattern)
+		}
+		return nil
+	}
+}

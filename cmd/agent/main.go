@@ -1,0 +1,47 @@
+// Command twill is the node agent, and the commands that operate it. With no
+// subcommand it runs the agent, under Flannel's flags.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+// version is set by the build.
+var version = "devel"
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	root := rootCommand()
+	root.SetArgs(doubleDashes(root.Flags(), os.Args[1:]))
+	err := root.ExecuteContext(ctx)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "twill:", strings.ReplaceAll(err.Error(), "\n", "; "))
+		os.Exit(1)
+	}
+}
+
+func rootCommand() *cobra.Command {
+	root := agentCommand()
+	root.Version = version
+	root.SetVersionTemplate("{{.Version}}\n")
+	root.InitDefaultVersionFlag()
+	root.InitDefaultHelpFlag()
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.SetFlagErrorFunc(explainFlagError)
+	for _, command := range []*cobra.Command{
+		installCommand(), policyCommand(), fastPathCommand(), dockerOptsCommand(),
+	} {
+		if command != nil {
+			root.AddCommand(command)
+		}
+	}
+	return root
+}

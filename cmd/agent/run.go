@@ -1,0 +1,119 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"twill/backend"
+	"twill/backend/catalog"
+	"twill/internal/agent"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+// agentFlags is the command line of the agent.
+type agentFlags struct {
+	agent.Options
+	store         storeFlags
+	healthIP      netip.Addr
+	healthPort    uint16
+	noRandomPorts bool
+	verbosity     int
+}
+
+func agentCommand() *cobra.Command {
+	var flags agentFlags
+	command := &cobra.Command{
+		Use:   "twill",
+		Short: "A pod network for Kubernetes that replaces Flannel",
+		Long: `twill is a pod network for Kubernetes that replaces Flannel.
+
+With no command it runs the node agent. Flags take one dash or two, and each can
+also be set by a variable: --ip-masq by FLANNELD_IP_MASQ.`,
+		Example: `  twill --kube-subnet-mgr --ip-masq                  # in a DaemonSet
+  twill --etcd-endpoints=https://etcd:2379 --ip-masq # without Kubernetes
+  twill status                                       # ask the running agent
+  twill doctor                                       # find out what is wrong`,
+		RunE: func(command *cobra.Command, _ []string) error {
+			if err := readEnvironment(command.Flags()); err != nil {
+				return err
+			}
+			return flags.run(command.Context())
+		},
+	}
+	flags.bind(command.Flags())
+	return command
+}
+
+func (f *agentFlags) bind(flags *pflag.FlagSet) {
+	flags.SortFlags = false
+	f.store.bind(flags)
+
+	underlay := &f.Underlay
+	flags.StringArrayVar(&underlay.Interfaces, "iface", nil, "`name or address` of the interface that reaches other nodes; repeat to try several")
+	flags.Func("iface-regex", "`pattern` for that interface's address or name, tried after --iface; repeatable", patternFlag(&underlay.Patterns))
+	flags.Func("iface-can-reach", "use the interface that routes to this `address`", addressFlag(&underlay.CanReach, subnet.Families[:]...))
+	flags.Func("public-ip", "IPv4 `address` at which other nodes reach this one", addressFlag(&underlay.Public[subnet.IPv4], subnet.IPv4))
+	flags.Func("public-ipv6", "IPv6 `address` at which other nodes reach this one", addressFlag(&underlay.Public[subnet.IPv6], subnet.IPv6))
+
+	flags.BoolVar(&f.Masquerade, "ip-masq", false, "masquerade traffic that leaves the pod network")
+	flags.BoolVar(&f.noRandomPorts, "ip-masq-fully-random-disable", false, "keep source ports where possible when masquerading")
+	flags.BoolVar(&f.OpenForward, "iptables-forward-rules", true, "open iptables' FORWARD chain for pod traffic")
+	flags.BoolVar(&f.Blackhole, "ip-blackhole-route", false, "silently drop traffic for the node's subnet that no pod takes")
+	f.TunnelFilter, f.Policy = agent.Enforce, agent.Off
+	flags.Var(&f.TunnelFilter, "tunnel-filter", "drop tunnel packets that come from no peer: enforce, audit or off")
+	flags.Var(&f.Policy, "network-policy", "apply NetworkPolicies: enforce, audit or off")
+	bindFastPath(flags, &f.FastPath)
+	flags.BoolVar(&f.AllowBackendChange, "allow-backend-change", false, "leave the backend, VNI or port that the running network uses")
+
+	flags.StringVar(&f.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
+	flags.StringVar(&f.StateDir, "state-dir", agent.DefaultStateDir, "`folder` for what must outlive a reboot")
+	flags.StringVar(&f.SysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
+	flags.Func("healthz-ip", "`address` of the health server (default all)", addressFlag(&f.healthIP, subnet.Families[:]...))
+	flags.Uint16Var(&f.healthPort, "healthz-port", 0, "`port` for /healthz, /readyz and /metrics; 0 for none")
+	flags.IntVarP(&f.verbosity, "v", "v", 0, "log `level`; 1 or more adds detail")
+
+	// Flannel's flags that have nothing to set here.
+	flags.Int("iptables-resync", 5, "")
+	flags.String("vmodule", "", "")
+	flags.String("log_backtrace_at", "", "")
+	for _, name := range []string{"iptables-resync", "vmodule", "log_backtrace_at"} {
+		flags.Lookup(name).Hidden = true
+	}
+}
+
+func (f *agentFlags) run(ctx context.Context) error {
+	level := slog.LevelInfo
+	if f.verbosity > 0 {
+		level = slog.LevelDebug
+	}
+	f.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+	slog.SetDefault(f.Log)
+	f.Version, f.RandomPorts = version, !f.noRandomPorts
+	f.Underlay.Interfaces = slices.DeleteFunc(f.Underlay.Interfaces, func(name string) bool { return name == "" })
+	if f.healthPort != 0 {
+		if !f.healthIP.IsValid() {
+			f.healthIP = netip.IPv4Unspecified() // Go listens in both families.
+		}
+		f.HealthAddress = netip.AddrPortFrom(f.healthIP, f.healthPort).String()
+	}
+	if err := f.store.open(&f.Options, checkBackend); err != nil {
+		return err
+	}
+	f.Log.Info("starting twill", "version", version)
+	return agent.Run(ctx, f.Options)
+}
+
+// checkBackend finds what is wrong with a configuration's backend before
+// anything on the node is touched.
+func checkBackend(config *subnet.Config) error {
+	quiet := slog.New(slog.DiscardHandler)
+	_, _, err := catalog.New(config, backend.Env{Log: quiet, Journal: journal.New(quiet)})
+	return err
+}

@@ -1,0 +1,107 @@
+// Package agent is twill's loop. On every wake-up it works out what the node
+// should look like, from the store's leases and the host's links, and makes it so.
+package agent
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/internal/kernel"
+	"twill/internal/peers"
+	"twill/subnet"
+)
+
+// heartbeat is how often the loop runs when nothing wakes it: to try again
+// what failed, and to look at the few things that send no events.
+const heartbeat = 500 * time.Millisecond
+
+// An Agent keeps one node's network in step with the cluster.
+type Agent struct {
+	options Options
+	journal *journal.Journal
+	// control is served on the root-only socket, and web on the health port.
+	control, web *http.ServeMux
+	health       *health
+	wakeups      chan struct{}
+	errands      chan func()
+	// spawn runs background work until the agent stops, or the work is cancelled.
+	spawn func(work func(ctx context.Context, wake func()) error) context.CancelFunc
+
+	// The rest belongs to the loop's goroutine.
+	kernel  *kernel.Kernel
+	peers   *peers.Table
+	stages  []namedStage
+	started time.Time
+	view    subnet.View
+	memory  memory
+	planner planner
+	driver  driver
+	// pass holds the plan in force. Its Config is nil until there is one.
+	pass backend.Pass
+	// refused holds the peers with an entry that the kernel refuses.
+	refused map[backend.PeerKey]bool
+}
+
+// Run runs the agent until ctx ends. Stopping leaves the data path up.
+func Run(ctx context.Context, options Options) error {
+	a := &Agent{
+		options: options, journal: journal.New(options.Log), started: time.Now(),
+		control: http.NewServeMux(), web: http.NewServeMux(), health: newHealth(options.Log),
+		wakeups: make(chan struct{}, 1), errands: make(chan func()),
+	}
+	a.peers = peers.NewTable(a.journal)
+	a.memory = recall(options.StateDir, options.Log)
+
+	var err error
+	if a.kernel, err = kernel.Open(a.journal); err != nil {
+		return err
+	}
+	defer a.kernel.Close()
+	if a.stages, err = a.newStages(); err != nil {
+		return err
+	}
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	group, ctx := errgroup.WithContext(ctx)
+	a.spawn = func(work func(context.Context, func()) error) context.CancelFunc {
+		ctx, cancel := context.WithCancel(ctx)
+		group.Go(func() error { return work(ctx, a.wake) })
+		return cancel
+	}
+	if err := a.serve(ctx); err != nil {
+		return err
+	}
+	a.spawn(a.kernel.Watch)
+	a.spawn(func(ctx context.Context, wake func()) error { options.Store.Run(ctx, wake); return nil })
+	for _, s := range a.stages {
+		a.spawn(s.Run)
+	}
+	group.Go(func() error { return a.loop(ctx) })
+	return group.Wait()
+}
+
+// wake asks for a pass. Any goroutine may call it, as often as it likes.
+func (a *Agent) wake() {
+	select {
+	case a.wakeups <- struct{}{}:
+	default:
+	}
+}
+
+// inspect runs look between two passes, where it may read the loop's state.
+func (a *Agent) inspect(ctx context.Context, look func()) error {
+	done := make(chan struct{})
+	select {
+	case a.errands <- func() { look(); close(done) }:
+		<-done
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

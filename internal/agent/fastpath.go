@@ -1,0 +1,3 @@
+package agent
+
+func (a *Agent) fastPathStage() (stage, error) { return nil, nil }

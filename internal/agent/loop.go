@@ -1,0 +1,143 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/internal/kernel"
+	"twill/internal/peers"
+	"twill/subnet"
+)
+
+var (
+	errNotListed    = errors.New("waiting for the first complete list of leases")
+	errNoLease      = errors.New("waiting for this node's subnet")
+	errNotPublished = errors.New("waiting for this node's lease to be published")
+)
+
+func (a *Agent) loop(ctx context.Context) error {
+	ticker := time.NewTicker(heartbeat)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case errand := <-a.errands:
+			errand()
+			continue
+		case <-a.wakeups:
+			a.pass.Tick = false
+		case <-ticker.C:
+			a.pass.Tick = true
+		}
+		a.health.set(a.converge())
+		a.journal.Flush()
+	}
+}
+
+// converge is one pass. Start-up, restart, takeover and repair are all this
+// same path. It returns why the node is not ready, or nil.
+func (a *Agent) converge() error {
+	var changes subnet.Changes
+	a.view, changes = a.options.Store.Take()
+	a.peers.Record(changes)
+	a.journal.Report("store", a.view.Trouble)
+
+	// A step that fails never stops the later ones: they go on with the last good plan.
+	fault := a.report("kernel", a.kernel.Refresh())
+	fault = cmp.Or(fault, a.report("plan", a.replan()))
+	if a.pass.Config != nil {
+		fault = cmp.Or(fault, a.apply())
+	}
+
+	switch {
+	case fault != nil:
+	case !a.view.Listed:
+		fault = cmp.Or(a.view.Trouble, errNotListed)
+	case !a.leased():
+		fault = cmp.Or(a.view.Trouble, errNoLease)
+	}
+	if claim := a.planner.claim; claim.Backend != "" {
+		claim.Ready = fault == nil
+		a.options.Store.Publish(claim)
+	}
+	if fault == nil && !a.view.Published {
+		return cmp.Or(a.view.Trouble, errNotPublished)
+	}
+	return fault
+}
+
+// apply makes the kernel, and all that follows the plan, agree with it.
+func (a *Agent) apply() error {
+	pass := &a.pass
+	pass.Listed = a.view.Listed
+	pass.Peers, pass.Changed = a.peers.Settle()
+	for _, change := range pass.Changed {
+		if change.Old != nil {
+			a.kernel.Withdraw(change.Old.Plan.Entries)
+		}
+	}
+	for _, change := range pass.Changed {
+		if change.New != nil {
+			a.kernel.Want(change.New.Plan.Entries)
+		}
+	}
+
+	fault := a.report("devices", a.kernel.SyncDevices(pass.Listed))
+	pass.Host = a.kernel.Host()
+	complete, err := a.syncDriver()
+	fault = cmp.Or(fault, a.report("backend", err))
+	fault = cmp.Or(fault, a.report("routes", a.syncEntries(pass.Listed && complete)))
+
+	for _, s := range a.stages {
+		fault = cmp.Or(fault, a.report(s.name, s.Sync(pass)))
+	}
+	pass.Replanned, pass.Changed = false, nil
+	return fault
+}
+
+// syncEntries writes routes, neighbours and FDB entries. What the kernel
+// refuses of a peer's is that peer's problem, not the node's.
+func (a *Agent) syncEntries(prune bool) error {
+	refusalsChanged, err := a.kernel.SyncEntries(prune)
+	if refusalsChanged || len(a.refused) > 0 && len(a.pass.Changed) > 0 {
+		a.reportRefusals()
+	}
+	return cmp.Or(err, a.kernel.Check(a.planner.ownRoutes))
+}
+
+func (a *Agent) reportRefusals() {
+	refused := map[backend.PeerKey]bool{}
+	for key, peer := range a.pass.Peers {
+		if err := a.kernel.Check(peer.Plan.Entries); err != nil && !errors.Is(err, kernel.ErrPending) {
+			refused[key] = true
+			a.journal.Report(peers.Subject(key)+" entries", err)
+		}
+	}
+	for key := range a.refused {
+		if !refused[key] {
+			a.journal.Report(peers.Subject(key)+" entries", nil)
+		}
+	}
+	a.refused = refused
+}
+
+// report tells the journal how a step went, and returns its error under its name.
+func (a *Agent) report(step string, err error) error {
+	if errors.Is(err, journal.ErrBackingOff) {
+		return err // The journal has said so, once.
+	}
+	a.journal.Report(step, err)
+	if err != nil {
+		return fmt.Errorf("%s: %w", step, err)
+	}
+	return nil
+}
+
+// leased reports whether the store says that this node holds a subnet.
+func (a *Agent) leased() bool { return a.view.Own.Subnets() != noSubnets }

@@ -1,0 +1,126 @@
+package agent
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"reflect"
+
+	"github.com/google/renameio/v2"
+
+	"twill/backend"
+	"twill/subnet"
+)
+
+const (
+	leaseFile    = "lease.json"
+	leaseVersion = 1
+)
+
+// memory is the node's last lease, kept on disk so that pods can start after a
+// reboot while the store is out of reach.
+type memory struct {
+	path   string
+	saved  savedLease
+	config *subnet.Config
+}
+
+// savedLease is the format of lease.json.
+type savedLease struct {
+	Version      int
+	Lease        subnet.Lease
+	Networks     subnet.Networks
+	ConfigSource string
+	Config       string
+}
+
+// recall reads the last lease. The store has the truth, so one that cannot be
+// read costs only a warning.
+func recall(dir string, log *slog.Logger) memory {
+	m := memory{path: filepath.Join(dir, leaseFile)}
+	err := m.load()
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		log.Warn("ignoring the saved lease", "file", m.path, "error", err)
+	}
+	return m
+}
+
+func (m *memory) load() error {
+	text, err := os.ReadFile(m.path)
+	if err != nil {
+		return err
+	}
+	var saved savedLease
+	if err := json.Unmarshal(text, &saved); err != nil {
+		return err
+	}
+	if saved.Version != leaseVersion {
+		return fmt.Errorf("its format is version %d, and this release reads version %d", saved.Version, leaseVersion)
+	}
+	config, err := subnet.ParseConfig(saved.ConfigSource, []byte(saved.Config))
+	if err != nil {
+		return err
+	}
+	config.Networks = saved.Networks
+	m.saved, m.config = saved, config
+	return nil
+}
+
+// lease returns the last lease, unless it was another node's: disks get cloned.
+// An empty name is that of a node that doesn't know its name yet.
+func (m *memory) lease(name string) subnet.Lease {
+	if name != "" && name != m.saved.Lease.Name {
+		return subnet.Lease{}
+	}
+	return m.saved.Lease
+}
+
+// standIn returns the configuration and the lease to use until the store
+// answers. The configuration is nil if the last lease cannot serve.
+func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, subnet.Lease) {
+	if config == nil {
+		config = m.config
+	}
+	lease := m.lease(name)
+	if lease.Subnets() == noSubnets || lease.Backend != config.BackendType {
+		return nil, lease
+	}
+	for family, held := range lease.Subnets() {
+		if held.IsValid() != config.Networks.Has(subnet.Family(family)) || held.IsValid() && !config.Networks.Covers(held) {
+			return nil, lease
+		}
+	}
+	return config, lease
+}
+
+// remember saves the lease of the plan in force, if it is new.
+func (m *memory) remember(pass *backend.Pass, claim subnet.Claim) error {
+	saved := savedLease{
+		Version: leaseVersion, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
+		Lease: subnet.Lease{Name: pass.Node.Name, Backend: claim.Backend, Endpoints: claim.Endpoints},
+	}
+	if reflect.DeepEqual(saved, m.saved) {
+		return nil
+	}
+	text, err := json.MarshalIndent(saved, "", "  ")
+	if err != nil {
+		return err
+	}
+	if err := writeFile(m.path, text, 0o600); err != nil {
+		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)
+	}
+	m.saved, m.config = saved, pass.Config
+	return nil
+}
+
+// writeFile replaces a file in one step, so that no reader sees part of it.
+func writeFile(path string, content []byte, mode fs.FileMode) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	return renameio.WriteFile(path, content, mode, renameio.WithTempDir(filepath.Dir(path)))
+}

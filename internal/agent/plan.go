@@ -1,0 +1,209 @@
+package agent
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+	"time"
+
+	"twill/backend"
+	"twill/backend/catalog"
+	"twill/internal/kernel"
+	"twill/internal/underlay"
+	"twill/subnet"
+)
+
+const (
+	// patience is how long a new agent waits for the store before it comes up
+	// from the lease on disk, which may be out of date.
+	patience = 2 * time.Second
+	// peersAsked is how many peers' addresses help to choose the underlay.
+	peersAsked = 16
+)
+
+var noSubnets [2]netip.Prefix
+
+// planner holds what the node's plan is made from, and what follows from it.
+type planner struct {
+	config  *subnet.Config
+	backend backend.Backend
+
+	// inputs are those of the last plan that was made without an error.
+	inputs planInputs
+	home   [2]underlay.Underlay
+	// claim has no Backend until there is something to publish.
+	claim     subnet.Claim
+	ownRoutes kernel.Entries
+}
+
+type planInputs struct {
+	config      *subnet.Config
+	host        *kernel.Host
+	name        string
+	subnets     [2]netip.Prefix
+	preferred   [2]netip.Addr
+	internal    []netip.Addr
+	annotations map[string]string
+}
+
+func (in planInputs) equal(other planInputs) bool {
+	return in.config == other.config && in.host == other.host && in.name == other.name && in.subnets == other.subnets &&
+		in.preferred == other.preferred && slices.Equal(in.internal, other.internal) && maps.Equal(in.annotations, other.annotations)
+}
+
+// replan makes a new plan for the node if anything that it rests on has changed.
+func (a *Agent) replan() error {
+	config, own := a.view.Config, a.view.Own
+	if !a.view.Listed {
+		if time.Since(a.started) < patience {
+			return nil
+		}
+		config, own = a.memory.standIn(config, own.Name)
+	}
+	if config == nil {
+		return nil // The store says what it is waiting for.
+	}
+	a.kernel.SetPodSubnets(own.Subnets())
+	if err := a.kernel.Refresh(); err != nil {
+		return err
+	}
+	inputs := planInputs{config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, a.view.Annotations}
+	if inputs.equal(a.planner.inputs) {
+		return nil
+	}
+	previous := own
+	if claim := a.planner.claim; claim.Backend != "" {
+		// From here on the store follows this agent, not the other way round.
+		previous.Backend, previous.Endpoints = claim.Backend, claim.Endpoints
+	}
+	if err := a.configure(config, previous); err != nil {
+		return err
+	}
+	choices, err := a.chooseUnderlay(previous)
+	if err != nil {
+		return err
+	}
+	node := backend.Node{
+		Name: own.Name, Networks: config.Networks, Subnets: own.Subnets(), Annotations: a.view.Annotations,
+		Underlay: [2]underlay.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
+		Segments: underlay.SegmentsOf(inputs.host),
+	}
+	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host})
+	if err != nil {
+		return fmt.Errorf("%s: %w", config.Source, err)
+	}
+	a.planner.inputs = inputs
+	a.planner.claim = claimFor(config, node, plan, a.memory.lease(own.Name).Subnets())
+	a.noteUnderlay(node, choices)
+	if node.Subnets != noSubnets {
+		a.adopt(config, node, plan)
+	}
+	return nil
+}
+
+// configure makes the backend that a configuration asks for, unless that would
+// cut the node off from its peers.
+func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
+	p := &a.planner
+	if p.config != nil && p.config.BackendType == config.BackendType && slices.Equal(p.config.BackendOptions, config.BackendOptions) {
+		p.config = config
+		return nil
+	}
+	if running := a.peers.RunningBackend(previous.Backend, config.BackendType); running != config.BackendType && !a.options.AllowBackendChange {
+		return fmt.Errorf("%s: %w", config.Source, backend.RefuseChange("Type", running, config.BackendType))
+	}
+	made, warnings, err := catalog.New(config, backend.Env{
+		Log: a.options.Log, Journal: a.journal, StateDir: a.options.StateDir, AllowChange: a.options.AllowBackendChange,
+	})
+	if err != nil {
+		return err
+	}
+	for _, warning := range slices.Concat(config.Warnings, warnings) {
+		a.options.Log.Warn(warning, "config", config.Source)
+	}
+	p.config, p.backend = config, made
+	return nil
+}
+
+func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error) {
+	clues := underlay.Clues{Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
+	if previous.Backend == "" {
+		previous = a.memory.lease(previous.Name)
+	}
+	for _, family := range subnet.Families {
+		clues.Published[family] = previous.Endpoints[family].PublicIP
+	}
+	return underlay.Choose(a.kernel.Host(), a.kernel.RouteTo, a.options.Underlay, clues)
+}
+
+// noteUnderlay says which interface the node uses and why, when that changes.
+func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
+	for family, choice := range choices {
+		home := &a.planner.home[family]
+		if !home.Valid() || home.Interface == choice.Interface {
+			*home = choice.Underlay
+		}
+		inUse := a.planner.claim.Endpoints[family].PublicIP.IsValid()
+		if inUse && node.Subnets != noSubnets && choice.Underlay != a.pass.Node.Underlay[family] {
+			a.options.Log.Info("using interface", "interface", choice.Interface, "address", choice.Address,
+				"public", choice.Public, "mtu", choice.MTU, "because", choice.Reason)
+		}
+	}
+}
+
+// claimFor returns what to publish. A node with no subnets asks for those that it held last.
+func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, last [2]netip.Prefix) subnet.Claim {
+	claim := subnet.Claim{Backend: config.BackendType}
+	if node.Subnets != noSubnets {
+		last = node.Subnets
+	}
+	for _, family := range subnet.Families {
+		// One family's tunnel may carry the other's pods.
+		if node.Networks.Has(family) || plan.Data[family] != "" {
+			claim.Endpoints[family] = subnet.Endpoint{Subnet: last[family], PublicIP: node.Underlay[family].Public, Data: plan.Data[family]}
+		}
+	}
+	return claim
+}
+
+// adopt puts a plan in force.
+func (a *Agent) adopt(config *subnet.Config, node backend.Node, plan backend.NodePlan) {
+	p, pass := &a.planner, &a.pass
+	if config == pass.Config && node.Equal(pass.Node) && reflect.DeepEqual(plan, pass.Plan) {
+		return
+	}
+	if node.Subnets != pass.Node.Subnets {
+		held := slices.DeleteFunc(subnet.Networks{node.Subnets[0], node.Subnets[1]}, func(p netip.Prefix) bool { return !p.IsValid() })
+		a.options.Log.Info("leased", "subnets", held.String(), "backend", config.BackendType, "mtu", plan.MTU)
+	}
+	pass.Config, pass.Node, pass.Plan, pass.Replanned = config, node, plan, true
+
+	a.kernel.WantDevices(plan.Devices)
+	a.kernel.Withdraw(p.ownRoutes)
+	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.backstops(node, plan))}
+	a.kernel.Want(p.ownRoutes)
+	a.peers.Replan(p.backend, node, subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints})
+	a.drive(p.backend)
+}
+
+// backstops returns the routes that keep traffic for absent pods off the default route.
+func (a *Agent) backstops(node backend.Node, plan backend.NodePlan) []kernel.Route {
+	var routes []kernel.Route
+	if !plan.RoutedElsewhere {
+		for _, network := range node.Networks {
+			routes = append(routes, kernel.Route{Dst: network, Type: kernel.Unreachable, Metric: kernel.LastResort})
+		}
+	}
+	own := kernel.Route{Type: kernel.Unreachable, Metric: kernel.LastResort - 1}
+	if a.options.Blackhole {
+		own.Type = kernel.Blackhole
+	}
+	for _, family := range node.Families() {
+		if own.Dst = node.Subnets[family]; a.options.Blackhole || plan.RoutedElsewhere {
+			routes = append(routes, own)
+		}
+	}
+	return routes
+}

@@ -1,0 +1,48 @@
+package agent
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+// subnetEnvStage keeps subnet.env, from which the plugin attaches pods.
+func (a *Agent) subnetEnvStage() stage {
+	path := a.options.SubnetFile
+	var written []byte
+	return polled(func(pass *backend.Pass) error {
+		if pass.Listed && !a.leased() {
+			// The subnet may be another node's by now, so new pods must wait.
+			written = nil
+			if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+				return err
+			}
+			return nil
+		}
+		env := subnet.Env{Networks: pass.Node.Networks, MTU: pass.Plan.MTU, Masquerade: a.options.Masquerade}
+		for _, family := range pass.Node.Families() {
+			env.Gateways[family] = subnet.Gateway(pass.Node.Subnets[family])
+		}
+		content := env.Marshal()
+		if found, _ := os.ReadFile(path); !bytes.Equal(found, content) {
+			repair := bytes.Equal(written, content)
+			if repair && !a.journal.MayRepair("file", path) {
+				return journal.ErrBackingOff
+			}
+			if err := writeFile(path, content, 0o644); err != nil {
+				return fmt.Errorf("%w; make it writable, or point --subnet-file elsewhere", err)
+			}
+			if repair {
+				a.journal.Repaired("file", path, "missing or changed")
+			}
+		}
+		written = content
+		return nil
+	})
+}

@@ -1,0 +1,107 @@
+// Package control is the socket through which twill's commands ask the running
+// agent. Only root can open it. A question and its answer are JSON.
+package control
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Dir holds the socket. Its mode is what keeps other users out.
+const Dir = "/run/flannel/twill"
+
+const (
+	socketPath     = Dir + "/agent.sock"
+	maxRequestSize = 1 << 20
+)
+
+// ErrNoAgent says that no agent is running on this node.
+var ErrNoAgent = errors.New("no twill agent is running on this node")
+
+// Listen opens the socket. It fails while another agent has it, since two
+// agents on one node would undo each other's work.
+func Listen(ctx context.Context) (net.Listener, error) {
+	if err := os.MkdirAll(filepath.Dir(Dir), 0o755); err != nil {
+		return nil, fmt.Errorf("%w; run twill as root", err)
+	}
+	if err := os.MkdirAll(Dir, 0o700); err != nil {
+		return nil, fmt.Errorf("%w; run twill as root", err)
+	}
+	lock, err := os.Open(Dir)
+	if err != nil {
+		return nil, fmt.Errorf("%w; run twill as root", err)
+	}
+	context.AfterFunc(ctx, func() { _ = lock.Close() })
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return nil, fmt.Errorf("another twill agent is running on this node, and holds %s; stop it first", Dir)
+	}
+	if err := os.Remove(socketPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	return new(net.ListenConfig).Listen(ctx, "unix", socketPath)
+}
+
+// An Endpoint is one question that the agent answers, such as "/status". The
+// agent and the command share its declaration, and so its types.
+type Endpoint[Request, Response any] string
+
+// Handle has the agent answer the question. Answer runs on a goroutine of its own.
+func (e Endpoint[Request, Response]) Handle(mux *http.ServeMux, answer func(context.Context, Request) (Response, error)) {
+	mux.HandleFunc("POST "+string(e), func(w http.ResponseWriter, r *http.Request) {
+		var request Request
+		if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxRequestSize)).Decode(&request); err != nil {
+			http.Error(w, err.Error(), http.StatusBadRequest)
+			return
+		}
+		response, err := answer(r.Context(), request)
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusUnprocessableEntity)
+			return
+		}
+		_ = json.NewEncoder(w).Encode(response) // It fails only if the asker left.
+	})
+}
+
+// Call asks the running agent.
+func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) (Response, error) {
+	var response Response
+	body, err := json.Marshal(request)
+	if err != nil {
+		return response, err
+	}
+	question, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://agent"+string(e), bytes.NewReader(body))
+	if err != nil {
+		return response, err
+	}
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", socketPath)
+	}}}
+	answer, err := client.Do(question)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ECONNREFUSED):
+		return response, ErrNoAgent
+	case errors.Is(err, fs.ErrPermission):
+		return response, errors.New("only root may ask the agent; use sudo")
+	case err != nil:
+		return response, fmt.Errorf("asking the agent at %s: %w", socketPath, err)
+	}
+	defer answer.Body.Close()
+	if answer.StatusCode != http.StatusOK {
+		message, _ := io.ReadAll(answer.Body)
+		return response, errors.New(strings.TrimSpace(string(message)))
+	}
+	err = json.NewDecoder(answer.Body).Decode(&response)
+	return response, err
+}

@@ -1,0 +1,194 @@
+package kernel
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/journal"
+)
+
+// dumpAttempts bounds how often a dump that was interrupted by a change is
+// tried again within one pass.
+const dumpAttempts = 5
+
+// A Kernel is the node's network stack. Only one goroutine may use it, besides Watch.
+type Kernel struct {
+	netlink *netlink.Handle
+	journal *journal.Journal
+	events  eventQueue
+
+	host *Host
+	// names maps the index of every link to its name, as of the last reading.
+	names map[int]string
+	// podSubnets are the node's own, whose routes belong to the CNI plugin.
+	podSubnets [2]netip.Prefix
+
+	devices   devices
+	neighbors *table[neighborKey, Neighbor]
+	fdb       *table[fdbKey, FDBEntry]
+	routes    *table[routeKey, route]
+
+	stale staleness
+}
+
+// staleness says what has to be read again.
+type staleness uint8
+
+const (
+	staleNeighbors staleness = 1 << iota
+	staleRoutes
+	staleLinks
+	// Links take their routes and neighbours with them, often with no event.
+	staleAll = staleNeighbors | staleRoutes | staleLinks
+)
+
+// Open connects to the kernel of the caller's network namespace.
+func Open(j *journal.Journal) (*Kernel, error) {
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("opening a netlink socket: %w", err)
+	}
+	k := &Kernel{netlink: handle, journal: j, host: &Host{}, stale: staleAll}
+	k.devices.settled = map[string]Device{}
+	k.neighbors = newTable("neighbor", k.putNeighbor, k.removeNeighbor, func(n Neighbor) bool { return n.permanent() })
+	k.fdb = newTable("fdb", k.putFDB, k.removeFDB, func(e FDBEntry) bool { return e.Remote.IsValid() })
+	k.routes = newTable("route", k.putRoute, k.removeRoute, k.ownsRoute)
+	return k, nil
+}
+
+// Close ends the connection. The kernel's state stays as it is.
+func (k *Kernel) Close() { k.netlink.Close() }
+
+// Host returns the latest reading of what others have configured.
+func (k *Kernel) Host() *Host { return k.host }
+
+// SetPodSubnets names the node's own subnets, so that pods' routes, which come
+// and go with pods, are not taken for changes to the host.
+func (k *Kernel) SetPodSubnets(subnets [2]netip.Prefix) {
+	if subnets != k.podSubnets {
+		k.podSubnets = subnets
+		k.stale |= staleRoutes
+	}
+}
+
+// Refresh reads again whatever the events so far have put in doubt.
+func (k *Kernel) Refresh() error {
+	for _, e := range k.events.take() {
+		if k.stale != staleAll {
+			k.stale |= e.doubts(k)
+		}
+	}
+	return k.read(true)
+}
+
+func (k *Kernel) read(blame bool) error {
+	for _, part := range [...]struct {
+		stale staleness
+		name  string
+		read  func(blame bool) error
+	}{
+		{staleLinks, "links", k.readLinks},
+		{staleRoutes, "routes", k.readRoutes},
+		{staleNeighbors, "neighbours", k.readNeighbors},
+	} {
+		if k.stale&part.stale == 0 {
+			continue
+		}
+		var err error = netlink.ErrDumpInterrupted
+		for attempt := 0; attempt < dumpAttempts && errors.Is(err, netlink.ErrDumpInterrupted); attempt++ {
+			err = part.read(blame)
+		}
+		if err != nil {
+			return fmt.Errorf("reading the kernel's %s: %w", part.name, err)
+		}
+		k.stale &^= part.stale
+	}
+	return nil
+}
+
+// Want adds entries to the plan, in place of any with the same keys.
+func (k *Kernel) Want(entries Entries) {
+	for _, n := range entries.Neighbors {
+		k.neighbors.set(n)
+	}
+	for _, e := range entries.FDB {
+		k.fdb.set(e)
+	}
+	for _, r := range entries.Routes {
+		k.routes.set(planned(r))
+	}
+}
+
+// Withdraw takes entries out of the plan. One that is wanted again before
+// SyncEntries never leaves the kernel.
+func (k *Kernel) Withdraw(entries Entries) {
+	for _, n := range entries.Neighbors {
+		k.neighbors.unset(n)
+	}
+	for _, e := range entries.FDB {
+		k.fdb.unset(e)
+	}
+	for _, r := range entries.Routes {
+		k.routes.unset(planned(r))
+	}
+}
+
+// SyncEntries writes the planned entries that the kernel lacks and, with prune,
+// removes twill's that are not planned. It reports whether the set of entries
+// that the kernel refuses has changed; Check tells which they are.
+func (k *Kernel) SyncEntries(prune bool) (refusalsChanged bool, err error) {
+	var result outcome
+	// A route goes in last and out first, so that it never leads nowhere.
+	k.neighbors.write(false, k.journal, &result)
+	k.fdb.write(false, k.journal, &result)
+	k.routes.write(false, k.journal, &result)
+	if prune && k.stale == 0 {
+		k.routes.write(true, k.journal, &result)
+		k.fdb.write(true, k.journal, &result)
+		k.neighbors.write(true, k.journal, &result)
+	}
+	if result.heldBack {
+		err = journal.ErrBackingOff
+	}
+	return result.refusalsChanged, err
+}
+
+// Check returns nil if the kernel holds all these planned entries, and
+// otherwise why it lacks the first.
+func (k *Kernel) Check(entries Entries) error {
+	var err error
+	for _, n := range entries.Neighbors {
+		err = cmp.Or(err, k.neighbors.check(n))
+	}
+	for _, e := range entries.FDB {
+		err = cmp.Or(err, k.fdb.check(e))
+	}
+	for _, r := range entries.Routes {
+		err = cmp.Or(err, k.routes.check(planned(r)))
+	}
+	return err
+}
+
+// linkIndex returns the index of a link that can take entries.
+func (k *Kernel) linkIndex(name string) (int, error) {
+	link, found := k.host.Interface(name)
+	if !found || !link.Up {
+		return 0, errNoLink
+	}
+	return link.Index, nil
+}
+
+// ignoreGone treats the removal of what is already gone as a success.
+func ignoreGone(err error) error {
+	for _, gone := range [...]error{errNoLink, unix.ENOENT, unix.ESRCH, unix.ENODEV, unix.EADDRNOTAVAIL} {
+		if errors.Is(err, gone) {
+			return nil
+		}
+	}
+	return err
+}

@@ -1,0 +1,168 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/subnet"
+)
+
+// route is a Route with its owner's mark.
+type route struct {
+	Route
+	protocol netlink.RouteProtocol
+}
+
+type routeKey struct {
+	dst    netip.Prefix
+	metric int
+}
+
+func (r route) key() routeKey { return routeKey{r.Dst, r.Metric} }
+
+func planned(r Route) route { return route{r, RouteProtocol} }
+
+// defaultMetric is what the kernel gives a route that names none, by family.
+var defaultMetric = [2]int{subnet.IPv4: 0, subnet.IPv6: 1024}
+
+var routeTypes = [...]int{Unicast: unix.RTN_UNICAST, Unreachable: unix.RTN_UNREACHABLE, Blackhole: unix.RTN_BLACKHOLE}
+
+var addressFamilies = [2]int{subnet.IPv4: unix.AF_INET, subnet.IPv6: unix.AF_INET6}
+
+// ownsRoute reports whether a route is twill's, or one that Flannel made for a
+// peer on a device that is now twill's.
+func (k *Kernel) ownsRoute(r route) bool {
+	return r.protocol == RouteProtocol ||
+		r.protocol == unix.RTPROT_BOOT && r.OnLink && r.Via == r.Dst.Addr() && k.devices.plans(r.Link)
+}
+
+// describesHost reports whether a route belongs in Host.Routes.
+func (k *Kernel) describesHost(r route) bool {
+	if r.Type != Unicast || r.protocol == RouteProtocol || IsOverlay(r.Link) {
+		return false
+	}
+	if r.Dst.Bits() == 0 {
+		return true
+	}
+	own := k.podSubnets[subnet.FamilyOf(r.Dst.Addr())]
+	return !r.Via.IsValid() && r.Link != "" && r.Dst.Addr().IsGlobalUnicast() && !subnet.Covers(own, r.Dst)
+}
+
+// A foundRoute is a route from netlink, whose link is not yet named.
+type foundRoute struct {
+	route
+	linkIndex int
+}
+
+func routeFrom(found *netlink.Route) foundRoute {
+	r := foundRoute{linkIndex: found.LinkIndex, route: route{protocol: found.Protocol, Route: Route{
+		Dst: Prefix(found.Dst), Via: Addr(found.Gw), OnLink: found.Flags&unix.RTNH_F_ONLINK != 0, Metric: found.Priority,
+	}}}
+	if via, ok := found.Via.(*netlink.Via); ok {
+		r.Via = Addr(via.Addr)
+	}
+	if r.Metric == defaultMetric[subnet.FamilyOf(r.Dst.Addr())] {
+		r.Metric = 0
+	}
+	if len(found.MultiPath) > 0 && r.Dst.Bits() == 0 {
+		r.linkIndex, r.Via = found.MultiPath[0].LinkIndex, Addr(found.MultiPath[0].Gw)
+	}
+	switch found.Type {
+	case unix.RTN_UNICAST:
+	case unix.RTN_UNREACHABLE:
+		r.Type, r.linkIndex = Unreachable, 0 // IPv6 puts such routes on lo.
+	default:
+		r.Type, r.linkIndex = Blackhole, 0
+	}
+	return r
+}
+
+func (k *Kernel) named(found foundRoute) route {
+	found.Link = k.names[found.linkIndex]
+	return found.route
+}
+
+func (k *Kernel) readRoutes(blame bool) error {
+	reading := map[routeKey]route{}
+	var hostRoutes []Route
+	for _, family := range addressFamilies {
+		err := k.netlink.RouteListFilteredIter(family, &netlink.Route{}, 0, func(found netlink.Route) bool {
+			r := k.named(routeFrom(&found))
+			if k.describesHost(r) {
+				hostRoutes = append(hostRoutes, r.Route)
+			}
+			// Of several routes with one key, packets take the first.
+			if _, shadowed := reading[r.key()]; !shadowed && k.routes.matters(r) {
+				reading[r.key()] = r
+			}
+			return true
+		})
+		if err != nil {
+			return err
+		}
+	}
+	k.routes.observe(reading, blame)
+	if !slices.Equal(hostRoutes, k.host.Routes) {
+		k.host = &Host{Interfaces: k.host.Interfaces, Routes: hostRoutes}
+	}
+	return nil
+}
+
+func (k *Kernel) netlinkRoute(r route) (*netlink.Route, error) {
+	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: r.protocol}
+	if r.OnLink {
+		request.Flags = unix.RTNH_F_ONLINK
+	}
+	switch {
+	case !r.Via.IsValid():
+		if r.Type == Unicast && r.Dst.Addr().Is4() {
+			request.Scope = netlink.SCOPE_LINK
+		}
+	case r.Via.Is4() == r.Dst.Addr().Is4():
+		request.Gw = r.Via.AsSlice()
+	default:
+		request.Via = &netlink.Via{AddrFamily: addressFamilies[subnet.FamilyOf(r.Via)], Addr: r.Via.AsSlice()}
+	}
+	var err error
+	if r.Link != "" {
+		request.LinkIndex, err = k.linkIndex(r.Link)
+	}
+	return request, err
+}
+
+func (k *Kernel) putRoute(r route) error {
+	request, err := k.netlinkRoute(r)
+	if err != nil {
+		return err
+	}
+	err = k.netlink.RouteReplace(request)
+	// IPv4 says this when our route is there, but behind another with its key.
+	if shadow, present := k.routes.held(r.key()); present && errors.Is(err, unix.EEXIST) {
+		return k.removeRoute(shadow)
+	}
+	return err
+}
+
+func (k *Kernel) removeRoute(r route) error {
+	request, err := k.netlinkRoute(r)
+	if err == nil {
+		request.Scope = netlink.SCOPE_NOWHERE // Matches any scope.
+		err = k.netlink.RouteDel(request)
+	}
+	return ignoreGone(err)
+}
+
+// RouteTo asks the kernel which interface and source address it would use to
+// reach dst. It sends nothing.
+func (k *Kernel) RouteTo(dst netip.Addr) (link string, source netip.Addr, err error) {
+	routes, err := k.netlink.RouteGet(dst.AsSlice())
+	if err != nil {
+		return "", source, fmt.Errorf("no route to %s: %w", dst, err)
+	}
+	return k.names[routes[0].LinkIndex], Addr(routes[0].Src), nil
+}

@@ -1,0 +1,206 @@
+package kernel
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"twill/internal/journal"
+)
+
+const (
+	firstRetry = 250 * time.Millisecond
+	lastRetry  = 30 * time.Second
+)
+
+// errNoLink says that an entry's link is missing or down. That is the device's
+// problem, not the entry's: it is written as soon as the link is back.
+var errNoLink = errors.New("its link is missing or down")
+
+// An entry is a row of a kernel table, with the key that the kernel gives it.
+type entry[K comparable] interface {
+	comparable
+	fmt.Stringer
+	key() K
+}
+
+// A table tracks one kernel table: what is wanted, and where the kernel
+// differs. Keeping only the differences makes a change cost O(1).
+type table[K comparable, E entry[K]] struct {
+	kind        string
+	put, remove func(E) error
+	// ours reports whether an entry that nobody wants may be removed.
+	ours func(E) bool
+
+	want  map[K]E
+	drift map[K]drift[E]
+	// pruned says that what earlier agents left is gone, so that any further
+	// surplus is somebody's doing.
+	pruned bool
+}
+
+// drift is what the kernel holds under a key, where that is not what is wanted.
+type drift[E comparable] struct {
+	found   E
+	present bool
+	// fault is set where the kernel changed, rather than the plan.
+	fault string
+
+	refusal error
+	pause   time.Duration
+	retryAt time.Time
+}
+
+func newTable[K comparable, E entry[K]](kind string, put, remove func(E) error, ours func(E) bool) *table[K, E] {
+	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]E{}, drift: map[K]drift[E]{}}
+}
+
+// held returns what the kernel is believed to hold under a key.
+func (t *table[K, E]) held(key K) (E, bool) {
+	if d, differs := t.drift[key]; differs {
+		return d.found, d.present
+	}
+	e, wanted := t.want[key]
+	return e, wanted
+}
+
+func (t *table[K, E]) set(e E) {
+	key := e.key()
+	if current, wanted := t.want[key]; wanted && current == e {
+		return
+	}
+	found, present := t.held(key)
+	t.want[key] = e
+	if present && found == e {
+		delete(t.drift, key)
+	} else {
+		t.drift[key] = drift[E]{found: found, present: present}
+	}
+}
+
+func (t *table[K, E]) unset(e E) {
+	key := e.key()
+	found, present := t.held(key)
+	delete(t.want, key)
+	if present && t.ours(found) {
+		t.drift[key] = drift[E]{found: found, present: true}
+	} else {
+		delete(t.drift, key)
+	}
+}
+
+// matters reports whether an entry in the kernel is the table's business.
+func (t *table[K, E]) matters(e E) bool {
+	_, wanted := t.want[e.key()]
+	return wanted || t.ours(e)
+}
+
+// contradicts reports whether an event shows the kernel to be other than
+// believed. The echo of one of our own writes doesn't.
+func (t *table[K, E]) contradicts(e E, deleted bool) bool {
+	found, present := t.held(e.key())
+	if deleted {
+		return present
+	}
+	return t.matters(e) && (!present || found != e)
+}
+
+// observe takes in a complete reading of the entries that matter. With blame,
+// each new difference is somebody else's doing.
+func (t *table[K, E]) observe(reading map[K]E, blame bool) {
+	known := t.drift
+	t.drift = map[K]drift[E]{}
+	note := func(key K, fault string) {
+		d, old := known[key]
+		d.found, d.present = reading[key]
+		if blame && !old {
+			d.fault = fault
+		}
+		d.retryAt = time.Time{} // What changed may be what it was waiting for.
+		t.drift[key] = d
+	}
+	for key, wanted := range t.want {
+		if found, present := reading[key]; !present {
+			note(key, "missing")
+		} else if found != wanted {
+			note(key, "changed to "+found.String())
+		}
+	}
+	for key := range reading {
+		if _, wanted := t.want[key]; wanted {
+			continue
+		}
+		if t.pruned {
+			note(key, "not in the plan")
+		} else {
+			note(key, "")
+		}
+	}
+}
+
+// An outcome sums up a round of writes.
+type outcome struct {
+	// heldBack says that a repair was put off, because it keeps being undone.
+	heldBack bool
+	// refusalsChanged says that the kernel began or ceased to refuse an entry.
+	refusalsChanged bool
+}
+
+// write adds or replaces each wanted entry that differs or, with surplus,
+// removes each that is not wanted. One that fails delays no other.
+func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
+	t.pruned = t.pruned || surplus
+	if len(t.drift) == 0 {
+		return
+	}
+	now := time.Now()
+	for key, d := range t.drift {
+		e, wanted := t.want[key]
+		if wanted == surplus || now.Before(d.retryAt) {
+			continue
+		}
+		change := t.put
+		if surplus {
+			e, change = d.found, t.remove
+		}
+		if d.fault != "" && !j.MayRepair(t.kind, e.String()) {
+			result.heldBack = true
+			continue
+		}
+		err := change(e)
+		if errors.Is(err, errNoLink) {
+			continue
+		}
+		result.refusalsChanged = result.refusalsChanged || (err == nil) != (d.refusal == nil)
+		if err != nil {
+			d.refusal = fmt.Errorf("the kernel refuses the %s %s: %w", t.kind, e, err)
+			d.pause = min(max(2*d.pause, firstRetry), lastRetry)
+			d.retryAt = now.Add(d.pause)
+			t.drift[key] = d
+			continue
+		}
+		delete(t.drift, key)
+		if d.fault != "" {
+			j.Repaired(t.kind, e.String(), d.fault)
+		}
+	}
+	if len(t.drift) == 0 {
+		t.drift = map[K]drift[E]{} // A map never shrinks, and this one held every entry at the start.
+	}
+}
+
+// ErrPending says that an entry is planned but not yet in the kernel.
+var ErrPending = errors.New("not in the kernel yet")
+
+// check returns nil if the kernel holds a wanted entry, and otherwise why not.
+func (t *table[K, E]) check(e E) error {
+	d, differs := t.drift[e.key()]
+	switch {
+	case !differs:
+		return nil
+	case d.refusal != nil:
+		return d.refusal
+	default:
+		return fmt.Errorf("the %s %s is %w", t.kind, e, ErrPending)
+	}
+}

@@ -1,0 +1,172 @@
+package kernel
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// maxEvents bounds the queue. Past it, reading everything again is cheaper.
+const maxEvents = 4096
+
+// An event is never acted on. It only shows which readings are out of date.
+type event interface {
+	doubts(k *Kernel) staleness
+}
+
+type eventQueue struct {
+	mu     sync.Mutex
+	events []event
+}
+
+func (q *eventQueue) add(e event) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.events) == maxEvents {
+		q.events = []event{lostEvents{}}
+	}
+	q.events = append(q.events, e)
+}
+
+func (q *eventQueue) take() []event {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	events := q.events
+	q.events = nil
+	return events
+}
+
+// Watch follows the kernel's events until ctx ends, and calls wake when
+// Refresh has some to look at.
+func (k *Kernel) Watch(ctx context.Context, wake func()) error {
+	post := func(e event) {
+		if e != nil {
+			k.events.add(e)
+			wake()
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return follow(ctx, netlink.LinkSubscribe, linkEventOf, post) })
+	group.Go(func() error { return follow(ctx, netlink.AddrSubscribe, addressEventOf, post) })
+	group.Go(func() error { return follow(ctx, netlink.RouteSubscribe, routeEventOf, post) })
+	group.Go(func() error { return follow(ctx, netlink.NeighSubscribe, neighborEventOf, post) })
+	return group.Wait()
+}
+
+type update interface {
+	netlink.LinkUpdate | netlink.AddrUpdate | netlink.RouteUpdate | netlink.NeighUpdate
+}
+
+// follow keeps one subscription alive. It ends whenever its socket overflows.
+func follow[U update](ctx context.Context, subscribe func(chan<- U, <-chan struct{}) error, convert func(U) event, post func(event)) error {
+	for ctx.Err() == nil {
+		subscription, cancel := context.WithCancel(ctx)
+		updates := make(chan U, 64)
+		if err := subscribe(updates, subscription.Done()); err != nil {
+			cancel()
+			return fmt.Errorf("subscribing to the kernel's events: %w", err)
+		}
+		post(lostEvents{})
+		for u := range updates {
+			post(convert(u))
+		}
+		cancel()
+	}
+	return nil
+}
+
+// lostEvents stands for whatever happened while nobody was listening.
+type lostEvents struct{}
+
+func (lostEvents) doubts(*Kernel) staleness { return staleAll }
+
+func when(doubted bool, what staleness) staleness {
+	if doubted {
+		return what
+	}
+	return 0
+}
+
+type linkEvent struct {
+	index         int
+	state         linkState
+	veth, deleted bool
+}
+
+func linkEventOf(u netlink.LinkUpdate) event {
+	if u.Family == unix.AF_BRIDGE { // About a bridge's port, not the link itself.
+		return nil
+	}
+	return linkEvent{index: int(u.Index), state: stateOf(u.Link), veth: u.Link.Type() == "veth", deleted: u.Header.Type == unix.RTM_DELLINK}
+}
+
+func (e linkEvent) doubts(k *Kernel) staleness {
+	if known, found := k.host.byIndex(e.index); found {
+		return when(e.deleted || stateOf(known.Link) != e.state, staleAll)
+	}
+	return when(!e.deleted && !e.veth, staleAll)
+}
+
+type addressEvent struct {
+	index   int
+	address netip.Prefix
+	usable  bool
+}
+
+func addressEventOf(u netlink.AddrUpdate) event {
+	address := Prefix(&u.LinkAddress)
+	if !address.Addr().IsGlobalUnicast() {
+		return nil
+	}
+	return addressEvent{index: u.LinkIndex, address: address, usable: u.NewAddr && usable(address.Addr(), u.Flags)}
+}
+
+func (e addressEvent) doubts(k *Kernel) staleness {
+	known, _ := k.host.byIndex(e.index)
+	return when(slices.Contains(known.Addresses, e.address) != e.usable, staleAll)
+}
+
+type routeEvent struct {
+	foundRoute
+	deleted bool
+}
+
+func routeEventOf(u netlink.RouteUpdate) event {
+	if u.Table != unix.RT_TABLE_MAIN || u.Dst == nil || u.Dst.IP.IsLinkLocalUnicast() {
+		return nil
+	}
+	return routeEvent{routeFrom(&u.Route), u.Type == unix.RTM_DELROUTE}
+}
+
+func (e routeEvent) doubts(k *Kernel) staleness {
+	r := k.named(e.foundRoute)
+	changesHost := k.describesHost(r) && slices.Contains(k.host.Routes, r.Route) == e.deleted
+	return when(changesHost || k.routes.contradicts(r, e.deleted), staleRoutes)
+}
+
+type neighborEvent struct {
+	foundNeighbor
+	deleted bool
+}
+
+func neighborEventOf(u netlink.NeighUpdate) event {
+	return neighborEvent{neighborFrom(&u.Neigh), u.Type == unix.RTM_DELNEIGH}
+}
+
+func (e neighborEvent) doubts(k *Kernel) staleness {
+	link := k.names[e.linkIndex]
+	switch {
+	case !k.devices.plans(link):
+		return 0
+	case e.fdb:
+		return when(k.fdb.contradicts(e.fdbEntry(link), e.deleted), staleNeighbors)
+	default:
+		return when(k.neighbors.contradicts(e.neighbor(link), e.deleted), staleNeighbors)
+	}
+}

@@ -1,0 +1,159 @@
+// Package peers decides which of the other nodes' leases to honour, and keeps
+// their plans. The outcome depends only on the leases, never on the order in
+// which they came, and a change to one costs O(1).
+package peers
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+// A Table holds every other node's lease, and what became of it.
+type Table struct {
+	journal *journal.Journal
+	leases  map[string]*subnet.Lease
+	// dirty names the leases that changed since the last Settle.
+	dirty map[string]struct{}
+
+	judge judge
+	// candidates are the peers that are sound in themselves. Those that lose
+	// no claim to a rival are also in accepted.
+	candidates, accepted map[backend.PeerKey]*backend.Peer
+	claimants            map[claim][]string
+}
+
+// NewTable returns an empty table, which reports skipped peers to j.
+func NewTable(j *journal.Journal) *Table {
+	return &Table{
+		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]string{},
+		candidates: map[backend.PeerKey]*backend.Peer{}, accepted: map[backend.PeerKey]*backend.Peer{},
+	}
+}
+
+// Subject is the name under which the journal holds a peer's problem.
+func Subject(key backend.PeerKey) string { return fmt.Sprintf("peer %s %s", key.Name, key.Family) }
+
+// Leases returns every lease by name, accepted or not. The caller must not change it.
+func (t *Table) Leases() map[string]*subnet.Lease { return t.leases }
+
+// Record takes in a store's changes.
+func (t *Table) Record(changes subnet.Changes) {
+	for name, lease := range changes {
+		if lease == nil {
+			delete(t.leases, name)
+		} else {
+			t.leases[name] = lease
+		}
+		t.dirty[name] = struct{}{}
+	}
+}
+
+// Replan has every peer planned again, for a new backend or situation. Own is
+// what this node publishes.
+func (t *Table) Replan(b backend.Backend, node backend.Node, own subnet.Lease) {
+	t.judge = newJudge(b, node, own)
+	for name := range t.leases {
+		t.dirty[name] = struct{}{}
+	}
+}
+
+// Settle plans what has changed, once Replan has been called. It returns the
+// accepted peers, and how they differ from the last call's. Withdraw every old
+// plan before wanting any new one, since peers can hand entries to each other.
+func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChange) {
+	if len(t.dirty) == 0 {
+		return t.accepted, nil
+	}
+	// affected holds each peer whose fate may have changed, with its own defect.
+	affected := make(map[backend.PeerKey]error, len(t.dirty))
+	touched := map[claim]struct{}{}
+	for name := range t.dirty {
+		for _, family := range subnet.Families {
+			key := backend.PeerKey{Name: name, Family: family}
+			t.retract(key, touched)
+			peer, defect := t.judge.plan(t.leases[name], family)
+			affected[key] = defect
+			if peer != nil {
+				t.nominate(key, peer, touched)
+			}
+		}
+	}
+	t.dirty = map[string]struct{}{}
+	for c := range touched {
+		for _, name := range t.claimants[c] {
+			affected[backend.PeerKey{Name: name, Family: c.family}] = nil
+		}
+	}
+
+	var changes []backend.PeerChange
+	for key, defect := range affected {
+		old, peer := t.accepted[key], t.candidates[key]
+		if peer != nil {
+			defect = t.lostClaim(key, peer)
+		}
+		if defect != nil {
+			peer, defect = nil, fmt.Errorf("skipped: %w", defect)
+		}
+		t.journal.Report(Subject(key), defect)
+		if peer == nil {
+			delete(t.accepted, key)
+		} else {
+			t.accepted[key] = peer
+		}
+		// An unchanged peer is listed too: it may share an entry with one that left.
+		if old != nil || peer != nil {
+			changes = append(changes, backend.PeerChange{PeerKey: key, Old: old, New: peer})
+		}
+	}
+	return t.accepted, changes
+}
+
+// RunningBackend returns the type of backend that the node must run to stay in
+// touch with its peers, given the one in its own lease, if any, and the one configured.
+func (t *Table) RunningBackend(leased, configured string) string {
+	users := map[string]int{}
+	for _, lease := range t.leases {
+		if lease.Defect == "" && lease.Backend != "" {
+			users[lease.Backend]++
+		}
+	}
+	switch {
+	case users[leased] > 0:
+		return leased
+	case users[configured] > 0 || leased == configured:
+		return configured
+	}
+	commonest := configured
+	for name, count := range users {
+		if count > users[commonest] || count == users[commonest] && name < commonest {
+			commonest = name
+		}
+	}
+	return commonest
+}
+
+// SampleAddresses returns the public addresses of up to n peers, the same
+// ones for the same leases.
+func (t *Table) SampleAddresses(n int) []netip.Addr {
+	first := make([]string, 0, n+1)
+	for name := range t.leases {
+		if i, _ := slices.BinarySearch(first, name); i < n {
+			first = slices.Insert(first, i, name)
+			first = first[:min(len(first), n)]
+		}
+	}
+	var addresses []netip.Addr
+	for _, name := range first {
+		for _, endpoint := range t.leases[name].Endpoints {
+			if endpoint.PublicIP.IsGlobalUnicast() {
+				addresses = append(addresses, endpoint.PublicIP)
+			}
+		}
+	}
+	return addresses
+}
