@@ -33,7 +33,7 @@ type Options struct {
 	AllowBackendChange bool
 
 	TunnelFilter, Policy Mode
-	FastPath             bool
+	FastPath             FastPathOptions
 }
 
 // Mode says how a filter treats what it would drop. It is a command-line flag.
