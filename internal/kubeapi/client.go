@@ -28,32 +28,31 @@ const (
 	requestTimeout = 15 * time.Second
 )
 
-// A Client talks to one API server. It is safe for concurrent use, and all its
-// requests share one connection.
+// A Client talks to one API server. It is safe for concurrent use.
 type Client struct {
 	http   *http.Client
 	server *url.URL
 }
 
-// Connect returns a client for the server that apiURL or a kubeconfig file
-// names. With neither, it is the server of the cluster that this pod runs in.
-// Nothing is sent until the first request.
-func Connect(apiURL, kubeconfig string) (*Client, error) {
+// LoadConfig describes the server that apiURL or a kubeconfig file names. With
+// neither, it is the server of the cluster that this pod runs in.
+func LoadConfig(apiURL, kubeconfig string) (*rest.Config, error) {
 	if apiURL == "" && kubeconfig == "" {
 		config, err := rest.InClusterConfig()
 		if err != nil {
 			return nil, fmt.Errorf("%w; outside a pod, set --kubeconfig-file", err)
 		}
-		return New(config)
+		return config, nil
 	}
 	config, err := clientcmd.BuildConfigFromFlags(apiURL, kubeconfig)
 	if err != nil {
 		return nil, fmt.Errorf("%w; check --kubeconfig-file and --kube-api-url", err)
 	}
-	return New(config)
+	return config, nil
 }
 
-// New returns a client for the server that config describes.
+// New returns a client for the server that config describes. Nothing is sent
+// until the first request, and clients of one config share their connection.
 func New(config *rest.Config) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent = "twill"
