@@ -7,13 +7,54 @@ import (
 	"slices"
 
 	"twill/backend"
+	"twill/backend/alloc"
+	"twill/backend/extension"
+	"twill/backend/gre"
+	"twill/backend/hostgw"
+	"twill/backend/ipip"
+	"twill/backend/udp"
 	"twill/backend/vxlan"
+	"twill/backend/wireguard"
 	"twill/internal/suggest"
 	"twill/subnet"
 )
 
 var constructors = map[string]backend.Constructor{
-	"vxlan": vxlan.New,
+	"alloc":     alloc.New,
+	"extension": extension.New,
+	"gre":       gre.New,
+	"host-gw":   hostgw.New,
+	"ipip":      ipip.New,
+	"udp":       udp.New,
+	"vxlan":     vxlan.New,
+	"wireguard": wireguard.New,
+}
+
+const (
+	cloudAdvice   = `the nearest is "alloc", with the cloud's controller manager writing the routes; "vxlan" needs no routes`
+	windowsAdvice = "twill runs only on Linux; the nearest is %q, with Flannel on the Windows nodes"
+)
+
+// absent holds advice for names that Flannel's users know, and twill lacks.
+var absent = map[string]string{
+	"ipsec":       `the nearest is "wireguard", which also encrypts`,
+	"tencent-vpc": cloudAdvice,
+	"ali-vpc":     cloudAdvice,
+	"aws-vpc":     cloudAdvice,
+	"gce":         cloudAdvice,
+	"overlay":     fmt.Sprintf(windowsAdvice, "vxlan"),
+	"win-overlay": fmt.Sprintf(windowsAdvice, "vxlan"),
+	"l2bridge":    fmt.Sprintf(windowsAdvice, "host-gw"),
+	"win-bridge":  fmt.Sprintf(windowsAdvice, "host-gw"),
+}
+
+// Names returns the backends' names, sorted.
+func Names() []string { return slices.Sorted(maps.Keys(constructors)) }
+
+// SameType reports whether a lease's backend type is the configured one.
+// Flannel's udp and alloc backends publish none.
+func SameType(configured, published string) bool {
+	return published == configured || published == "" && (configured == "udp" || configured == "alloc")
 }
 
 // New makes the backend that a configuration asks for, and returns warnings
@@ -21,8 +62,11 @@ var constructors = map[string]backend.Constructor{
 func New(config *subnet.Config, env backend.Env) (backend.Backend, []string, error) {
 	construct, known := constructors[config.BackendType]
 	if !known {
-		nearest := suggest.Nearest(config.BackendType, slices.Sorted(maps.Keys(constructors)))
-		return nil, nil, fmt.Errorf("%s: Backend.Type: there is no backend %.40q; the nearest is %q", config.Source, config.BackendType, nearest)
+		advice, familiar := absent[config.BackendType]
+		if !familiar {
+			advice = fmt.Sprintf("the nearest is %q", suggest.Nearest(config.BackendType, Names()))
+		}
+		return nil, nil, fmt.Errorf("%s: Backend.Type: twill has no backend %.40q; %s", config.Source, config.BackendType, advice)
 	}
 	options := subnet.ReadKeys("Backend", config.BackendOptions)
 	options.Ignore("Type")

@@ -1,0 +1,85 @@
+// Package gre carries pod traffic of both families in GRE over IPv4. One
+// multipoint device serves every peer: a route names the peer's next hop, and
+// that hop's neighbour entry holds the peer's address in place of a MAC.
+package gre
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/backend"
+	"twill/internal/kernel"
+	"twill/subnet"
+)
+
+const (
+	deviceName = "flannel.gre"
+	// headerLen is that of GRE with no key, checksum or sequence number.
+	headerLen = 4
+	// outerTTL is fixed, or the underlay's routers would count as the pods' hops.
+	outerTTL = 64
+)
+
+type gre struct{ directRouting bool }
+
+// New reads the backend's options.
+func New(options *subnet.Keys, _ backend.Env) backend.Backend {
+	var g gre
+	subnet.Get(options, "DirectRouting", &g.directRouting)
+	return g
+}
+
+func (gre) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+	underlay := node.Underlay[subnet.IPv4]
+	if !underlay.Valid() {
+		return backend.NodePlan{}, errors.New("the gre backend runs over IPv4, and the node has no IPv4 address; name its interface with --iface, or use vxlan")
+	}
+	mtu, err := node.MTU(subnet.IPv4, 0, subnet.IPv4.HeaderLen()+headerLen)
+	if err != nil {
+		return backend.NodePlan{}, err
+	}
+	return backend.NodePlan{
+		MTU:     mtu,
+		Devices: []kernel.Device{{Name: deviceName, MTU: mtu, Addresses: node.TunnelAddresses(), Kind: device{source: underlay.Address}}},
+		Tunnels: []backend.Tunnel{{Family: subnet.IPv4, Device: deviceName, Protocol: unix.IPPROTO_GRE}},
+	}, nil
+}
+
+func (g gre) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
+	var plan backend.PeerPlan
+	remote, err := backend.PublicIP(peer, subnet.IPv4)
+	if err != nil {
+		return plan, err
+	}
+	endpoint := peer.Endpoints[family]
+	if route, err := node.DirectRoute(endpoint); err == nil && g.directRouting {
+		plan.Routes = []kernel.Route{route}
+		return plan, nil
+	}
+	nextHop := endpoint.Subnet.Addr()
+	plan.Neighbors = []kernel.Neighbor{{Link: deviceName, IP: nextHop, Remote: remote}}
+	plan.Routes = []kernel.Route{{Dst: endpoint.Subnet, Link: deviceName, Via: nextHop, OnLink: true}}
+	return plan, nil
+}
+
+// device is the kernel.Kind of the tunnel.
+type device struct{ source netip.Addr }
+
+func (d device) Template(attrs netlink.LinkAttrs) netlink.Link {
+	return &netlink.Gretun{LinkAttrs: attrs, Local: d.source.AsSlice(), Ttl: outerTTL}
+}
+
+func (d device) Mismatch(existing netlink.Link) string {
+	link, ok := existing.(*netlink.Gretun)
+	if !ok {
+		return "of type " + existing.Type()
+	}
+	if flags := link.IFlags | link.OFlags; kernel.Addr(link.Local) != d.source || !link.Remote.IsUnspecified() || flags != 0 {
+		return fmt.Sprintf("a tunnel from %s to %s with GRE flags %#x", link.Local, link.Remote, flags)
+	}
+	return ""
+}

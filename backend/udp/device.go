@@ -1,0 +1,51 @@
+package udp
+
+import (
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/tun"
+)
+
+// device is the kernel.Kind of the tun device. It outlives the agent, so that
+// during a restart pods see a pause and not an unreachable network.
+type device struct{}
+
+func (device) Template(attrs netlink.LinkAttrs) netlink.Link {
+	return &netlink.Tuntap{LinkAttrs: attrs, Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR}
+}
+
+func (device) Mismatch(existing netlink.Link) string {
+	if link, ok := existing.(*netlink.Tuntap); !ok || link.Mode != netlink.TUNTAP_MODE_TUN {
+		return "not a tun device"
+	}
+	return ""
+}
+
+// attach opens the device with offloads on: the kernel hands over, and takes,
+// up to 64 KiB of a flow in one call.
+func attach() (tun.Device, error) {
+	request, err := unix.NewIfreq(deviceName)
+	if err != nil {
+		return nil, err
+	}
+	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("opening /dev/net/tun: %w; give the agent's container that device", err)
+	}
+	if err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err == nil {
+		// The call above makes a device that is missing, and not to last.
+		err = unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, fmt.Errorf("attaching to %s: %w; stop the flanneld or other agent that holds it", deviceName, err)
+	}
+	attached, _, err := tun.CreateUnmonitoredTUNFromFD(fd)
+	if err != nil {
+		return nil, fmt.Errorf("turning on the offloads of %s: %w", deviceName, err)
+	}
+	return attached, nil
+}

@@ -1,0 +1,164 @@
+package wireguard
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.zx2c4.com/wireguard/wgctrl"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/internal/kernel"
+	"twill/subnet"
+)
+
+// kind is the kernel.Kind of a WireGuard device. All its settings can change in place.
+type kind struct{}
+
+func (kind) Template(attrs netlink.LinkAttrs) netlink.Link {
+	return &netlink.Wireguard{LinkAttrs: attrs}
+}
+
+func (kind) Mismatch(existing netlink.Link) string {
+	if existing.Type() != "wireguard" {
+		return "of type " + existing.Type()
+	}
+	return ""
+}
+
+// peersPerTick spaces the audits, which read every peer, so that an idle node
+// does as little work in a large cluster as in a small one.
+const peersPerTick = 100
+
+// A device keeps the settings and the peers of one WireGuard device.
+type device struct {
+	name         string
+	port         int
+	key          *nodeKey
+	presharedKey wgtypes.Key
+	keepalive    time.Duration
+	journal      *journal.Journal
+
+	peers map[wgtypes.Key]*peer
+	// changed holds the peers, present or gone, that the kernel has yet to hear of.
+	changed map[wgtypes.Key]bool
+	// settled is the situation in which the kernel last had all of this. While
+	// it lasts, a difference is damage.
+	settled situation
+	// ticks counts the heartbeats since the last audit that left nothing wrong.
+	ticks int
+}
+
+type situation struct {
+	known  bool
+	index  int
+	listed bool
+}
+
+// A peer is an entry of the device's table.
+type peer struct {
+	endpoint netip.AddrPort
+	subnets  [2]netip.Prefix
+	// roamedTo and received are from the last audit.
+	roamedTo netip.AddrPort
+	received int64
+}
+
+func (d *device) forgetPeers() {
+	d.peers, d.changed, d.settled = map[wgtypes.Key]*peer{}, map[wgtypes.Key]bool{}, situation{}
+}
+
+func (d *device) allow(key wgtypes.Key, endpoint netip.AddrPort, podSubnet netip.Prefix) {
+	if d.peers[key] == nil {
+		d.peers[key] = &peer{}
+	}
+	d.peers[key].endpoint = endpoint
+	d.peers[key].subnets[subnet.FamilyOf(podSubnet.Addr())] = podSubnet
+	d.changed[key] = true
+}
+
+func (d *device) disallow(key wgtypes.Key, family subnet.Family) {
+	if p := d.peers[key]; p != nil {
+		if p.subnets[family] = (netip.Prefix{}); p.subnets == [2]netip.Prefix{} {
+			delete(d.peers, key)
+		}
+		d.changed[key] = true
+	}
+}
+
+// sync writes the changed peers, and audits the whole device when it is due.
+func (d *device) sync(pass *backend.Pass) error {
+	link, _ := pass.Host.Interface(d.name)
+	now := situation{known: true, index: link.Index, listed: pass.Listed}
+	if pass.Tick {
+		d.ticks++
+	}
+	var err error
+	if d.settled == now {
+		err = d.writeChanges()
+	}
+	clear(d.changed)
+	if err == nil && (d.settled != now || d.ticks > len(d.peers)/peersPerTick) {
+		err = d.audit(pass.Listed, d.settled == now)
+	}
+	switch {
+	case err == nil:
+		d.settled = now
+	case !errors.Is(err, journal.ErrBackingOff):
+		d.settled = situation{}
+		err = fmt.Errorf("setting up %s to listen on UDP port %d: %w; see that the kernel has WireGuard and that the port is free", d.name, d.port, err)
+	}
+	return err
+}
+
+func (d *device) writeChanges() error {
+	var config wgtypes.Config
+	for key := range d.changed {
+		config.Peers = append(config.Peers, d.peerConfig(key))
+	}
+	return d.configure(config)
+}
+
+// peerConfig says what the kernel should hold under a key, which may be nothing.
+func (d *device) peerConfig(key wgtypes.Key) wgtypes.PeerConfig {
+	p := d.peers[key]
+	if p == nil {
+		return wgtypes.PeerConfig{PublicKey: key, Remove: true}
+	}
+	config := wgtypes.PeerConfig{
+		PublicKey: key, PresharedKey: &d.presharedKey, PersistentKeepaliveInterval: &d.keepalive,
+		Endpoint: net.UDPAddrFromAddrPort(p.endpoint), ReplaceAllowedIPs: true,
+	}
+	for _, podSubnet := range p.subnets {
+		if podSubnet.IsValid() {
+			config.AllowedIPs = append(config.AllowedIPs, *kernel.IPNet(podSubnet))
+		}
+	}
+	return config
+}
+
+func (d *device) configure(config wgtypes.Config) error {
+	if config.PrivateKey == nil && len(config.Peers) == 0 {
+		return nil
+	}
+	client, err := wgctrl.New()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	return client.ConfigureDevice(d.name, config)
+}
+
+func readDevice(name string) (*wgtypes.Device, error) {
+	client, err := wgctrl.New()
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	return client.Device(name)
+}

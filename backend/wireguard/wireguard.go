@@ -1,0 +1,224 @@
+// Package wireguard encrypts pod traffic with the kernel's WireGuard, in
+// Flannel's layout: each pod network is routed into a device, whose table of
+// peers picks the node. The package keeps that table, and the node's key.
+package wireguard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"twill/backend"
+	"twill/internal/kernel"
+	"twill/subnet"
+)
+
+// overhead counts an IPv6 header, UDP's and WireGuard's. It applies over IPv4
+// too: Flannel's nodes use it, and a peer may roam from one family to the other.
+const overhead = 40 + 8 + 32
+
+var (
+	deviceNames  = [2]string{"flannel-wg", "flannel-wg-v6"}
+	portKeys     = [2]string{"ListenPort", "ListenPortV6"}
+	defaultPorts = [2]int{51820, 51821}
+)
+
+// A mode says which family the outer packets have.
+type mode string
+
+const (
+	// modeSeparate has a device for each family, and the others one for both.
+	modeSeparate mode = "separate"
+	modeAuto     mode = "auto"
+	modeIPv4     mode = "ipv4"
+	modeIPv6     mode = "ipv6"
+)
+
+type wireGuard struct {
+	mode        mode
+	mtu         int
+	ports       [2]int
+	allowChange bool
+	key         nodeKey
+	// presharedKey is zero where there is none, as in the kernel.
+	presharedKey wgtypes.Key
+	// devices is indexed by the pods' family. Both may be the same device.
+	devices [2]*device
+	// running says that the devices are this agent's, no longer an earlier one's.
+	running bool
+}
+
+// New reads the backend's options.
+func New(options *subnet.Keys, env backend.Env) backend.Backend {
+	w := &wireGuard{
+		mode:         readMode(options),
+		mtu:          options.Int("MTU", 0, subnet.IPv4.MinMTU(), math.MaxUint16),
+		allowChange:  env.AllowChange,
+		key:          nodeKey{path: keyPath(env.StateDir)},
+		presharedKey: readPresharedKey(options),
+	}
+	keepalive := time.Duration(options.Int("PersistentKeepaliveInterval", 0, 0, math.MaxUint16)) * time.Second
+	for _, family := range subnet.Families {
+		w.ports[family] = options.Int(portKeys[family], defaultPorts[family], 1, math.MaxUint16)
+		w.devices[family] = &device{
+			name: deviceNames[family], port: w.ports[family], journal: env.Journal,
+			key: &w.key, presharedKey: w.presharedKey, keepalive: keepalive,
+		}
+	}
+	if w.mode != modeSeparate {
+		w.devices[subnet.IPv6] = w.devices[subnet.IPv4]
+	}
+	return w
+}
+
+func readMode(options *subnet.Keys) mode {
+	text := string(modeSeparate)
+	subnet.Get(options, "Mode", &text)
+	given := mode(strings.ToLower(strings.TrimSpace(text)))
+	if !slices.Contains([]mode{modeSeparate, modeAuto, modeIPv4, modeIPv6}, given) {
+		options.Fail("Mode", "there is no mode %.40q; use separate, auto, ipv4 or ipv6", text)
+	}
+	return given
+}
+
+func readPresharedKey(options *subnet.Keys) wgtypes.Key {
+	var text string
+	if subnet.Get(options, "PSK", &text); text == "" {
+		return wgtypes.Key{}
+	}
+	key, err := parseKey(text)
+	if err != nil {
+		options.Fail("PSK", "%v; make one with `wg genpsk`", err)
+	}
+	return key
+}
+
+// outerFamilies returns the families in which one family of pod traffic may travel.
+func (w *wireGuard) outerFamilies(node backend.Node, inner subnet.Family) []subnet.Family {
+	switch w.mode {
+	case modeSeparate:
+		return []subnet.Family{inner}
+	case modeIPv4:
+		return []subnet.Family{subnet.IPv4}
+	case modeIPv6:
+		return []subnet.Family{subnet.IPv6}
+	default:
+		return slices.DeleteFunc(slices.Clone(subnet.Families[:]), func(f subnet.Family) bool { return !node.Underlay[f].Valid() })
+	}
+}
+
+func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.NodePlan, error) {
+	plan := backend.NodePlan{MTU: math.MaxInt}
+	if err := w.refuseChange(node, found); err != nil {
+		return plan, err
+	}
+	if err := w.key.load(); err != nil {
+		return plan, err
+	}
+	for _, family := range node.Families() {
+		device := w.devices[family]
+		for _, outer := range w.outerFamilies(node, family) {
+			if !node.Underlay[outer].Valid() {
+				return plan, fmt.Errorf("Backend.Mode %s needs an %s address, and the node has none; add one, name its interface with --iface, or use mode auto", w.mode, outer)
+			}
+			mtu, err := node.MTU(outer, w.mtu, overhead)
+			if err != nil {
+				return plan, err
+			}
+			plan.MTU = min(plan.MTU, mtu)
+			tunnel := backend.Tunnel{Family: outer, Device: device.name, Protocol: unix.IPPROTO_UDP, Port: uint16(device.port), Authenticated: true}
+			if !slices.Contains(plan.Tunnels, tunnel) {
+				plan.Tunnels = append(plan.Tunnels, tunnel)
+			}
+		}
+		plan.Data[family] = leaseData{key: w.key.public, port: uint16(device.port)}.marshal()
+		plan.Routes = append(plan.Routes, backend.RoutesInto(device.name, node.Networks.Of(family), 0)...)
+	}
+	for _, family := range w.deviceFamilies(node) {
+		addresses := node.TunnelAddresses()
+		if w.mode == modeSeparate {
+			addresses = []netip.Prefix{node.TunnelAddress(family)}
+		}
+		plan.Devices = append(plan.Devices, kernel.Device{Name: w.devices[family].name, MTU: plan.MTU, Addresses: addresses, Kind: kind{}})
+	}
+	if len(plan.Devices) > 1 && w.ports[subnet.IPv4] == w.ports[subnet.IPv6] {
+		return plan, errors.New("Backend.ListenPortV6 equals ListenPort, but in mode separate each family's device needs a port of its own; change one")
+	}
+	return plan, nil
+}
+
+// deviceFamilies returns one index into w.devices for each device in use.
+func (w *wireGuard) deviceFamilies(node backend.Node) []subnet.Family {
+	if w.mode == modeSeparate {
+		return node.Families()
+	}
+	return []subnet.Family{subnet.IPv4}
+}
+
+// PlanPeer only checks the lease: the way to the peer is in the device's own table.
+func (w *wireGuard) PlanPeer(node backend.Node, lease subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
+	key, _, err := w.locate(node, lease, family)
+	if err != nil {
+		return backend.PeerPlan{}, err
+	}
+	if key == w.key.public {
+		return backend.PeerPlan{}, fmt.Errorf("it has this node's key, as a cloned machine would; on one of the two, write a new key to %s and restart the agent", w.key.path)
+	}
+	return backend.PeerPlan{Identity: "WireGuard key " + key.String()}, nil
+}
+
+// Run has nothing to watch, because WireGuard sends no events.
+func (*wireGuard) Run(ctx context.Context, _ func()) error {
+	<-ctx.Done()
+	return nil
+}
+
+func (w *wireGuard) Sync(pass *backend.Pass) (backend.Learned, error) {
+	w.running = true
+	w.follow(pass)
+	errs := []error{w.key.save()}
+	for _, family := range w.deviceFamilies(pass.Node) {
+		errs = append(errs, w.devices[family].sync(pass))
+	}
+	return backend.Learned{}, errors.Join(errs...)
+}
+
+// follow tells the devices which peers they should have.
+func (w *wireGuard) follow(pass *backend.Pass) {
+	plan := func(peer *backend.Peer, family subnet.Family) {
+		if key, endpoint, err := w.locate(pass.Node, *peer.Lease, family); err == nil {
+			w.devices[family].allow(key, endpoint, peer.Lease.Endpoints[family].Subnet)
+		}
+	}
+	if pass.Replanned {
+		for _, device := range w.devices {
+			device.forgetPeers()
+		}
+		for name, peer := range pass.Peers {
+			plan(peer, name.Family)
+		}
+		return
+	}
+	// Departures come first, because a key may move from one lease to another.
+	for _, change := range pass.Changed {
+		if change.Old == nil {
+			continue
+		}
+		if key, _, err := w.locate(pass.Node, *change.Old.Lease, change.Family); err == nil {
+			w.devices[change.Family].disallow(key, change.Family)
+		}
+	}
+	for _, change := range pass.Changed {
+		if change.New != nil {
+			plan(change.New, change.Family)
+		}
+	}
+}
