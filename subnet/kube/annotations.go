@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -80,6 +81,7 @@ func (a annotations) edits(claim subnet.Claim) (annotations, error) {
 		if !endpoint.PublicIP.IsValid() {
 			continue
 		}
+		want[keys.data] = cmp.Or(endpoint.Data, "null") // Flannel's word for no data.
 		overwrite, err := a.setting(keys.overwrite, subnet.Family(family))
 		if err != nil {
 			return nil, err
