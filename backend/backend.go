@@ -145,7 +145,8 @@ type Pass struct {
 // WireGuard's peers or BGP's sessions.
 type Driver interface {
 	Backend
-	// Run does the backend's background work until ctx ends. It calls wake
+	// Run does the backend's background work until ctx ends, from before the
+	// first PlanNode. It calls wake
 	// when it needs a pass. An error ends the agent.
 	Run(ctx context.Context, wake func()) error
 	// Sync is called on every pass, after the devices were seen to and before
@@ -157,6 +158,7 @@ type Driver interface {
 // Learned is a change to the routes that a Driver adds to the plan.
 type Learned struct {
 	Added, Withdrawn []kernel.Route
-	// Incomplete says that more are expected, so no route may be pruned yet.
+	// Incomplete says that more are expected, so no route may be pruned yet,
+	// and the node is not ready.
 	Incomplete bool
 }

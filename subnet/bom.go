@@ -3,4 +3,4 @@ package subnet
 import "bytes"
 
 // TrimByteOrderMark removes what some Windows editors put before a text.
-func TrimByteOrderMark(text []byte) []byte { return bytes.TrimPrefix(text, byteOrderMark) }
+func TrimByteOrderMark(text []byte) []byte { return bytes.TrimPrefix(text, []byte("\uFEFF")) }

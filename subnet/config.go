@@ -71,7 +71,7 @@ func ParseConfig(source string, text []byte) (*Config, error) {
 	if len(text) > maxConfigSize {
 		return nil, fmt.Errorf("%s: larger than %d bytes, so it cannot be a network configuration", source, maxConfigSize)
 	}
-	text = bytes.TrimPrefix(text, byteOrderMark)
+	text = TrimByteOrderMark(text)
 	if len(bytes.TrimSpace(text)) == 0 {
 		return nil, fmt.Errorf("%s: it is empty; write {} to take every default", source)
 	}

@@ -1,7 +1,6 @@
 package subnet
 
 import (
-	"bytes"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -51,7 +50,7 @@ func (e Env) Marshal() []byte {
 
 // ParseEnv reads the content of a subnet.env.
 func ParseEnv(text []byte) (Env, error) {
-	values, err := godotenv.UnmarshalBytes(bytes.TrimPrefix(text, byteOrderMark))
+	values, err := godotenv.UnmarshalBytes(TrimByteOrderMark(text))
 	if err != nil {
 		return Env{}, fmt.Errorf("want lines of KEY=value: %w", err)
 	}

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -13,9 +12,6 @@ import (
 
 	"twill/internal/suggest"
 )
-
-// byteOrderMark starts files saved by some Windows editors.
-var byteOrderMark = []byte("\uFEFF")
 
 // Keys reads one JSON object of the configuration, key by key and in any
 // letter case. It remembers the first error, and the keys that nobody asked for.
@@ -39,16 +35,24 @@ func ReadKeys(path string, text []byte) *Keys {
 	if len(text) == 0 {
 		return keys
 	}
-	var object map[string]json.RawMessage
-	err := json.Unmarshal(text, &object)
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+	var whole json.RawMessage
+	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(text, &whole)); ok {
 		line := 1 + bytes.Count(text[:syntax.Offset], []byte("\n"))
 		keys.Fail("", "line %d: %v; correct the JSON, and save it as UTF-8", line, syntax)
-	} else if err != nil {
-		keys.Fail("", "want a JSON object, in braces")
+		return keys
 	}
-	for _, key := range slices.Sorted(maps.Keys(object)) {
-		keys.values = append(keys.values, keyValue{key, object[key]})
+	// Decoding into a map would hide a key that is given twice. The text is
+	// valid, so the decoder cannot fail.
+	decoder := json.NewDecoder(bytes.NewReader(whole))
+	if first, _ := decoder.Token(); first != json.Delim('{') {
+		keys.Fail("", "want a JSON object, in braces")
+		return keys
+	}
+	for decoder.More() {
+		key, _ := decoder.Token()
+		given := keyValue{key: fmt.Sprint(key)}
+		_ = decoder.Decode(&given.value)
+		keys.values = append(keys.values, given)
 	}
 	return keys
 }

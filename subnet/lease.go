@@ -39,6 +39,20 @@ func (l Lease) Equal(other Lease) bool {
 		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Defect == other.Defect
 }
 
+// Runs returns the type of backend that the node runs, or "" if it has published
+// nothing. Flannel's udp and alloc backends publish no type, so such a lease is
+// read in the light of the type that is configured here.
+func (l Lease) Runs(configured string) string {
+	switch {
+	case l.Backend != "" || !l.Endpoints[IPv4].PublicIP.IsValid():
+		return l.Backend
+	case configured == "alloc":
+		return configured
+	default:
+		return "udp"
+	}
+}
+
 // Subnets returns the lease's subnet in each family.
 func (l Lease) Subnets() [2]netip.Prefix {
 	return [2]netip.Prefix{l.Endpoints[IPv4].Subnet, l.Endpoints[IPv6].Subnet}

@@ -16,6 +16,7 @@ import (
 
 var (
 	errNotListed    = errors.New("waiting for the first complete list of leases")
+	errLearning     = errors.New("waiting for the backend to learn its routes")
 	errNoLease      = errors.New("waiting for this node's subnet")
 	errNotPublished = errors.New("waiting for this node's lease to be published")
 )
@@ -93,6 +94,9 @@ func (a *Agent) apply() error {
 	complete, err := a.syncDriver()
 	fault = cmp.Or(fault, a.report("backend", err))
 	fault = cmp.Or(fault, a.report("routes", a.syncEntries(pass.Listed && complete)))
+	if !complete {
+		fault = cmp.Or(fault, errLearning)
+	}
 
 	for _, s := range a.stages {
 		fault = cmp.Or(fault, a.report(s.name, s.Sync(pass)))

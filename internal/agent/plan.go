@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"reflect"
 	"slices"
 	"time"
@@ -95,7 +96,7 @@ func (a *Agent) replan() error {
 		return fmt.Errorf("%s: %w", config.Source, err)
 	}
 	a.planner.inputs = inputs
-	a.planner.claim = claimFor(config, node, plan, a.memory.lease(own.Name).Subnets())
+	a.planner.claim = claimFor(config, node, plan, a.lastLease(own.Name))
 	a.noteUnderlay(node, choices)
 	if node.Subnets != noSubnets {
 		a.adopt(config, node, plan)
@@ -111,7 +112,7 @@ func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
 		p.config = config
 		return nil
 	}
-	if running := a.peers.RunningBackend(previous.Backend, config.BackendType); running != config.BackendType && !a.options.AllowBackendChange {
+	if running := a.peers.RunningBackend(previous.Runs(config.BackendType), config.BackendType); running != config.BackendType && !a.options.AllowBackendChange {
 		return fmt.Errorf("%s: %w", config.Source, backend.RefuseChange("Type", running, config.BackendType))
 	}
 	made, warnings, err := catalog.New(config, backend.Env{
@@ -124,12 +125,13 @@ func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
 		a.options.Log.Warn(warning, "config", config.Source)
 	}
 	p.config, p.backend = config, made
+	a.drive(made)
 	return nil
 }
 
 func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error) {
 	clues := underlay.Clues{Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
-	if previous.Backend == "" {
+	if previous.Runs("") == "" {
 		previous = a.memory.lease(previous.Name)
 	}
 	for _, family := range subnet.Families {
@@ -153,16 +155,32 @@ func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
 	}
 }
 
+// lastLease returns the lease that the node held last. After Flannel, subnet.env
+// is all that is left of it.
+func (a *Agent) lastLease(name string) subnet.Lease {
+	lease := a.memory.lease(name)
+	if lease.Subnets() == noSubnets {
+		text, _ := os.ReadFile(a.options.SubnetFile)
+		env, _ := subnet.ParseEnv(text) // With no readable file, the node wishes for nothing.
+		for family, gateway := range env.Gateways {
+			lease.Endpoints[family].Subnet = gateway.Masked()
+		}
+	}
+	return lease
+}
+
 // claimFor returns what to publish. A node with no subnets asks for those that it held last.
-func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, last [2]netip.Prefix) subnet.Claim {
-	claim := subnet.Claim{Backend: config.BackendType}
-	if node.Subnets != noSubnets {
-		last = node.Subnets
+func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, last subnet.Lease) subnet.Claim {
+	claim, subnets := subnet.Claim{Backend: config.BackendType}, node.Subnets
+	if subnets == noSubnets {
+		subnets = last.Subnets()
 	}
 	for _, family := range subnet.Families {
+		claim.Former[family] = last.Endpoints[family].PublicIP
 		// One family's tunnel may carry the other's pods.
-		if node.Networks.Has(family) || plan.Data[family] != "" {
-			claim.Endpoints[family] = subnet.Endpoint{Subnet: last[family], PublicIP: node.Underlay[family].Public, Data: plan.Data[family]}
+		outer := slices.ContainsFunc(plan.Tunnels, func(t backend.Tunnel) bool { return t.Family == family })
+		if node.Networks.Has(family) || outer {
+			claim.Endpoints[family] = subnet.Endpoint{Subnet: subnets[family], PublicIP: node.Underlay[family].Public, Data: plan.Data[family]}
 		}
 	}
 	return claim
@@ -185,7 +203,6 @@ func (a *Agent) adopt(config *subnet.Config, node backend.Node, plan backend.Nod
 	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.backstops(node, plan))}
 	a.kernel.Want(p.ownRoutes)
 	a.peers.Replan(p.backend, node, subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints})
-	a.drive(p.backend)
 }
 
 // backstops returns the routes that keep traffic for absent pods off the default route.

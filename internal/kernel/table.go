@@ -98,11 +98,10 @@ func (t *table[K, E]) matters(e E) bool {
 // contradicts reports whether an event shows the kernel to be other than
 // believed. The echo of one of our own writes doesn't.
 func (t *table[K, E]) contradicts(e E, deleted bool) bool {
-	found, present := t.held(e.key())
-	if deleted {
-		return present
+	if found, present := t.held(e.key()); present {
+		return deleted || found != e
 	}
-	return t.matters(e) && (!present || found != e)
+	return !deleted && t.matters(e)
 }
 
 // observe takes in a complete reading of the entries that matter. With blame,

@@ -118,8 +118,8 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 func (t *Table) RunningBackend(leased, configured string) string {
 	users := map[string]int{}
 	for _, lease := range t.leases {
-		if lease.Defect == "" && lease.Backend != "" {
-			users[lease.Backend]++
+		if runs := lease.Runs(configured); lease.Defect == "" && runs != "" {
+			users[runs]++
 		}
 	}
 	switch {
