@@ -3,12 +3,15 @@ package peers
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 
 	"twill/backend"
 	"twill/subnet"
 )
+
+const cloneCure = "remove the clone from the cluster, empty its /var/lib/twill, reboot it and join it again"
 
 // A claim is something that only one node can have: a subnet, or an identity
 // such as a MAC address.
@@ -19,38 +22,67 @@ type claim struct {
 }
 
 func claimsOf(key backend.PeerKey, peer *backend.Peer) []claim {
-	claims := []claim{{family: key.Family, subnet: peer.Lease.Endpoints[key.Family].Subnet}}
+	made := []claim{{family: key.Family, subnet: peer.Lease.Endpoints[key.Family].Subnet}}
 	if peer.Plan.Identity != "" {
-		claims = append(claims, claim{family: key.Family, identity: peer.Plan.Identity})
+		made = append(made, claim{family: key.Family, identity: peer.Plan.Identity})
 	}
-	return claims
+	return made
 }
 
+// claims is a set of claims.
+type claims map[claim]struct{}
+
 // nominate makes a peer a candidate, and notes each of its claims that is contested.
-func (t *Table) nominate(key backend.PeerKey, peer *backend.Peer, touched map[claim]struct{}) {
+func (t *Table) nominate(key backend.PeerKey, peer *backend.Peer, contested claims) {
 	t.candidates[key] = peer
 	for _, c := range claimsOf(key, peer) {
-		if t.claimants[c] = append(t.claimants[c], key.Name); len(t.claimants[c]) > 1 {
-			touched[c] = struct{}{}
+		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, compareAge)
+		if t.claimants[c] = slices.Insert(t.claimants[c], place, peer.Lease); len(t.claimants[c]) > 1 {
+			contested[c] = struct{}{}
 		}
 	}
 }
 
 // retract undoes nominate.
-func (t *Table) retract(key backend.PeerKey, touched map[claim]struct{}) {
+func (t *Table) retract(key backend.PeerKey, contested claims) {
 	peer := t.candidates[key]
 	if peer == nil {
 		return
 	}
 	delete(t.candidates, key)
 	for _, c := range claimsOf(key, peer) {
-		rest := slices.DeleteFunc(t.claimants[c], func(name string) bool { return name == key.Name })
-		if len(rest) == 0 {
+		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, compareAge)
+		if t.claimants[c] = slices.Delete(t.claimants[c], place, place+1); len(t.claimants[c]) > 0 {
+			contested[c] = struct{}{}
+		} else {
 			delete(t.claimants, c)
-			continue
 		}
-		t.claimants[c], touched[c] = rest, struct{}{}
 	}
+}
+
+// rivals yields the candidates that make any of these claims.
+func (t *Table) rivals(contested claims) iter.Seq[backend.PeerKey] {
+	return func(yield func(backend.PeerKey) bool) {
+		for c := range contested {
+			for _, lease := range t.claimants[c] {
+				if !yield(backend.PeerKey{Name: lease.Name, Family: c.family}) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// concerned yields the candidates that a change to these claims can touch: the
+// rivals, and those that share an identity, and so a kernel entry, with one.
+func (t *Table) concerned(contested claims) iter.Seq[backend.PeerKey] {
+	wider := claims{}
+	for key := range t.rivals(contested) {
+		for _, c := range claimsOf(key, t.candidates[key]) {
+			wider[c] = struct{}{}
+		}
+	}
+	return t.rivals(wider)
 }
 
 // lostClaim returns the reason if a rival has a better claim than this candidate.
@@ -59,25 +91,19 @@ func (t *Table) retract(key backend.PeerKey, touched map[claim]struct{}) {
 // An identity stays with the oldest, because the newer one is the clone.
 func (t *Table) lostClaim(key backend.PeerKey, peer *backend.Peer) error {
 	own := peer.Lease.Endpoints[key.Family]
-	for _, c := range claimsOf(key, peer) {
-		best := peer.Lease
-		for _, name := range t.claimants[c] {
-			rival := t.candidates[backend.PeerKey{Name: name, Family: key.Family}].Lease
-			theirs := rival.Endpoints[key.Family]
-			switch {
-			case c.identity == "" && compareAge(rival, best) > 0:
-				best = rival
-			// With the same subnet or address it is one machine under two names.
-			case c.identity != "" && compareAge(rival, best) < 0 && theirs.Subnet != own.Subnet && theirs.PublicIP != own.PublicIP:
-				best = rival
-			}
+	rivals := t.claimants[claim{family: key.Family, subnet: own.Subnet}]
+	if newest := rivals[len(rivals)-1]; newest != peer.Lease {
+		return fmt.Errorf("%s and %s both claim the subnet %s, and the newer, %[2]s, has it; delete the node that is gone",
+			key.Name, newest.Name, own.Subnet)
+	}
+	for _, older := range t.claimants[claim{family: key.Family, identity: peer.Plan.Identity}] {
+		if older == peer.Lease {
+			break
 		}
-		switch {
-		case best == peer.Lease:
-		case c.identity == "":
-			return fmt.Errorf("%s and %s both claim the subnet %s, and the newer, %[2]s, has it; delete the node that is gone", key.Name, best.Name, c.subnet)
-		default:
-			return fmt.Errorf("%s and %s both claim the %s, and the older, %[2]s, keeps it; give the cloned machine its own", key.Name, best.Name, c.identity)
+		// With the same subnet or address, it is one machine under two names.
+		if theirs := older.Endpoints[key.Family]; theirs.Subnet != own.Subnet && theirs.PublicIP != own.PublicIP {
+			return fmt.Errorf("%s and %s both claim the %s, and the older, %[2]s, keeps it; %[4]s",
+				key.Name, older.Name, peer.Plan.Identity, cloneCure)
 		}
 	}
 	return nil

@@ -47,7 +47,7 @@ func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*backend.Peer, e
 		return nil, err
 	}
 	if plan.Identity != "" && plan.Identity == j.identities[family] {
-		return nil, fmt.Errorf("%s and this node, %s, both claim the %s; give the cloned machine its own", lease.Name, j.own.Name, plan.Identity)
+		return nil, fmt.Errorf("%s and this node, %s, both claim the %s; %s", lease.Name, j.own.Name, plan.Identity, cloneCure)
 	}
 	return &backend.Peer{Lease: lease, Plan: plan}, nil
 }

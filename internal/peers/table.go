@@ -24,13 +24,14 @@ type Table struct {
 	// candidates are the peers that are sound in themselves. Those that lose
 	// no claim to a rival are also in accepted.
 	candidates, accepted map[backend.PeerKey]*backend.Peer
-	claimants            map[claim][]string
+	// claimants lists the candidates behind each claim, oldest first.
+	claimants map[claim][]*subnet.Lease
 }
 
 // NewTable returns an empty table, which reports skipped peers to j.
 func NewTable(j *journal.Journal) *Table {
 	return &Table{
-		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]string{},
+		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]*subnet.Lease{},
 		candidates: map[backend.PeerKey]*backend.Peer{}, accepted: map[backend.PeerKey]*backend.Peer{},
 	}
 }
@@ -71,23 +72,21 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 	}
 	// affected holds each peer whose fate may have changed, with its own defect.
 	affected := make(map[backend.PeerKey]error, len(t.dirty))
-	touched := map[claim]struct{}{}
+	contested := claims{}
 	for name := range t.dirty {
 		for _, family := range subnet.Families {
 			key := backend.PeerKey{Name: name, Family: family}
-			t.retract(key, touched)
+			t.retract(key, contested)
 			peer, defect := t.judge.plan(t.leases[name], family)
 			affected[key] = defect
 			if peer != nil {
-				t.nominate(key, peer, touched)
+				t.nominate(key, peer, contested)
 			}
 		}
 	}
 	t.dirty = map[string]struct{}{}
-	for c := range touched {
-		for _, name := range t.claimants[c] {
-			affected[backend.PeerKey{Name: name, Family: c.family}] = nil
-		}
+	for key := range t.concerned(contested) {
+		affected[key] = nil
 	}
 
 	var changes []backend.PeerChange
