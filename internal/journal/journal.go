@@ -4,12 +4,17 @@ package journal
 
 import (
 	"cmp"
+	"errors"
 	"log/slog"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 )
+
+// ErrWaiting marks an error that keeps the node unready for a moment, in the
+// ordinary course of things. It is no problem, and is not logged.
+var ErrWaiting = errors.New("waiting")
 
 // A Journal is safe for concurrent use.
 type Journal struct {
@@ -52,6 +57,9 @@ func (j *Journal) Report(subject string, err error) {
 }
 
 func (j *Journal) report(subject string, err error) {
+	if errors.Is(err, ErrWaiting) {
+		err = nil
+	}
 	known, open := j.problems[subject]
 	switch {
 	case err == nil && open:
