@@ -10,8 +10,8 @@ import (
 )
 
 type mount struct {
-	source, fstype, target string
-	flags                  uintptr
+	source, fstype, target, data string
+	flags                        uintptr
 }
 
 func mountAll(mounts ...mount) error {
@@ -19,7 +19,7 @@ func mountAll(mounts ...mount) error {
 		if err := os.MkdirAll(m.target, 0o755); err != nil {
 			return err
 		}
-		if err := unix.Mount(cmp.Or(m.source, m.fstype), m.target, m.fstype, m.flags, ""); err != nil {
+		if err := unix.Mount(cmp.Or(m.source, m.fstype), m.target, m.fstype, m.flags, m.data); err != nil {
 			return fmt.Errorf("mount %s: %w", m.target, err)
 		}
 	}
@@ -55,5 +55,19 @@ func mountHost() error {
 	if err != nil {
 		return err
 	}
-	return mountSys()
+	return errors.Join(mountCopy("/etc", "cni", "kube-flannel"), mountCopy("/opt", "cni"), mountSys())
+}
+
+// mountCopy keeps changes to dir away from the machine, and empties some of
+// its subdirectories.
+func mountCopy(dir string, empty ...string) error {
+	upper, work := "/run/.copies"+dir+"/upper", "/run/.copies"+dir+"/work"
+	if err := errors.Join(os.MkdirAll(upper, 0o755), os.MkdirAll(work, 0o755)); err != nil {
+		return err
+	}
+	mounts := []mount{{fstype: "overlay", target: dir, data: "lowerdir=" + dir + ",upperdir=" + upper + ",workdir=" + work}}
+	for _, name := range empty {
+		mounts = append(mounts, mount{fstype: "tmpfs", target: dir + "/" + name})
+	}
+	return mountAll(mounts...)
 }

@@ -46,8 +46,8 @@ func NewNet(t T) *Namespace {
 	return newNamespace(t, unix.CLONE_NEWNET)
 }
 
-// NewHost is NewNet with an empty /run, /var/lib and /sys/fs/bpf, and its
-// own /sys.
+// NewHost is NewNet with an empty /run, /var/lib, /etc/cni, /opt/cni and
+// /sys/fs/bpf, and its own /sys, /etc and /opt.
 func NewHost(t T) *Namespace {
 	t.Helper()
 	return newNamespace(t, unix.CLONE_NEWNET|unix.CLONE_NEWNS)

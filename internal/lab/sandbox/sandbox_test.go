@@ -27,7 +27,7 @@ func TestSandboxIsSealed(t *testing.T) {
 
 func TestHostsHaveTheirOwnState(t *testing.T) {
 	a, b := sandbox.NewHost(t), sandbox.NewHost(t)
-	for _, path := range []string{"/run/mine", "/var/lib/mine"} {
+	for _, path := range []string{"/run/mine", "/var/lib/mine", "/etc/mine", "/etc/cni/net.d/mine", "/opt/cni/bin/mine"} {
 		a.WriteFile(path, "a")
 		if got := a.Run("cat", path); got != "a" {
 			t.Errorf("%s holds %q", path, got)

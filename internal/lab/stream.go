@@ -1,0 +1,127 @@
+package lab
+
+import (
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+// A Stream is one UDP flow to an echo server, of a numbered datagram every
+// millisecond or two.
+type Stream struct {
+	t    T
+	conn *net.UDPConn
+	halt func() // stops the sender, and waits for it
+
+	mu     sync.Mutex
+	sent   []time.Time // by number
+	echoed map[uint32]bool
+	newest int // the highest number echoed, plus one
+}
+
+// Loss is what a Stream found.
+type Loss struct {
+	Sent, Lost int
+	// Outage spans the longest run of lost datagrams.
+	Outage time.Duration
+}
+
+// Stream starts a stream, once the server answers.
+func (h *Host) Stream(to netip.AddrPort) *Stream {
+	h.t.Helper()
+	h.WaitDial("udp", to)
+	s := &Stream{t: h.t, echoed: map[uint32]bool{}}
+	h.Must(func() (err error) {
+		s.conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to))
+		return err
+	})
+	growBuffer(s.conn)
+
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	s.halt = sync.OnceFunc(func() { close(stop); <-stopped })
+	h.t.Cleanup(func() { s.halt(); _ = s.conn.Close() })
+	go s.receive()
+	go func() {
+		defer close(stopped)
+		for {
+			s.send()
+			select {
+			case <-stop:
+				return
+			case <-time.After(time.Millisecond):
+			}
+		}
+	}()
+	s.WaitFlowing()
+	return s
+}
+
+func (s *Stream) send() {
+	s.mu.Lock()
+	number := uint32(len(s.sent))
+	s.sent = append(s.sent, time.Now())
+	s.mu.Unlock()
+	_, _ = s.conn.Write(binary.BigEndian.AppendUint32(nil, number)) // It counts as lost.
+}
+
+func (s *Stream) receive() {
+	for packet := make([]byte, 4); ; {
+		_, err := s.conn.Read(packet)
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err == nil { // Otherwise it was an ICMP error.
+			number := binary.BigEndian.Uint32(packet)
+			s.mu.Lock()
+			s.echoed[number] = true
+			s.newest = max(s.newest, int(number)+1)
+			s.mu.Unlock()
+		}
+	}
+}
+
+// WaitFlowing waits for the echo of a datagram sent after the call.
+func (s *Stream) WaitFlowing() {
+	s.t.Helper()
+	s.mu.Lock()
+	before := len(s.sent)
+	s.mu.Unlock()
+	Eventually(s.t, func() error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.newest <= before {
+			return errors.New("the stream to " + s.conn.RemoteAddr().String() + " gets no echo")
+		}
+		return nil
+	})
+}
+
+// Stop ends the stream, gives the last echoes time to arrive, and counts.
+func (s *Stream) Stop() Loss {
+	s.halt()
+	defer s.conn.Close()
+	for deadline := time.Now().Add(attempt()); ; time.Sleep(5 * time.Millisecond) {
+		if loss := s.loss(); loss.Lost == 0 || time.Now().After(deadline) {
+			return loss
+		}
+	}
+}
+
+func (s *Stream) loss() Loss {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	loss := Loss{Sent: len(s.sent)}
+	lastGood := s.sent[0]
+	for number, at := range s.sent {
+		if s.echoed[uint32(number)] {
+			lastGood = at
+			continue
+		}
+		loss.Lost++
+		loss.Outage = max(loss.Outage, at.Sub(lastGood))
+	}
+	return loss
+}
