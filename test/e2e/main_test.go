@@ -1,0 +1,47 @@
+//go:build e2e
+
+// Package e2e runs twill as its users do: from the image and the manifest that
+// `make image` wrote, under a real kubelet, runtime and kube-proxy. Run it with
+// `make e2e`.
+package e2e
+
+import (
+	"flag"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"twill/internal/lab/sandbox"
+)
+
+var (
+	dist          = flag.String("dist", "../../dist", "the `folder` that holds the manifest and the image")
+	kubeconfig    = flag.String("cluster", "", "the `kubeconfig` of a cluster to install twill on, in place of virtual machines")
+	rebootCommand = flag.String("reboot", "", "with -cluster, the `command` that restarts the node named after it")
+)
+
+func TestMain(m *testing.M) {
+	flag.Parse()
+	if *kubeconfig == "" {
+		sandbox.Enter()
+	}
+	os.Exit(m.Run())
+}
+
+// newCluster returns the cluster under test. It has no pod network yet.
+func newCluster(t *testing.T) *cluster {
+	t.Helper()
+	if *kubeconfig == "" {
+		return startMachines(t)
+	}
+	c := &cluster{kubeconfig: *kubeconfig}
+	if command := strings.Fields(*rebootCommand); len(command) > 0 {
+		c.reboot = func(t *testing.T, node string) {
+			if out, err := exec.Command(command[0], append(command[1:], node)...).CombinedOutput(); err != nil {
+				t.Fatalf("%s %s: %v\n%s", *rebootCommand, node, err, out)
+			}
+		}
+	}
+	return c
+}

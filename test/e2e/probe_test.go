@@ -1,0 +1,197 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+)
+
+// As in testdata/probes.yaml.
+const (
+	probeNamespace = "twill-e2e"
+	podPort        = 8080
+	hostPort       = 18080
+	servicePort    = 80
+	nodePort       = 30880
+)
+
+// A probe is a pod that both asks and answers.
+type probe struct {
+	cluster        *cluster
+	name, node     string
+	addr, nodeAddr netip.Addr
+}
+
+// An answer says which node's probe was reached, and from what address.
+type answer struct {
+	node   string
+	client netip.Addr
+}
+
+// imageName returns the name that the manifest gives twill's image.
+func imageName(t *testing.T) string {
+	t.Helper()
+	manifest, err := os.ReadFile(filepath.Join(*dist, "kube-flannel.yml"))
+	if err != nil {
+		t.Fatalf("%v; run the suite with `make e2e`", err)
+	}
+	return string(regexp.MustCompile(`image: "(.+)"`).FindSubmatch(manifest)[1])
+}
+
+// startProbes puts a probe on every node until the test ends.
+func (c *cluster) startProbes(t *testing.T) {
+	t.Helper()
+	manifest, err := os.ReadFile("testdata/probes.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	apply := c.command(t.Context(), "apply", "--filename=-")
+	apply.Stdin = bytes.NewReader(bytes.ReplaceAll(manifest, []byte("IMAGE"), []byte(imageName(t))))
+	if out, err := apply.CombinedOutput(); err != nil {
+		t.Fatalf("apply the probes: %v\n%s", err, out)
+	}
+	t.Cleanup(func() {
+		if !t.Failed() { // They are evidence.
+			c.kubectl(t, "delete", "namespace", probeNamespace, "--wait=false")
+		}
+	})
+	c.kubectl(t, "rollout", "status", "--namespace", probeNamespace, "daemonset/probe")
+}
+
+// probes returns the probes that are ready now.
+func (c *cluster) probes(t *testing.T) []probe {
+	t.Helper()
+	var probes []probe
+	for _, pod := range list[corev1.Pod](t, c, "pods", "--namespace", probeNamespace) {
+		if isReady(pod) && pod.Status.PodIP != "" {
+			probes = append(probes, probe{c, pod.Name, pod.Spec.NodeName, netip.MustParseAddr(pod.Status.PodIP), netip.MustParseAddr(pod.Status.HostIP)})
+		}
+	}
+	return probes
+}
+
+// pair returns two probes, which are on different nodes.
+func (c *cluster) pair(t *testing.T) (probe, probe) {
+	t.Helper()
+	probes := c.probes(t)
+	if len(probes) < 2 {
+		t.Fatalf("%d probes are ready; the suite needs two nodes that run pods", len(probes))
+	}
+	return probes[0], probes[1]
+}
+
+func (p probe) exec(command ...string) []string {
+	return append([]string{"exec", "--namespace", probeNamespace, p.name, "--"}, command...)
+}
+
+// An asker sends a request to a probe, from a pod or from outside the cluster.
+type asker func(to netip.Addr, port uint16) (answer, error)
+
+func (p probe) ask(to netip.Addr, port uint16) (answer, error) {
+	body, err := p.cluster.try(p.exec("wget", "-q", "-T5", "-O-", whoURL(to, port))...)
+	if err != nil {
+		return answer{}, err
+	}
+	return parseAnswer(body)
+}
+
+func askFromOutside(to netip.Addr, port uint16) (answer, error) {
+	// A transport of its own takes no proxy from the environment.
+	client := http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+	response, err := client.Get(whoURL(to, port))
+	if err != nil {
+		return answer{}, err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	if err != nil {
+		return answer{}, err
+	}
+	return parseAnswer(string(body))
+}
+
+func whoURL(addr netip.Addr, port uint16) string {
+	return "http://" + netip.AddrPortFrom(addr, port).String() + "/cgi-bin/who"
+}
+
+func parseAnswer(body string) (answer, error) {
+	node, client, _ := strings.Cut(strings.TrimSpace(body), " ")
+	addr, err := netip.ParseAddr(strings.Trim(client, "[]"))
+	if err != nil {
+		return answer{}, fmt.Errorf("a probe answered %q", body)
+	}
+	return answer{node, addr.Unmap()}, nil
+}
+
+// expect fails unless the probe on want.node answers, and sees want.client if
+// that is set.
+func (ask asker) expect(to netip.Addr, port uint16, want answer) error {
+	got, err := ask(to, port)
+	if err == nil && (got.node != want.node || want.client.IsValid() && got.client != want.client) {
+		err = fmt.Errorf("%s: node %s saw %s, want node %s to see %s", whoURL(to, port), got.node, got.client, want.node, want.client)
+	}
+	return err
+}
+
+// reach fails unless to answers on its own address, and sees p's.
+func (p probe) reach(to probe) error {
+	return asker(p.ask).expect(to.addr, podPort, answer{to.node, p.addr})
+}
+
+// pingThrough fails the test if a ping to the other probe is lost while change runs.
+func (p probe) pingThrough(t *testing.T, to probe, change func()) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
+	ping := p.cluster.command(ctx, p.exec("ping", "-i0.2", to.addr.String())...)
+	stdout, err := ping.StdoutPipe()
+	if err == nil {
+		err = ping.Start()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { cancel(); _ = ping.Wait() }() // It ends only by being killed.
+
+	// Roomy enough that the reader never waits for the test.
+	replies := make(chan int, 1<<16)
+	go func() {
+		defer close(replies)
+		sequence := regexp.MustCompile(`seq=(\d+)`)
+		for lines := bufio.NewScanner(stdout); lines.Scan(); {
+			if match := sequence.FindStringSubmatch(lines.Text()); match != nil {
+				n, _ := strconv.Atoi(match[1])
+				replies <- n
+			}
+		}
+	}()
+	next := 0
+	await := func(count int) {
+		for range count {
+			if n, ok := <-replies; !ok {
+				t.Fatalf("ping from %s ended after %d replies", p.node, next)
+			} else if n != next {
+				t.Fatalf("ping from %s to %s lost packets %d to %d", p.node, to.node, next, n-1)
+			}
+			next++
+		}
+	}
+	await(1)
+	change()
+	await(len(replies) + 10)
+	t.Logf("%d pings, none lost", next)
+}
