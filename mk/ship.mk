@@ -10,7 +10,7 @@ MKIMAGE = CGO_ENABLED=0 go run ./deploy/mkimage -image '$(IMAGE)' -version '$(VE
 NATIVE  = ARCHES=$(shell go env GOARCH)
 E2E     = CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 40m -v ./test/e2e -args -dist '$(abspath $(DIST))'
 
-.PHONY: manifest image push chart dist install e2e e2e-kind $(DIST)/kube-flannel.yml
+.PHONY: manifest image push chart dist install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
 
 # Run this after any change to the chart.
 manifest:
@@ -60,3 +60,7 @@ endif
 e2e-kind:
 	$(MAKE) image $(NATIVE)
 	test/e2e/kind.sh $(DIST)/twill-image-$(shell go env GOARCH).tar
+
+# Both images, a push, the archive, and an install from a clone of HEAD.
+test-packages:
+	MAKEFLAGS= CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 30m ./deploy/mkimage ./test/packages

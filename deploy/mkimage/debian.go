@@ -15,8 +15,9 @@ import (
 )
 
 const (
-	release = "trixie"
-	keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+	defaultMirror = "http://deb.debian.org"
+	release       = "trixie"
+	keyring       = "/usr/share/keyrings/debian-archive-keyring.gpg"
 )
 
 // applets are the commands of BusyBox that get a name on the PATH, for the

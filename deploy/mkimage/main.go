@@ -35,7 +35,7 @@ func main() {
 	arches := flag.String("arches", "amd64 arm64", "the architectures, between spaces")
 	flag.StringVar(&b.binDir, "bin", "bin", "the `folder` that holds linux-<arch>/twill and twill-cni")
 	flag.StringVar(&b.outDir, "out", "dist", "the `folder` for twill-image-<arch>.tar")
-	flag.StringVar(&b.mirror, "mirror", "http://deb.debian.org", "the `server` of /debian and /debian-security")
+	flag.StringVar(&b.mirror, "mirror", defaultMirror, "the `server` of /debian and /debian-security")
 	flag.BoolVar(&b.push, "push", false, "also push it, with the logins of Docker or Podman")
 	flag.Parse()
 	b.arches = strings.Fields(*arches)
