@@ -115,7 +115,7 @@ func (s *Store) plan(claim subnet.Claim, own *record) (*change, error) {
 	case s.network.fits(own):
 		return &change{name: own.lease.Name, value: value, over: own, stale: stale}, nil
 	case own.reserved():
-		return nil, fmt.Errorf("this node's reservation %s%s does not give it a subnet in each family of the network %s; correct or delete that key",
+		return nil, fmt.Errorf("this node's reservation %s%s does not fit the network %s: it needs one subnet in each of its families, and no other; correct or delete that key",
 			s.leaseDir, own.lease.Name, s.network.config.Networks)
 	default:
 		wish, stale = own.lease.Subnets(), append(stale, own)

@@ -79,10 +79,12 @@ func (c *session) commit(ctx context.Context, claim subnet.Claim, write *change)
 		}
 		expiry = c.spare
 	}
-	steps := []clientv3.Op{clientv3.OpPut(key, string(write.value), clientv3.WithLease(expiry))}
+	// Deletions come first: Flannel would let a later one undo the new route.
+	var steps []clientv3.Op
 	for _, r := range write.stale {
 		unchanged, steps = append(unchanged, c.unchanged(r)), append(steps, clientv3.OpDelete(c.leaseDir+r.lease.Name))
 	}
+	steps = append(steps, clientv3.OpPut(key, string(write.value), clientv3.WithLease(expiry)))
 	answer, err := c.client.Txn(ctx).If(unchanged...).Then(steps...).Commit()
 	if err != nil {
 		return err

@@ -3,6 +3,7 @@ package etcd
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 
 	"twill/subnet"
 )
@@ -73,6 +74,7 @@ func (n network) fits(r *record) bool {
 		if !p.allows(s) && (!r.reserved() || !p.networks.Covers(s) || s.Bits() > s.Addr().BitLen()-2) {
 			return false
 		}
+		held[p.family] = netip.Prefix{}
 	}
-	return true
+	return held == subnets{}
 }

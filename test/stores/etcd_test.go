@@ -260,7 +260,7 @@ func usesItsReservation(t *testing.T, n *etcdNetwork) {
 
 	n.put("subnets/10.6.0.0-24", `{"PublicIP":"192.0.2.1"}`)
 	store := n.start(claimAt(1))
-	store.awaitTrouble("reservation /reservation/subnets/10.6.0.0-24 does not give it a subnet")
+	store.awaitTrouble("reservation /reservation/subnets/10.6.0.0-24 does not fit the network")
 	n.put("subnets/10.5.200.0-23", `{"PublicIP":"192.0.2.1"}`)
 	n.remove("subnets/10.6.0.0-24")
 	expect(t, "lease", store.awaitPublished().Own.Name, "10.5.200.0-23")
