@@ -96,20 +96,4 @@ func List() ([]Record, error) {
 }
 
 // Begun returns every record, with those whose ADD has not finished.
-func Begun() ([]Record, error) {
-	paths, err := statefile.List(Dir)
-	if err != nil {
-		return nil, err
-	}
-	var records []Record
-	for _, path := range paths {
-		record, found, err := statefile.ReadJSON[Record](path)
-		if err != nil {
-			return nil, err
-		}
-		if found {
-			records = append(records, record)
-		}
-	}
-	return records, nil
-}
+func Begun() ([]Record, error) { return statefile.ReadAllJSON[Record](Dir) }

@@ -6,6 +6,7 @@
 package statefile
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -79,7 +80,7 @@ func Write(path string, data []byte) error {
 	}
 	if err != nil {
 		_ = unix.Unlink(temp)
-		return fmt.Errorf("save %s: %w", path, err)
+		return &fs.PathError{Op: "save", Path: path, Err: cmp.Or(errors.Unwrap(err), err)}
 	}
 	return nil
 }
@@ -103,6 +104,25 @@ func ReadJSON[T any](path string) (value T, found bool, err error) {
 		return value, true, nil
 	}
 	return *new(T), false, nil
+}
+
+// ReadAllJSON reads the files of dir that are not damaged.
+func ReadAllJSON[T any](dir string) ([]T, error) {
+	paths, err := List(dir)
+	if err != nil {
+		return nil, err
+	}
+	var values []T
+	for _, path := range paths {
+		value, found, err := ReadJSON[T](path)
+		if err != nil {
+			return nil, err
+		}
+		if found {
+			values = append(values, value)
+		}
+	}
+	return values, nil
 }
 
 // Remove deletes the file at path if it is there, and sweeps its folder.

@@ -1,0 +1,127 @@
+// Package bridge is the bridge plugin: it joins a pod to a Linux bridge on the
+// node with a veth pair.
+package bridge
+
+import (
+	"errors"
+	"net/netip"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/vishvananda/netlink"
+
+	"twill/internal/cni"
+	"twill/internal/cni/attachment"
+	"twill/internal/cni/ipam"
+	"twill/internal/cni/reference"
+	"twill/internal/cni/rules"
+	"twill/internal/cni/sandbox"
+	"twill/internal/cni/statefile"
+)
+
+const (
+	// Name is the plugin's type in a configuration.
+	Name = "bridge"
+	// OwnName is a name for the plugin that no other program takes.
+	OwnName = "twill-bridge"
+)
+
+// Plugin is the bridge plugin. Its fields are for a caller in the same process.
+type Plugin struct {
+	// OwnsBridge says that the bridge exists for this network alone, so that its
+	// addresses and MTU follow the configuration.
+	OwnsBridge bool
+	// PodNetworks are destinations to which ipMasq does not apply, beside the
+	// pod's own subnet.
+	PodNetworks []netip.Prefix
+}
+
+// rulesOf returns the firewall's share of an attachment.
+func (p Plugin) rulesOf(call *cni.Call, c *Config, result *current.Result) rules.Entry {
+	entry := rules.Entry{ID: call.ID, Kind: rules.Bridge, HostLink: call.HostVeth()}
+	inner, addresses := call.PodInterface(result)
+	if c.MACSpoofCheck {
+		entry.OnlyMAC = inner.Mac
+	}
+	if c.IPMasq {
+		entry.Masquerade, entry.Exempt = sandbox.Prefixes(addresses), p.PodNetworks
+	}
+	return entry
+}
+
+// Del implements cni.Plugin. It works from what it finds, not from the
+// configuration, which may have changed since ADD.
+func (Plugin) Del(call *cni.Call) error {
+	// Deleting rules and deleting a link each wait for the kernel, and can do so together.
+	rulesRemoved := make(chan error, 1)
+	go func() { rulesRemoved <- rules.Remove(call.ID, rules.Bridge, rules.HostPorts) }()
+	err := detach(call)
+	if err := errors.Join(err, <-rulesRemoved); err != nil {
+		return err
+	}
+	// Only now does nothing lead to the addresses.
+	if err := ipam.Do(cni.Plugin.Del, call); err != nil {
+		return err
+	}
+	return attachment.Remove(call.ID)
+}
+
+func detach(call *cni.Call) error {
+	node, err := sandbox.Node()
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	port, err := sandbox.FindLink(node, call.HostVeth())
+	if err != nil {
+		return err
+	}
+	if port != nil {
+		return sandbox.DeleteLink(node, port)
+	}
+	if _, ours, err := attachment.Load(call.ID); ours || err != nil {
+		return err
+	}
+	return detachForeign(call, node)
+}
+
+// detachForeign undoes an ADD that the reference plugin may have made.
+func detachForeign(call *cni.Call, node *netlink.Handle) error {
+	c, err := cni.DecodeSome[struct {
+		IPMasq        bool `json:"ipMasq"`
+		MACSpoofCheck bool `json:"macspoofchk"`
+	}](call)
+	if err == nil && (c.IPMasq || c.MACSpoofCheck) {
+		err = reference.RemoveRules(call.ID)
+	}
+	if err != nil {
+		return err
+	}
+	return sandbox.WithLinkIfPresent(call.Netns, call.IfName, func(pod *sandbox.Sandbox, inner netlink.Link) error {
+		// ADD may have failed because another network already had this name in the pod.
+		port, _ := node.LinkByIndex(inner.Attrs().ParentIndex)
+		if inner.Type() != "veth" || port != nil && attachment.IsHostVeth(port.Attrs().Name) {
+			return nil
+		}
+		return sandbox.DeleteLink(pod.Handle, inner)
+	})
+}
+
+// GC implements cni.Plugin.
+func (p Plugin) GC(call *cni.Call) error {
+	records, err := attachment.Begun()
+	errs := []error{err, statefile.Sweep(attachment.Dir)}
+	for _, record := range records {
+		if call.Stale(record.ID) {
+			errs = append(errs, p.Del(call.For(record.ID)))
+		}
+	}
+	errs = append(errs, rules.RemoveWhere(func(e rules.Entry) bool { return call.Stale(e.ID) }))
+	// An address must stay reserved while a link that could not be deleted has it.
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	return ipam.Do(cni.Plugin.GC, call)
+}
+
+// Status implements cni.Plugin.
+func (Plugin) Status(call *cni.Call) error { return ipam.Do(cni.Plugin.Status, call) }

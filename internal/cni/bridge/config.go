@@ -1,0 +1,89 @@
+package bridge
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/cni/pkg/utils"
+
+	"twill/internal/cni"
+)
+
+// DefaultName is the bridge's name unless the configuration gives another.
+const DefaultName = "cni0"
+
+const (
+	minMTU = 68
+	maxMTU = 65535
+)
+
+// Config is the bridge plugin's configuration.
+type Config struct {
+	Bridge           string `json:"bridge"`
+	IsGateway        bool   `json:"isGateway"`
+	IsDefaultGateway bool   `json:"isDefaultGateway"`
+	ForceAddress     bool   `json:"forceAddress"`
+	IPMasq           bool   `json:"ipMasq"`
+	IPMasqBackend    string `json:"ipMasqBackend"`
+	MTU              int    `json:"mtu"`
+	HairpinMode      bool   `json:"hairpinMode"`
+	PromiscMode      bool   `json:"promiscMode"`
+	EnableDAD        bool   `json:"enabledad"`
+	MACSpoofCheck    bool   `json:"macspoofchk"`
+	PortIsolation    bool   `json:"portIsolation"`
+	// DisableInterface leaves the pod's end down.
+	DisableInterface bool `json:"disableContainerInterface"`
+	vlanConfig
+
+	DNS           types.DNS  `json:"dns"`
+	IPAM          types.IPAM `json:"ipam"`
+	RuntimeConfig macRequest `json:"runtimeConfig"`
+	Args          struct {
+		CNI macRequest `json:"cni"`
+	} `json:"args"`
+
+	// mac is the MAC asked for, or nil.
+	mac net.HardwareAddr
+}
+
+type macRequest struct {
+	MAC string `json:"mac"`
+}
+
+func readConfig(call *cni.Call) (*Config, error) {
+	c, err := cni.Decode[Config](call)
+	if err != nil {
+		return nil, err
+	}
+	c.Bridge = cmp.Or(c.Bridge, DefaultName)
+	c.IsGateway = c.IsGateway || c.IsDefaultGateway
+	if c.mac, err = cni.ParseMAC(call.Args["MAC"], c.Args.CNI.MAC, c.RuntimeConfig.MAC); err != nil {
+		return nil, err
+	}
+	return &c, c.validate()
+}
+
+func (c *Config) validate() error {
+	if err := utils.ValidateInterfaceName(c.Bridge); err != nil {
+		return cni.Invalid("bridge", "%q: %v", c.Bridge, err)
+	}
+	switch {
+	case c.MTU != 0 && (c.MTU < minMTU || c.MTU > maxMTU):
+		return cni.Invalid("mtu", "%d is out of range; use %d to %d", c.MTU, minMTU, maxMTU)
+	case c.HairpinMode && c.PromiscMode:
+		return cni.Invalid("promiscMode", "cannot be set together with hairpinMode; keep one")
+	case c.DisableInterface && c.IPAM.Type != "":
+		return cni.Invalid("disableContainerInterface", "an interface that is down cannot take addresses; remove this key or ipam")
+	}
+	return cmp.Or(cni.RequireNFTables("ipMasqBackend", c.IPMasqBackend), c.validateVLANs())
+}
+
+// gatewayName names the link that holds the gateway's addresses.
+func (c *Config) gatewayName() string {
+	if c.VLAN != 0 {
+		return fmt.Sprintf("%s.%d", c.Bridge, c.VLAN)
+	}
+	return c.Bridge
+}

@@ -1,0 +1,123 @@
+package flannel
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"twill/internal/cni"
+	"twill/internal/cni/bridge"
+	"twill/internal/cni/hostlocal"
+	"twill/internal/kernel"
+	"twill/subnet"
+)
+
+// Config is the flannel plugin's configuration.
+type Config struct {
+	SubnetFile    string          `json:"subnetFile"`
+	DataDir       string          `json:"dataDir"`
+	Delegate      cni.Object      `json:"delegate"`
+	IPAM          cni.Object      `json:"ipam"`
+	RuntimeConfig json.RawMessage `json:"runtimeConfig"`
+	Args          json.RawMessage `json:"args"`
+	DNS           json.RawMessage `json:"dns"`
+	PrevResult    json.RawMessage `json:"prevResult"`
+}
+
+func readConfig(call *cni.Call) (*Config, error) {
+	c, err := cni.Decode[Config](call)
+	c.SubnetFile, c.DataDir = cmp.Or(c.SubnetFile, subnet.DefaultEnvPath), cmp.Or(c.DataDir, DefaultDataDir)
+	return &c, err
+}
+
+func (c *Config) validate() error {
+	for _, key := range []string{"name", "ipam"} {
+		if c.Delegate.Key(key) != "" {
+			return cni.Invalid("delegate."+key, "the flannel plugin sets this; give it beside \"delegate\", not inside")
+		}
+	}
+	if c.Delegate.Key("type") != "" && c.Delegate.Text("type") == "" {
+		return cni.Invalid("delegate.type", "want the name of a plugin, in double quotes")
+	}
+	return nil
+}
+
+// readEnv reads subnet.env. Until the agent has written it, the error has the given code.
+func (c *Config) readEnv(notYet uint) (subnet.Env, error) {
+	text, err := os.ReadFile(c.SubnetFile)
+	if errors.Is(err, fs.ErrNotExist) {
+		return subnet.Env{}, cni.Errorf(notYet,
+			"%s does not exist yet: the twill agent writes it once this node has a subnet; if this lasts, read the log of the node's kube-flannel pod", c.SubnetFile)
+	} else if err != nil {
+		return subnet.Env{}, err
+	}
+	env, err := subnet.ParseEnv(text)
+	if err != nil {
+		return env, cni.Errorf(notYet, "%s: %v; restart the twill agent on this node to have it written again", c.SubnetFile, err)
+	}
+	return env, nil
+}
+
+// baseDelegate returns the part of the delegate's configuration that does not
+// depend on subnet.env, which is all that DEL needs of the usual delegates.
+func (c *Config) baseDelegate(call *cni.Call) (delegate, ipam cni.Object) {
+	delegate, ipam = cni.Object{}, cni.Object{}
+	maps.Copy(delegate, c.Delegate)
+	maps.Copy(ipam, c.IPAM)
+	cni.Set(delegate, "name", call.Network)
+	cni.SetDefault(delegate, "type", bridge.Name)
+	cni.SetDefault(ipam, "type", hostlocal.Name)
+	cni.Set(delegate, "ipam", ipam)
+	if call.Version != "" {
+		cni.Set(delegate, "cniVersion", call.Version)
+	}
+	if c.RuntimeConfig != nil {
+		cni.Set(delegate, "runtimeConfig", c.RuntimeConfig)
+	}
+	for key, value := range (cni.Object{"args": c.Args, "dns": c.DNS}) {
+		if value != nil {
+			cni.SetDefault(delegate, key, value)
+		}
+	}
+	return delegate, ipam
+}
+
+// render returns the delegate's whole configuration.
+func (c *Config) render(call *cni.Call, env subnet.Env) (cni.Object, error) {
+	delegate, ipam := c.baseDelegate(call)
+	cni.SetDefault(delegate, "ipMasq", !env.Masquerade)
+	cni.SetDefault(delegate, "mtu", env.MTU)
+	if isBridge(delegate) {
+		cni.SetDefault(delegate, "isGateway", true)
+	}
+
+	var ranges []hostlocal.RangeSet
+	for _, gateway := range env.Gateways {
+		if gateway.IsValid() {
+			ranges = append(ranges, hostlocal.RangeSet{{Subnet: gateway.Masked()}})
+		}
+	}
+	var routes []types.Route
+	if key := ipam.Key("routes"); key != "" {
+		if err := json.Unmarshal(ipam[key], &routes); err != nil {
+			return nil, cni.Invalid("ipam.routes", "%v", err)
+		}
+	}
+	for _, network := range env.Networks {
+		routes = append(routes, types.Route{Dst: *kernel.IPNet(network)})
+	}
+	cni.Set(ipam, "ranges", ranges)
+	cni.Set(ipam, "routes", routes)
+	cni.Set(delegate, "ipam", ipam)
+	return delegate, nil
+}
+
+func isBridge(delegate cni.Object) bool {
+	kind := delegate.Text("type")
+	return kind == bridge.Name || kind == bridge.OwnName
+}

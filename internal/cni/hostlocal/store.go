@@ -1,0 +1,201 @@
+package hostlocal
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"twill/internal/cni/attachment"
+	"twill/internal/cni/statefile"
+)
+
+// DefaultDataDir holds a folder of address files for each network.
+const DefaultDataDir = "/var/lib/cni/networks"
+
+// claimsFolder lies beside the networks' folders, whose names cannot start with a dot.
+const claimsFolder = ".twill"
+
+const claimVersion = 1
+
+// A store is one network's addresses on disk, as the reference plugin lays them
+// out: a file named for each address, which holds its owner. Both plugins work
+// under the same lock, so they can share a store.
+type store struct{ network, dir, claims string }
+
+// A claim is twill's index from an attachment to its addresses, which spares
+// ADD and DEL from reading every file, and the evidence for telling later
+// whether the pod is gone. It is written before the address files and removed
+// after them. They alone say who owns an address.
+type claim struct {
+	Version int `json:"version"`
+	attachment.ID
+	Addresses []netip.Addr `json:"addresses"`
+	evidence
+}
+
+func newStore(dataDir, network string) store {
+	dataDir = cmp.Or(dataDir, DefaultDataDir)
+	return store{network: network, dir: filepath.Join(dataDir, network), claims: filepath.Join(dataDir, claimsFolder, network)}
+}
+
+func (s store) lock() (func(), error) { return statefile.Lock(filepath.Join(s.dir, "lock")) }
+
+func (s store) addressPath(addr netip.Addr) string { return filepath.Join(s.dir, addr.String()) }
+
+func (s store) claimPath(id attachment.ID) string { return filepath.Join(s.claims, id.Digest()) }
+
+func (s store) lastPath(set int) string {
+	return filepath.Join(s.dir, "last_reserved_ip."+strconv.Itoa(set))
+}
+
+// An owner is the content of an address file.
+type owner string
+
+func ownerOf(id attachment.ID) owner { return owner(id.Container + "\r\n" + id.IfName) }
+
+// id returns the attachment that an owner names. Early releases of the
+// reference plugin wrote no interface.
+func (o owner) id(network string) attachment.ID {
+	container, ifName, _ := strings.Cut(string(o), "\n")
+	return attachment.ID{Network: network, Container: strings.TrimSpace(container), IfName: ifName}
+}
+
+// owner reads an address file. A power loss may have cut it short, or left zeros.
+func (s store) owner(addr netip.Addr) (o owner, taken bool, err error) {
+	text, err := os.ReadFile(s.addressPath(addr))
+	return owner(strings.Trim(string(text), " \t\r\n\x00")), err == nil, statefile.IgnoreAbsent(err)
+}
+
+// owners reads every address file.
+func (s store) owners() (map[netip.Addr]owner, error) {
+	paths, err := statefile.List(s.dir)
+	if err != nil {
+		return nil, err
+	}
+	owners := map[netip.Addr]owner{}
+	for _, path := range paths {
+		addr, err := netip.ParseAddr(filepath.Base(path))
+		if err != nil {
+			continue
+		}
+		if o, taken, err := s.owner(addr); err != nil {
+			return nil, err
+		} else if taken {
+			owners[addr] = o
+		}
+	}
+	return owners, nil
+}
+
+// claimed returns an attachment's claim, with just the addresses that it still owns.
+func (s store) claimed(id attachment.ID) (claim, error) {
+	c, _, err := statefile.ReadJSON[claim](s.claimPath(id))
+	if err != nil {
+		return claim{}, err
+	}
+	var owned []netip.Addr
+	for _, addr := range c.Addresses {
+		o, taken, err := s.owner(addr)
+		if err != nil {
+			return claim{}, err
+		}
+		if taken && strings.HasPrefix(string(ownerOf(id)), string(o)) {
+			owned = append(owned, addr)
+		}
+	}
+	c.Addresses = owned
+	return c, nil
+}
+
+// held returns an attachment's addresses, with those whose files were cut short.
+func (s store) held(id attachment.ID) ([]netip.Addr, error) {
+	c, err := s.claimed(id)
+	if err != nil || len(c.Addresses) > 0 {
+		return c.Addresses, err
+	}
+	owners, err := s.owners()
+	var held []netip.Addr
+	for addr, o := range owners {
+		// "eth1" may be "eth10" cut short, but only a claim could show it.
+		named := o.id(s.network)
+		if named == id || named.IfName == "" && strings.HasPrefix(id.Container, named.Container) {
+			held = append(held, addr)
+		}
+	}
+	return held, err
+}
+
+// reserve records a claim and its addresses. It undoes its work if it fails.
+func (s store) reserve(c claim) error {
+	c.Version = claimVersion
+	err := statefile.WriteJSON(s.claimPath(c.ID), c)
+	for set, addr := range c.Addresses {
+		if err == nil {
+			err = statefile.Write(s.addressPath(addr), []byte(ownerOf(c.ID)))
+		}
+		if err == nil {
+			err = s.setLast(set, addr)
+		}
+	}
+	if err != nil {
+		return errors.Join(err, s.release(c.ID, c.Addresses))
+	}
+	return nil
+}
+
+func (s store) release(id attachment.ID, addresses []netip.Addr) error {
+	for _, addr := range addresses {
+		if err := statefile.Remove(s.addressPath(addr)); err != nil {
+			return err
+		}
+	}
+	return errors.Join(statefile.Sweep(s.dir), statefile.Remove(s.claimPath(id)))
+}
+
+// last returns the address that a range set gave last. It is only a hint, and
+// is zero if it cannot be read.
+func (s store) last(set int) netip.Addr {
+	text, _ := os.ReadFile(s.lastPath(set))
+	addr, _ := netip.ParseAddr(strings.TrimSpace(string(text)))
+	return addr
+}
+
+// setLast overwrites in place, since ext4 starts writing to the disk when a file
+// is replaced or emptied.
+func (s store) setLast(set int, addr netip.Addr) error {
+	file, err := os.OpenFile(s.lastPath(set), os.O_WRONLY|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	length, err := file.WriteString(addr.String())
+	if err == nil {
+		err = file.Truncate(int64(length))
+	}
+	return errors.Join(err, file.Close())
+}
+
+// pruneClaims removes the claims that own nothing, such as those of pods that
+// the reference plugin deleted.
+func (s store) pruneClaims() error {
+	paths, err := statefile.List(s.claims)
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		c, found, err := statefile.ReadJSON[claim](path)
+		if found {
+			c, err = s.claimed(c.ID)
+		}
+		if err == nil && len(c.Addresses) == 0 {
+			err = statefile.Remove(path)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return errors.Join(statefile.Sweep(s.dir), statefile.Sweep(s.claims))
+}

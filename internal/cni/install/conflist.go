@@ -1,0 +1,122 @@
+package install
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/utils"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"twill/internal/cni"
+	"twill/internal/cni/bridge"
+	"twill/internal/cni/flannel"
+	"twill/internal/cni/hostlocal"
+	"twill/internal/cni/macvlan"
+	"twill/internal/cni/portmap"
+	"twill/internal/cni/tuning"
+)
+
+// DefaultConflist is the manifest's. Its version is the newest that containerd 1.6 accepts.
+const DefaultConflist = `{
+  "name": "cbr0",
+  "cniVersion": "1.0.0",
+  "plugins": [
+    {
+      "type": "flannel",
+      "capabilities": {"portMappings": true},
+      "delegate": {"hairpinMode": true, "isDefaultGateway": true}
+    }
+  ]
+}
+`
+
+// A Conflist is a network configuration list that a runtime will accept.
+type Conflist struct {
+	text []byte
+	// Warnings names each key that is likely a mistake.
+	Warnings []string
+}
+
+type listKeys struct {
+	Plugins                []cni.Object    `json:"plugins"`
+	DisableCheck           json.RawMessage `json:"disableCheck"`
+	DisableGC              json.RawMessage `json:"disableGC"`
+	LoadOnlyInlinedPlugins json.RawMessage `json:"loadOnlyInlinedPlugins"`
+}
+
+// unknownKeys holds the check for each kind of plugin whose keys twill knows.
+var unknownKeys = map[string]func(path string, text []byte) []string{
+	flannel.Name:   cni.UnknownKeys[flannel.Config],
+	bridge.Name:    cni.UnknownKeys[bridge.Config],
+	hostlocal.Name: cni.UnknownKeys[hostlocal.Config],
+	macvlan.Name:   cni.UnknownKeys[macvlan.Config],
+	portmap.Name:   cni.UnknownKeys[portmap.Config],
+	tuning.Name:    cni.UnknownKeys[tuning.Config],
+}
+
+// ParseConflist checks a conflist. It refuses only what a runtime would.
+func ParseConflist(text []byte) (Conflist, error) {
+	c := Conflist{text: bytes.TrimPrefix(text, []byte("\uFEFF"))}
+	var list cni.Object
+	if err := json.Unmarshal(c.text, &list); err != nil {
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			return c, fmt.Errorf("line %d: %w; correct the JSON, and save it as UTF-8", 1+bytes.Count(c.text[:syntax.Offset], []byte("\n")), err)
+		}
+		return c, errors.New("want a JSON object, in braces")
+	}
+	// Unlike plugins, runtimes read the list's own keys in one letter case only.
+	for _, key := range []string{"name", "cniVersion", "plugins"} {
+		if given := list.Key(key); given != "" && given != key {
+			cni.Set(list, key, list[given])
+			c.text = list.Bytes()
+		}
+	}
+	if err := utils.ValidateNetworkName(list.Text("name")); err != nil {
+		return c, fmt.Errorf("name: %w; Flannel's is \"cbr0\"", err)
+	}
+	switch given, known := list.Text("cniVersion"), version.All.SupportedVersions(); {
+	case list["cniVersion"] != nil && !slices.Contains(known, given):
+		return c, fmt.Errorf("cniVersion: %s is not one of %q", list["cniVersion"], known)
+	case given == "" && list["cniVersions"] == nil:
+		c.Warnings = append(c.Warnings, `there is no "cniVersion", so results take the 0.1.0 format; set it to "1.0.0"`)
+	}
+	c.Warnings = append(c.Warnings, cni.UnknownKeys[listKeys]("", c.text)...)
+
+	var keys listKeys
+	if err := json.Unmarshal(c.text, &keys); err != nil || len(keys.Plugins) == 0 {
+		return c, errors.New(`plugins: want a list with an object for each plugin, such as [{"type": "flannel"}]`)
+	}
+	for i, plugin := range keys.Plugins {
+		path := fmt.Sprintf("plugins[%d]", i)
+		if plugin.Text("type") == "" {
+			return c, fmt.Errorf("%s.type: missing; name the plugin", path)
+		}
+		c.inspect(path, plugin, "")
+	}
+	return c, nil
+}
+
+// inspect warns of the unknown keys of a plugin, and of those it delegates to.
+func (c *Conflist) inspect(path string, plugin cni.Object, defaultType string) {
+	kind := cmp.Or(plugin.Text("type"), defaultType)
+	if check := unknownKeys[kind]; check != nil {
+		c.Warnings = append(c.Warnings, check(path, plugin.Bytes())...)
+	}
+	for _, inner := range []struct{ key, underFlannel string }{{"delegate", bridge.Name}, {"ipam", hostlocal.Name}} {
+		var object cni.Object
+		if json.Unmarshal(plugin[plugin.Key(inner.key)], &object) != nil {
+			continue
+		}
+		if kind != flannel.Name {
+			inner.underFlannel = ""
+		}
+		c.inspect(path+"."+inner.key, object, inner.underFlannel)
+	}
+}
+
+// Install writes the conflist to path.
+func (c Conflist) Install(path string) error { return replace(path, c.text, 0o644) }

@@ -1,0 +1,207 @@
+package rules
+
+import (
+	"encoding/binary"
+	"fmt"
+	"hash/fnv"
+	"net"
+	"net/netip"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/firewall/nft"
+	"twill/subnet"
+)
+
+const tableName = "twill_cni"
+
+// Tables lists the plugin's tables: that for IP, and that for macspoofchk.
+var Tables = [...]nft.ID{{Family: nft.Inet, Name: tableName}, {Family: nft.Bridge, Name: tableName}}
+
+// MasqueradeBit is the bit of the packet mark that asks for a host port's client
+// to be masqueraded. It is the one that the reference plugin takes.
+const MasqueradeBit = 13
+
+const (
+	// Translation comes just after kube-proxy's, so that a host port never hides a Service.
+	dnatPriority = -99
+	snatPriority = 101
+	// The guards come before connection tracking, which gives localhost's own
+	// replies back their loopback address.
+	guardPriority = -300
+)
+
+// Loopback4 holds localhost's IPv4 addresses.
+var Loopback4 = netip.MustParsePrefix("127.0.0.0/8")
+
+var multicast = [2]netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("ff00::/8")}
+
+// The names of the sets, by family where they hold addresses.
+var (
+	boundPorts  = [2]string{"bound_ports4", "bound_ports6"}
+	openPorts   = [2]string{"ports4", "ports6"}
+	masqueraded = [2]string{"masqueraded4", "masqueraded6"}
+)
+
+const (
+	guardedLinks = "guarded_links"
+	checkedLinks = "checked_links"
+	allowedMACs  = "allowed_macs"
+)
+
+// plan returns the content of Tables for some entries, oldest first. A table
+// that none of them needs has no chains.
+func plan(entries []Entry) [len(Tables)]nft.Ruleset {
+	ip, frames := builder{frame: ipFrame}, builder{frame: bridgeFrame}
+	// Newest first, since the first to ask for a key keeps it.
+	for i := len(entries) - 1; i >= 0; i-- {
+		e := entries[i]
+		for _, port := range e.Ports {
+			ip.addPort(port)
+		}
+		for _, address := range e.Masquerade {
+			ip.addMasquerade(address, e.Exempt)
+		}
+		if e.Kind == loopback {
+			ip.add(guardedLinks, nft.Key(nft.Name(e.HostLink)))
+		}
+		if mac, err := net.ParseMAC(e.OnlyMAC); err == nil {
+			frames.add(checkedLinks, nft.Key(nft.Name(e.HostLink)))
+			frames.add(allowedMACs, nft.Key(nft.Name(e.HostLink), nft.Bytes(mac...)))
+		}
+	}
+	return [...]nft.Ruleset{ip.Ruleset, frames.Ruleset}
+}
+
+// ipFrame returns the part of the IP table that is the same for any entries.
+func ipFrame() nft.Ruleset {
+	const hostPorts = "host_ports"
+	source4, dest4 := nft.Source(subnet.IPv4), nft.Dest(subnet.IPv4)
+	toHostPorts := nft.Rule{nft.DestType.Is(nft.Local), nft.Jump(hostPorts)}
+	// IPv6 has no way to send localhost's packets to a pod.
+	notLocalhost6 := nft.Rule{nft.Dest(subnet.IPv6).Is(nft.Addr(netip.IPv6Loopback())), nft.Return}
+
+	sets := map[string]nft.Set{guardedLinks: {Key: nft.InName}}
+	var lookups []nft.Rule
+	leaving := []nft.Rule{{nft.Mark.Has(1 << MasqueradeBit), nft.CtStatus.Has(nft.DestTranslated), nft.Masquerade(false)}}
+	for _, f := range subnet.Families {
+		open, bound := nft.Concat(nft.Protocol, nft.DestPort), nft.Concat(nft.Dest(f), nft.Protocol, nft.DestPort)
+		sets[boundPorts[f]] = nft.Set{Key: bound, Verdicts: true}
+		sets[openPorts[f]] = nft.Set{Key: open, Verdicts: true}
+		sets[masqueraded[f]] = nft.Set{Key: nft.Source(f), Verdicts: true}
+		lookups = append(lookups, nft.Rule{bound.Map(boundPorts[f])}, nft.Rule{nft.IsFamily(f), open.Map(openPorts[f])})
+		leaving = append(leaving, nft.Rule{nft.Source(f).Map(masqueraded[f])})
+	}
+	return nft.Ruleset{Sets: sets, Chains: map[string]nft.Chain{
+		hostPorts: {Rules: lookups},
+		"prerouting": {Hook: nft.NAT(nft.Prerouting, dnatPriority), Rules: []nft.Rule{
+			// Translation comes before the kernel refuses such packets, and would let
+			// the network reach a port that is bound to localhost.
+			{dest4.Is(nft.Prefix(Loopback4)), nft.Return}, notLocalhost6, toHostPorts,
+		}},
+		"output":      {Hook: nft.NAT(nft.Output, dnatPriority), Rules: []nft.Rule{notLocalhost6, toHostPorts}},
+		"postrouting": {Hook: nft.NAT(nft.Postrouting, snatPriority), Rules: leaving},
+		"loopback_guard": {Hook: nft.Filter(nft.Prerouting, guardPriority), Rules: []nft.Rule{
+			{dest4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
+			{source4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
+		}},
+	}}
+}
+
+// bridgeFrame returns the part of the bridge table that is the same for any entries.
+func bridgeFrame() nft.Ruleset {
+	sender := nft.Concat(nft.InName, nft.SourceMAC)
+	return nft.Ruleset{
+		Sets: map[string]nft.Set{checkedLinks: {Key: nft.InName}, allowedMACs: {Key: sender}},
+		Chains: map[string]nft.Chain{"mac_guard": {
+			Hook:  nft.Filter(nft.Prerouting, guardPriority),
+			Rules: []nft.Rule{{nft.InName.In(checkedLinks), sender.NotIn(allowedMACs), nft.Drop}},
+		}},
+	}
+}
+
+// A builder fills a table, starting from its frame once there is anything to put in it.
+type builder struct {
+	nft.Ruleset
+	frame func() nft.Ruleset
+	taken map[member]bool
+}
+
+type member struct {
+	set string
+	key nft.Element
+}
+
+// add puts a key in a set unless it is there. With rules, the set is a map that
+// leads to a chain of those rules.
+func (b *builder) add(setName string, key nft.Element, rules ...nft.Rule) {
+	if b.taken == nil {
+		b.Ruleset, b.taken = b.frame(), map[member]bool{}
+	}
+	if b.taken[member{setName, key}] {
+		return
+	}
+	b.taken[member{setName, key}] = true
+	if len(rules) > 0 {
+		// A chain is named for its content, so it is never changed, and can be shared.
+		digest := fnv.New64a()
+		_, _ = fmt.Fprint(digest, rules) // A hash takes anything.
+		name := fmt.Sprintf("nat_%016x", digest.Sum64())
+		b.Chains[name], key = nft.Chain{Rules: rules}, key.To(nft.Goto(name))
+	}
+	set := b.Sets[setName]
+	set.Elements = append(set.Elements, key)
+	b.Sets[setName] = set
+}
+
+func (b *builder) addPort(p Port) {
+	f := subnet.FamilyOf(p.Pod.Addr())
+	var rules []nft.Rule
+	for _, clients := range p.Masqueraded {
+		if clients.Bits() == 0 {
+			rules = append(rules, nft.Rule{markForMasquerade()})
+		} else {
+			rules = append(rules, nft.Rule{nft.Source(f).Is(nft.Prefix(clients)), markForMasquerade()})
+		}
+	}
+	rules = append(rules, nft.Rule{nft.IsFamily(f), nft.Protocol.Is(nft.Proto(p.Protocol)), dnat(p.Pod)})
+	if p.Host.Addr().IsUnspecified() {
+		b.add(openPorts[f], nft.Key(nft.Proto(p.Protocol), nft.Port(p.Host.Port())), rules...)
+	} else {
+		b.add(boundPorts[f], nft.Key(nft.Addr(p.Host.Addr()), nft.Proto(p.Protocol), nft.Port(p.Host.Port())), rules...)
+	}
+}
+
+func (b *builder) addMasquerade(address netip.Prefix, exempt []netip.Prefix) {
+	f := subnet.FamilyOf(address.Addr())
+	var rule nft.Rule
+	for _, network := range append([]netip.Prefix{address.Masked(), multicast[f]}, exempt...) {
+		if subnet.FamilyOf(network.Addr()) == f {
+			rule = append(rule, nft.Dest(f).IsNot(nft.Prefix(network)))
+		}
+	}
+	b.add(masqueraded[f], nft.Key(nft.Addr(address.Addr())), append(rule, nft.Masquerade(true)))
+}
+
+func markForMasquerade() nft.Expr {
+	const bit = uint32(1) << MasqueradeBit
+	return nft.Raw(fmt.Sprintf("meta mark set meta mark | %#x", bit),
+		&expr.Meta{Key: expr.MetaKeyMARK, Register: unix.NFT_REG_1},
+		&expr.Bitwise{
+			SourceRegister: unix.NFT_REG_1, DestRegister: unix.NFT_REG_1, Len: 4,
+			Mask: binary.NativeEndian.AppendUint32(nil, ^bit), Xor: binary.NativeEndian.AppendUint32(nil, bit),
+		},
+		&expr.Meta{Key: expr.MetaKeyMARK, Register: unix.NFT_REG_1, SourceRegister: true})
+}
+
+func dnat(to netip.AddrPort) nft.Expr {
+	f := subnet.FamilyOf(to.Addr())
+	return nft.Raw(fmt.Sprintf("dnat %s to %s", [...]string{"ip", "ip6"}[f], to),
+		&expr.Immediate{Register: unix.NFT_REG_1, Data: to.Addr().AsSlice()},
+		&expr.Immediate{Register: unix.NFT_REG_2, Data: binary.BigEndian.AppendUint16(nil, to.Port())},
+		&expr.NAT{
+			Type: expr.NATTypeDestNAT, Family: [...]uint32{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[f],
+			RegAddrMin: unix.NFT_REG_1, RegProtoMin: unix.NFT_REG_2,
+		})
+}

@@ -1,0 +1,154 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	current "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/cni/statefile"
+	"twill/internal/kernel"
+)
+
+// Prefixes converts a result's addresses.
+func Prefixes(addresses []*current.IPConfig) []netip.Prefix {
+	prefixes := make([]netip.Prefix, len(addresses))
+	for i, address := range addresses {
+		prefixes[i] = kernel.Prefix(&address.Address)
+	}
+	return prefixes
+}
+
+// HasIPv6 reports whether a result has an IPv6 address.
+func HasIPv6(result *current.Result) bool {
+	return slices.ContainsFunc(result.IPs, func(ip *current.IPConfig) bool { return ip.Address.IP.To4() == nil })
+}
+
+// Describe returns a link as a result lists it. Netns is empty for the node's.
+func Describe(link netlink.Link, netns string) *current.Interface {
+	attrs := link.Attrs()
+	return &current.Interface{Name: attrs.Name, Mac: attrs.HardwareAddr.String(), Mtu: attrs.MTU, Sandbox: netns}
+}
+
+// Configure gives an interface that is down a result's addresses and routes,
+// and brings it up. With dad, IPv6 addresses are tentative until AwaitDAD returns.
+func (s *Sandbox) Configure(link netlink.Link, result *current.Result, dad bool) error {
+	name := link.Attrs().Name
+	if len(result.IPs) > 0 {
+		if err := s.Do(func() error { return prepare(name, HasIPv6(result), dad) }); err != nil {
+			return fmt.Errorf("prepare the pod's interface %s: %w", name, err)
+		}
+	}
+	for _, ip := range result.IPs {
+		address := &netlink.Addr{IPNet: &ip.Address}
+		if !dad && ip.Address.IP.To4() == nil {
+			address.Flags = unix.IFA_F_NODAD
+		}
+		if err := s.AddrAdd(link, address); err != nil {
+			return fmt.Errorf("add %s to the pod's interface %s: %w", &ip.Address, name, err)
+		}
+	}
+	if err := s.LinkSetUp(link); err != nil {
+		return fmt.Errorf("bring up the pod's interface %s: %w", name, err)
+	}
+	for _, wanted := range result.Routes {
+		route := kernelRoute(wanted, result.IPs)
+		route.LinkIndex = link.Attrs().Index
+		// Appending lets a second interface have routes to the same networks.
+		if err := s.RouteAppend(route); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("add the pod's route to %s via %s: %w", route.Dst, route.Gw, err)
+		}
+	}
+	return nil
+}
+
+func prepare(name string, hasIPv6, dad bool) error {
+	ipv6 := "ipv6/conf/" + name
+	err := Sysctl("ipv4/conf/"+name+"/arp_notify", "1")
+	if dad {
+		err = errors.Join(err, statefile.IgnoreAbsent(Sysctl(ipv6+"/accept_dad", "1")), statefile.IgnoreAbsent(Sysctl(ipv6+"/enhanced_dad", "1")))
+	} else {
+		// The key is absent if the kernel has no IPv6, or the MTU is too small for it.
+		err = errors.Join(err, statefile.IgnoreAbsent(Sysctl(ipv6+"/accept_dad", "0")))
+	}
+	if err != nil || !hasIPv6 {
+		return err
+	}
+	return errors.Join(
+		Sysctl("ipv6/conf/lo/disable_ipv6", "0"),
+		Sysctl(ipv6+"/disable_ipv6", "0"),
+		Sysctl(ipv6+"/keep_addr_on_down", "1"),
+		Sysctl(ipv6+"/ndisc_notify", "1"),
+	)
+}
+
+// kernelRoute converts a route. Unless it names a gateway or is on the link, it
+// takes the first gateway of its family.
+func kernelRoute(route *types.Route, addresses []*current.IPConfig) *netlink.Route {
+	converted := &netlink.Route{
+		Dst: &net.IPNet{IP: route.Dst.IP.Mask(route.Dst.Mask), Mask: route.Dst.Mask}, Gw: route.GW,
+		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS, Table: unix.RT_TABLE_MAIN,
+	}
+	if route.Table != nil && *route.Table != unix.RT_TABLE_UNSPEC {
+		converted.Table = *route.Table
+	}
+	if route.Scope != nil {
+		converted.Scope = netlink.Scope(*route.Scope)
+	}
+	for _, address := range addresses {
+		sameFamily := (address.Address.IP.To4() == nil) == (route.Dst.IP.To4() == nil)
+		if converted.Gw == nil && sameFamily && converted.Scope < netlink.SCOPE_LINK {
+			converted.Gw = address.Gateway
+		}
+	}
+	return converted
+}
+
+// Announce tells the neighbours of a configured interface its MAC, with a
+// gratuitous ARP and an unsolicited neighbour advertisement.
+//
+// Setting the MAC that it already has makes the kernel send both. A packet
+// socket could too, but closing one waits out an RCU grace period, which takes
+// longer than all the rest of ADD.
+func (s *Sandbox) Announce(link netlink.Link) error {
+	if err := s.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr); err != nil {
+		return fmt.Errorf("announce the pod's addresses: %w", err)
+	}
+	return nil
+}
+
+// AwaitDAD waits until duplicate address detection has passed on an interface.
+func (s *Sandbox) AwaitDAD(link netlink.Link) error {
+	return Await("duplicate address detection", func() (bool, error) {
+		addresses, err := Dump(func() ([]netlink.Addr, error) { return s.AddrList(link, netlink.FAMILY_V6) })
+		settled := true
+		for _, address := range addresses {
+			if address.Flags&unix.IFA_F_DADFAILED != 0 {
+				return false, fmt.Errorf("another machine on the link has the address %s", address.IP)
+			}
+			settled = settled && address.Flags&unix.IFA_F_TENTATIVE == 0
+		}
+		return settled, err
+	})
+}
+
+// Await waits for something that the kernel does in the background. It
+// sleeps only if that is not done already.
+func Await(what string, done func() (bool, error)) error {
+	const patience = 10 * time.Second
+	start := time.Now()
+	for pause := 50 * time.Microsecond; time.Since(start) < patience; pause = min(2*pause, 20*time.Millisecond) {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		time.Sleep(pause)
+	}
+	return fmt.Errorf("waited %s for %s", patience, what)
+}
