@@ -173,9 +173,14 @@ func (c *Conn) Elements(id ID, set string) (elements map[Element]Tally, err erro
 		}
 		return nil
 	})
-	// The library flattens this error to text.
-	if err != nil && strings.HasSuffix(err.Error(), unix.ENOENT.Error()) {
+	if IsMissing(err) {
 		return nil, nil
 	}
 	return elements, err
+}
+
+// IsMissing reports whether a read failed because there is no such thing. The
+// library flattens those errors to text.
+func IsMissing(err error) bool {
+	return err != nil && strings.HasSuffix(err.Error(), unix.ENOENT.Error())
 }

@@ -66,7 +66,7 @@ func (p *program) require(version subnet.Family) {
 		return
 	}
 	p.emit(&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: register},
-		&expr.Cmp{Register: register, Data: []byte{[...]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[version]}})
+		&expr.Cmp{Register: register, Data: []byte{byte(FamilyOf(version))}})
 }
 
 func (p *program) load(f Field) {
@@ -191,6 +191,14 @@ func Masquerade(randomPorts bool) Expr {
 		return Raw("masquerade fully-random", &expr.Masq{FullyRandom: true})
 	}
 	return Raw("masquerade", &expr.Masq{})
+}
+
+// KeepSource translates a connection's source to itself, so that no later NAT
+// hook is asked.
+func KeepSource(family subnet.Family) Expr {
+	source := Source(family)
+	return step{fmt.Sprintf("snat %s to %s", [...]string{"ip", "ip6"}[family], source), source,
+		[]expr.Any{&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(FamilyOf(family)), RegAddrMin: register}}}
 }
 
 // A Verdict ends a rule, or is what a verdict map leads to. It is comparable.

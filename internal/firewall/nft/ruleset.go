@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
+
+	"twill/subnet"
 )
 
 // A Family is the kind of packets that a table sees.
@@ -27,6 +29,9 @@ const (
 	IP     Family = unix.NFPROTO_IPV4
 	IP6    Family = unix.NFPROTO_IPV6
 )
+
+// FamilyOf returns the family that sees one IP version only.
+func FamilyOf(version subnet.Family) Family { return [...]Family{IP, IP6}[version] }
 
 func (f Family) String() string {
 	return map[Family]string{Inet: "inet", Bridge: "bridge", IP: "ip", IP6: "ip6"}[f]

@@ -1,0 +1,162 @@
+// Package firewall is the agent's part of the node's packet filter: one
+// nftables table for masquerading and for guarding the tunnel, and the rules in
+// iptables that let pod traffic through a closed FORWARD chain. It also removes
+// the rules that Flannel leaves.
+package firewall
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/firewall/xtables"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+// Table is the agent's nftables table.
+var Table = nft.ID{Family: nft.Inet, Name: "twill"}
+
+// A Filter says what happens to tunnel packets from hosts outside the cluster.
+type Filter string
+
+// The filters.
+const (
+	Enforce Filter = "enforce"
+	Audit   Filter = "audit"
+	Off     Filter = "off"
+)
+
+// Options are the firewall's settings from the command line.
+type Options struct {
+	Masquerade, RandomPorts, OpenForward bool
+	Filter                               Filter
+}
+
+// A Firewall is a stage of the agent's loop.
+type Firewall struct {
+	options Options
+	conn    *nft.Conn
+	journal *journal.Journal
+	table   *nft.Table
+	tasks   *tasks
+
+	peers PeerAddresses
+	// inherited is what an earlier agent allowed. It holds until the first complete list.
+	inherited []netip.Addr
+	// unfiltered names the devices that may be carrying traffic from peers of
+	// which no earlier agent left a list, as when Flannel ran here last.
+	unfiltered []string
+	listed     bool
+
+	openings []*opening
+	takeover takeover
+	flows    flowRepair
+}
+
+// New reads what an earlier agent left, and changes nothing.
+func New(conn *nft.Conn, options Options, repairs *journal.Journal) (*Firewall, error) {
+	f := &Firewall{options: options, conn: conn, journal: repairs, table: conn.Table(Table, repairs), tasks: newTasks()}
+	for _, flavor := range xtables.Flavors {
+		f.openings = append(f.openings, newOpening(flavor, conn, repairs, f.tasks))
+	}
+	f.flows.watch(conn)
+	return f, f.inherit()
+}
+
+func (f *Firewall) inherit() error {
+	counters, err := f.conn.Counters(Table)
+	if err != nil {
+		return err
+	}
+	for _, family := range subnet.Families {
+		elements, err := f.conn.Elements(Table, named(peersSet, family))
+		if err != nil {
+			return err
+		}
+		for element := range elements {
+			f.inherited = append(f.inherited, element.Addr())
+		}
+	}
+	_, enforced := counters[strangersDropped]
+	if _, audited := counters[strangersAudited]; enforced || audited {
+		return nil
+	}
+	devices, err := net.Interfaces()
+	for _, device := range devices {
+		f.unfiltered = append(f.unfiltered, device.Name)
+	}
+	return err
+}
+
+// Run watches nftables, for every table of the connection, until ctx ends.
+func (f *Firewall) Run(ctx context.Context, wake func()) error {
+	go f.tasks.announce(ctx, wake)
+	return f.conn.Run(ctx, wake)
+}
+
+// Sync makes the firewall agree with a pass's plan.
+func (f *Firewall) Sync(pass *backend.Pass) error {
+	f.flows.notice()
+	tableErr := f.syncTable(pass)
+	forwardErr := f.syncForward(pass)
+	if tableErr != nil {
+		return tableErr
+	}
+	// Flannel's rules go only once ours are in place.
+	f.takeover.sync(f, pass)
+	f.flows.sync(f, pass)
+	return forwardErr
+}
+
+func (f *Firewall) syncTable(pass *backend.Pass) error {
+	added, removed := f.peers.Update(pass)
+	if justListed := pass.Listed && !f.listed; justListed || pass.Replanned || !pass.Listed && len(pass.Changed) > 0 {
+		if f.listed = pass.Listed; f.listed {
+			f.inherited, f.unfiltered = nil, nil
+		}
+		f.table.Replace(f.plan(pass).ruleset())
+		return f.table.Commit()
+	}
+	for _, addr := range removed {
+		if family := subnet.FamilyOf(addr); hasTunnel(pass.Plan.Tunnels, family) {
+			f.table.Remove(named(peersSet, family), nft.Key(nft.Addr(addr)))
+		}
+	}
+	for _, addr := range added {
+		if family := subnet.FamilyOf(addr); hasTunnel(pass.Plan.Tunnels, family) {
+			f.table.Add(named(peersSet, family), nft.Key(nft.Addr(addr)))
+		}
+	}
+	return f.table.Commit()
+}
+
+func (f *Firewall) plan(pass *backend.Pass) plan {
+	p := plan{
+		Options: f.options, config: pass.Config, node: pass.Node, tunnels: pass.Plan.Tunnels,
+		peers: slices.AppendSeq(slices.Clone(f.inherited), f.peers.All()),
+	}
+	if slices.ContainsFunc(p.tunnels, func(t backend.Tunnel) bool { return slices.Contains(f.unfiltered, t.Device) }) {
+		p.Filter = Off
+	}
+	return p
+}
+
+func (f *Firewall) syncForward(pass *backend.Pass) error {
+	var networks subnet.Networks
+	if f.options.OpenForward {
+		networks = pass.Node.Networks
+	}
+	for _, o := range f.openings {
+		o.start(networks, pass)
+	}
+	var fault error
+	for _, o := range f.openings {
+		fault = cmp.Or(fault, o.collect())
+	}
+	return fault
+}

@@ -1,0 +1,190 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/firewall/xtables"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+const (
+	// ownComment marks twill's rules in FORWARD.
+	ownComment = "twill pod traffic"
+	// iptablesRepair is the journal's word for them.
+	iptablesRepair = "iptables"
+	// startPatience is how long the first pass waits for iptables, so that the
+	// node seldom has to be reported as not ready for it.
+	startPatience = 250 * time.Millisecond
+)
+
+// An opening keeps pod traffic accepted in one flavour's FORWARD chain, if the
+// host has that chain. An accept in our own table cannot overrule a drop there.
+type opening struct {
+	flavor  xtables.Flavor
+	conn    *nft.Conn
+	journal *journal.Journal
+	tasks   *tasks
+	watch   *xtables.ForwardWatch
+
+	task     task
+	networks subnet.Networks
+	// replanned says that the next run makes a change, not a repair.
+	replanned bool
+	// firstRun is when the first run began, until it has ended.
+	firstRun time.Time
+	// drops says that FORWARD's policy was DROP when the last run began.
+	drops bool
+
+	// The rest belongs to the run in progress.
+	program *xtables.Program
+}
+
+func newOpening(flavor xtables.Flavor, conn *nft.Conn, repairs *journal.Journal, all *tasks) *opening {
+	return &opening{flavor: flavor, conn: conn, journal: repairs, tasks: all, watch: flavor.WatchForward(conn), replanned: true}
+}
+
+func (o *opening) name() string { return o.flavor.String() + " FORWARD" }
+
+// start begins a run if the chain or the plan has changed.
+func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
+	if pass.Tick || pass.Replanned {
+		o.journal.Report(o.name()+" watch", o.watch.Poll())
+	}
+	if pass.Replanned && !slices.Equal(networks.Of(o.flavor.Family), o.networks) {
+		o.networks, o.replanned, o.task.due = networks.Of(o.flavor.Family), true, true
+	}
+	// With nothing to keep open, only what an earlier agent left is removed.
+	if o.watch.Changed() && (o.replanned || len(o.networks) > 0) {
+		o.task.due, o.task.retryAt = true, time.Time{}
+	}
+	if !o.task.ready() || !o.journal.MayRepair(iptablesRepair, o.name()) {
+		return
+	}
+	if o.replanned && o.task.err == nil {
+		o.firstRun = time.Now()
+	}
+	wanted, isRepair := o.networks, !o.replanned
+	o.replanned, o.drops = false, o.watch.Drops()
+	o.task.start(o.tasks, func() error {
+		fault, err := o.open(wanted)
+		if err == nil && fault != "" && isRepair {
+			o.journal.Repaired(iptablesRepair, o.name(), fault)
+		}
+		return err
+	})
+}
+
+// collect returns what keeps the node from being ready. A failure that is not
+// known to stop pod traffic is only reported.
+func (o *opening) collect() error {
+	if !o.firstRun.IsZero() {
+		if o.task.wait(startPatience - time.Since(o.firstRun)); o.task.running != nil {
+			return fmt.Errorf("waiting for %s", o.flavor)
+		}
+		o.firstRun = time.Time{}
+	}
+	err, closed := o.task.err, o.drops && len(o.networks) > 0
+	switch {
+	case err != nil && closed:
+		o.journal.Report(o.name(), nil)
+		return fmt.Errorf("the policy of %s is DROP, and twill cannot open it: %w; accept %s there yourself, and pass --iptables-forward-rules=false", o.name(), err, o.networks)
+	case errors.Is(err, xtables.ErrNoProgram):
+		err = nil
+	}
+	o.journal.Report(o.name(), err)
+	return nil
+}
+
+// open makes FORWARD accept the networks, and says what was wrong, if anything.
+func (o *opening) open(networks subnet.Networks) (fault string, err error) {
+	if exists, err := o.flavor.Has(o.conn, "filter", "FORWARD"); !exists {
+		return "", err
+	}
+	if o.program == nil {
+		if o.program, err = o.flavor.Open(); err != nil {
+			return "", err
+		}
+	}
+	read := o.program.Reader("filter")
+	chain, err := read("FORWARD")
+	if err != nil {
+		return "", err
+	}
+	edit := planOpening(chain, read, networks)
+	for i, rule := range edit.insert {
+		fault = "pod traffic was not accepted"
+		if err := o.program.Insert("filter", "FORWARD", edit.position+i+1, rule...); err != nil {
+			return "", err
+		}
+	}
+	for _, number := range slices.Backward(edit.unreachable) {
+		// By number, because its twin further up must stay. See that it is still ours.
+		number += len(edit.insert) + 1
+		line, err := o.program.ListById("filter", "FORWARD", number)
+		if found := xtables.ParseChain([]string{line}).Rules; err == nil && len(found) == 1 && found[0].Comment() == ownComment {
+			err = o.program.DeleteById("filter", "FORWARD", number)
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+	for _, rule := range edit.remove {
+		if err := o.program.Delete("filter", "FORWARD", rule...); err != nil {
+			return "", err
+		}
+	}
+	if slices.ContainsFunc(chain.Rules, flannelForward.owns) {
+		err = flannelForward.remove(o.program, false, nil)
+	}
+	return fault, err
+}
+
+// An edit is a change to FORWARD, to be made in the order of its fields.
+type edit struct {
+	// insert goes before the rule at position, counted from zero.
+	insert   []xtables.Rule
+	position int
+	// unreachable holds the positions, before insert, of our rules behind one that closes the chain.
+	unreachable []int
+	remove      []xtables.Rule
+}
+
+// planOpening puts twill's rules as late as they can work, so that the host's
+// own rules for pod traffic still hold: where Flannel's are, or else before the
+// first rule that refuses everything, or else last.
+func planOpening(chain xtables.Chain, read xtables.Reader, networks subnet.Networks) edit {
+	var e edit
+	for _, network := range networks {
+		for _, side := range []string{"-s", "-d"} {
+			e.insert = append(e.insert, xtables.Rule{side, network.String(), "-m", "comment", "--comment", ownComment, "-j", "ACCEPT"})
+		}
+	}
+	end := slices.IndexFunc(chain.Rules, read.Closes)
+	if end < 0 {
+		end = len(chain.Rules)
+	}
+	if e.position = slices.IndexFunc(chain.Rules[:end], flannelForward.owns); e.position < 0 {
+		e.position = end
+	}
+	for position, rule := range chain.Rules {
+		if rule.Comment() != ownComment {
+			continue
+		}
+		i := slices.IndexFunc(e.insert, func(wanted xtables.Rule) bool { return slices.Equal(wanted, rule) })
+		switch {
+		case position > end:
+			e.unreachable = append(e.unreachable, position)
+		case i >= 0:
+			e.insert = slices.Delete(e.insert, i, i+1)
+		default:
+			e.remove = append(e.remove, rule)
+		}
+	}
+	return e
+}

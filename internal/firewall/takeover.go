@@ -1,0 +1,121 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/firewall/xtables"
+)
+
+// flannelTables hold Flannel's rules under EnableNFTables.
+var flannelTables = []nft.ID{{Family: nft.IP, Name: "flannel-ipv4"}, {Family: nft.IP6, Name: "flannel-ipv6"}}
+
+// A footprint is one program's rules in a built-in chain of iptables, and its own chain.
+type footprint struct{ table, builtin, comment, chain string }
+
+var (
+	flannelForward    = footprint{"filter", "FORWARD", "flanneld forward", "FLANNEL-FWD"}
+	flannelMasquerade = footprint{"nat", "POSTROUTING", "flanneld masq", "FLANNEL-POSTRTG"}
+	ownForward        = footprint{"filter", "FORWARD", ownComment, ""}
+)
+
+func (f footprint) owns(rule xtables.Rule) bool {
+	return rule.Comment() == f.comment || f.chain != "" && rule.Target() == f.chain
+}
+
+// remove takes the footprint out, and tells found, if given, of each thing first.
+func (f footprint) remove(program *xtables.Program, dryRun bool, found func(string)) error {
+	builtin, err := program.Read(f.table, f.builtin)
+	if err != nil {
+		return err
+	}
+	for _, rule := range builtin.Rules {
+		if !f.owns(rule) {
+			continue
+		}
+		if found != nil {
+			found(fmt.Sprintf("%s rule -t %s -A %s %s", program, f.table, f.builtin, rule))
+		}
+		if dryRun {
+			continue
+		}
+		if err := program.Delete(f.table, f.builtin, rule...); err != nil {
+			return err
+		}
+	}
+	if f.chain == "" || dryRun {
+		return nil
+	}
+	return program.ClearAndDeleteChain(f.table, f.chain)
+}
+
+// eachProgram calls use for each flavour in which the host has a built-in chain.
+func eachProgram(conn *nft.Conn, table, chain string, use func(*xtables.Program) error) error {
+	var errs error
+	for _, flavor := range xtables.Flavors {
+		exists, err := flavor.Has(conn, table, chain)
+		if exists {
+			var program *xtables.Program
+			if program, err = flavor.Open(); err == nil {
+				err = use(program)
+			}
+		}
+		// Without the program, Flannel and twill wrote no such rules either.
+		if !errors.Is(err, xtables.ErrNoProgram) {
+			errs = errors.Join(errs, err)
+		}
+	}
+	return errs
+}
+
+// takeover removes Flannel's masquerading and its tables, once. Its rules in
+// FORWARD go when an opening takes their place.
+type takeover struct {
+	task    task
+	started bool
+}
+
+func (t *takeover) sync(f *Firewall, pass *backend.Pass) {
+	if !t.started {
+		t.started, t.task.due = true, true
+	}
+	if t.task.ready() {
+		p := plan{Options: f.options, config: pass.Config, node: pass.Node}
+		t.task.start(f.tasks, func() error { return takeOver(f, p) })
+	}
+	f.journal.Report("Flannel's firewall rules", t.task.err)
+}
+
+func takeOver(f *Firewall, p plan) error {
+	var ignored []string
+	err := eachProgram(f.conn, "nat", "POSTROUTING", func(program *xtables.Program) error {
+		if p.masquerades(program.Family) {
+			exemptions, err := findExemptions(program.Flavor, program.Reader("nat"), p.node.Networks, p.config.NoMasquerade)
+			if err != nil {
+				return err
+			}
+			for _, exemption := range exemptions {
+				ignored = append(ignored, exemption.String())
+			}
+		}
+		return flannelMasquerade.remove(program, false, nil)
+	})
+	if len(ignored) > 0 {
+		const shown = 3
+		if len(ignored) > shown {
+			ignored = append(ignored[:shown], fmt.Sprintf("%d more", len(ignored)-shown))
+		}
+		f.journal.Report("masquerading", fmt.Errorf("rules in iptables do not exempt traffic from twill's masquerading (%s); list their destinations under NoMasquerade in %s, or pass --ip-masq=false to leave masquerading to them",
+			strings.Join(ignored, "; "), p.config.Source))
+	}
+	for _, table := range flannelTables {
+		err = errors.Join(err, f.conn.Delete(table))
+	}
+	if err != nil {
+		return fmt.Errorf("cannot remove them: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,189 @@
+package firewall
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/subnet"
+)
+
+// The table's counters.
+const (
+	strangersDropped = "strangers-dropped"
+	strangersAudited = "strangers-audited"
+	podsDropped      = "pods-dropped"
+)
+
+const (
+	// podBridge is where pods' packets come in, whatever source they claim.
+	podBridge = "cni0"
+
+	// The table remembers so many senders from outside the cluster, for so long.
+	maxStrangers   = 256
+	strangerMemory = time.Hour
+)
+
+var (
+	// IPVS, at 98, may have just turned a Service's port into the tunnel's.
+	inputHook   = nft.Filter(nft.Input, 99)
+	forwardHook = nft.Filter(nft.Forward, -10)
+
+	// vniField is in the VXLAN header, after UDP's.
+	vniField = nft.Transport(12, 3)
+)
+
+func hasTunnel(tunnels []backend.Tunnel, family subnet.Family) bool {
+	return slices.ContainsFunc(tunnels, func(t backend.Tunnel) bool { return t.Family == family })
+}
+
+func (p plan) guardTunnels(b builder) {
+	guarded := map[string]bool{}
+	for _, tunnel := range p.tunnels {
+		// Several devices may share one kind of outer packet.
+		if g := p.newGuard(b, tunnel); !guarded[g.name] {
+			guarded[g.name] = true
+			g.guardInput()
+			g.guardForward()
+			g.keepOuterSource()
+		}
+	}
+}
+
+// A guard plans the rules for one tunnel.
+type guard struct {
+	plan
+	builder
+	tunnel       backend.Tunnel
+	name         string
+	source, dest nft.Field
+	// pods and nodes are the names of sets.
+	pods, nodes string
+}
+
+func (p plan) newGuard(b builder, tunnel backend.Tunnel) guard {
+	family := tunnel.Family
+	g := guard{
+		plan: p, builder: b, tunnel: tunnel, name: named(fmt.Sprintf("protocol-%d", tunnel.Protocol), family),
+		source: nft.Source(family), dest: nft.Dest(family),
+		pods: b.ranges(podsSet, family, p.node.Networks), nodes: named(peersSet, family),
+	}
+	if tunnel.Protocol == unix.IPPROTO_UDP {
+		g.name = named(fmt.Sprintf("udp-%d", tunnel.Port), family)
+	}
+	peers := nft.Set{Key: g.source}
+	for _, addr := range p.peers {
+		if subnet.FamilyOf(addr) == family {
+			peers.Elements = append(peers.Elements, nft.Key(nft.Addr(addr)))
+		}
+	}
+	b.Sets[g.nodes] = peers
+	return g
+}
+
+// outer returns a rule for the tunnel's packets, of whatever VNI.
+func (g guard) outer(rest ...nft.Expr) nft.Rule {
+	rule := nft.Rule{nft.Protocol.Is(nft.Proto(g.tunnel.Protocol))}
+	if g.tunnel.Protocol == unix.IPPROTO_UDP {
+		rule = append(rule, nft.DestPort.Is(nft.Port(g.tunnel.Port)))
+	}
+	return append(append(rule, nft.IsFamily(g.tunnel.Family)), rest...)
+}
+
+// ours returns a rule that leaves out other VNIs on the tunnel's port.
+func (g guard) ours(rest ...nft.Expr) nft.Rule {
+	if vni := g.tunnel.VNI; g.tunnel.VXLAN {
+		return append(nft.Rule{vniField.Is(nft.Bytes(byte(vni>>16), byte(vni>>8), byte(vni)))}, rest...)
+	}
+	return rest
+}
+
+// fromPods returns rules for the packets of pods, here or on other nodes. A pod
+// can forge its address, but not the interface that it comes in by.
+func (g guard) fromPods(then ...nft.Expr) []nft.Rule {
+	rules := []nft.Rule{append(nft.Rule{g.source.In(g.pods)}, then...)}
+	devices := []string{podBridge}
+	for _, tunnel := range g.tunnels {
+		if tunnel.Device != "" && !slices.Contains(devices, tunnel.Device) {
+			devices = append(devices, tunnel.Device)
+		}
+	}
+	for _, device := range devices {
+		rules = append(rules, append(nft.Rule{nft.InName.Is(nft.Name(device))}, then...))
+	}
+	return rules
+}
+
+// guardInput filters what reaches this node's end of the tunnel.
+func (g guard) guardInput() {
+	dropPod := []nft.Expr{nft.Count(podsDropped), nft.Drop}
+	rules := g.fromPods(dropPod...)
+	// No peer sends to the node's address on the pod network.
+	rules = append(rules, append(nft.Rule{g.dest.In(g.pods)}, dropPod...))
+	if g.filtersStrangers() {
+		rules = append(rules, g.ours(g.source.NotIn(g.nodes), g.jumpToStranger()))
+	}
+	// Peers' packets take this one rule.
+	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Valid() {
+		g.add("input", inputHook, g.outer(nft.InIndex.Is(nft.Number(uint32(underlay.Index))),
+			g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes), nft.Accept))
+	}
+	g.add("input", inputHook, g.outer(g.jump("input-"+g.name, rules...)))
+}
+
+// guardForward keeps others from sending into a peer's end of the tunnel, where
+// masquerading would make them look like this node.
+func (g guard) guardForward() {
+	// Pods may run an overlay of their own among themselves.
+	podRules := []nft.Rule{
+		{g.dest.In(g.pods), nft.Return},
+		{g.dest.In(g.nodes), nft.Count(podsDropped), nft.Drop},
+	}
+	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Public.IsValid() && underlay.Public != underlay.Address {
+		podRules = append(podRules, nft.Rule{g.dest.Is(nft.Addr(underlay.Public)), nft.Count(podsDropped), nft.Drop})
+	}
+	if g.tunnel.VXLAN {
+		// A VXLAN device listens on all its node's addresses, known to us or not.
+		podRules = append(podRules, g.ours(nft.Count(podsDropped), nft.Drop))
+	}
+	checkPod := g.jump("pod-"+g.name, podRules...)
+
+	rules := g.fromPods(checkPod)
+	if g.filtersStrangers() {
+		// A NodePort can lead to a peer's tunnel port.
+		rules = append(rules, g.ours(nft.CtStatus.Has(nft.DestTranslated), g.dest.In(g.nodes), g.source.NotIn(g.nodes), g.jumpToStranger()))
+	}
+	g.add("forward", forwardHook, g.outer(g.jump("forward-"+g.name, rules...)))
+	// What IPVS passes on skips the forward hook.
+	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.source.In(g.pods), checkPod))
+}
+
+// keepOuterSource sees that nobody masquerades the tunnel's own packets, which
+// inherit the inner packet's mark. Unlike NOTRACK, it costs nothing after a
+// flow's first packet, and a host firewall that goes by state still works.
+func (g guard) keepOuterSource() {
+	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.dest.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated),
+		nft.SourceType.Is(nft.Local), nft.KeepSource(g.tunnel.Family)))
+}
+
+func (g guard) filtersStrangers() bool { return g.Filter != Off && !g.tunnel.Authenticated }
+
+// jumpToStranger returns the way for a tunnel packet that is not a peer's.
+func (g guard) jumpToStranger() nft.Verdict {
+	family := g.tunnel.Family
+	strangers := named(strangersSet, family)
+	g.Sets[strangers] = nft.Set{Key: g.source, Counters: true, Timeout: strangerMemory, Size: maxStrangers}
+	verdict := nft.Rule{nft.Count(strangersDropped), nft.Drop}
+	if g.Filter == Audit {
+		verdict = nft.Rule{nft.Count(strangersAudited)}
+	}
+	return g.jump(named("stranger", family),
+		nft.Rule{g.source.In(g.ranges(sourcesSet, family, g.config.TunnelSources)), nft.Return},
+		nft.Rule{g.source.Record(strangers)},
+		verdict,
+	)
+}
