@@ -1,0 +1,193 @@
+package firewall_test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+)
+
+func TestMasquerading(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack})
+	nodes := c.AddNodes(2)
+	local, remote := nodes[0].AddPod(), nodes[1].AddPod()
+	visitor := c.Underlay.AddHost("visitor")
+	routePods(visitor, nodes[0], c.Network(lab.IPv4), c.Network(lab.IPv6))
+
+	lab.Mesh(t, local, nodes[0].AddPod(), remote)
+	wantEgress(t, c, local)
+	for _, family := range lab.DualStack {
+		wantSource(t, local.Host, nodes[1].Echo(family), nodes[0].IP(family))
+		wantSource(t, visitor, local.Echo(family), visitor.IP(family))
+		wantSource(t, visitor, remote.Echo(family), nodes[0].Subnet(family).Masked().Addr())
+	}
+
+	routePods(c.Outside, nodes[0], nodes[0].PodCIDRs...)
+	nodes[0].Sh("nft 'add table inet marks; add chain inet marks in { type filter hook prerouting priority 0; }; add rule inet marks in iifname cni0 meta mark set 0x4000'")
+	for _, family := range lab.DualStack {
+		wantSource(t, local.Host, c.Outside.Echo(family), local.IP(family))
+	}
+}
+
+func TestMasqueradingByFamilyAndDestination(t *testing.T) {
+	t.Parallel()
+	// The exempt range holds the pod network too, as 10.0.0.0/8 often does.
+	c := lab.New(t, lab.Options{Families: lab.DualStack, NetConf: `{"MasqueradeIPv6": false, "NoMasquerade": ["10.0.0.0/8", "192.168.50.200"]}`})
+	nodes := c.AddNodes(2)
+	pod, remote := nodes[0].AddPod(), nodes[1].AddPod()
+	exempt := netip.MustParseAddr("192.168.50.200")
+	c.Underlay.Plug(c.Outside, "exempt", exempt)
+	routePods(c.Outside, nodes[0], c.Network(lab.IPv4), c.Network(lab.IPv6))
+
+	wantSource(t, pod.Host, c.Outside.Echo(lab.IPv4), nodes[0].IP(lab.IPv4))
+	wantSource(t, pod.Host, netip.AddrPortFrom(exempt, lab.EchoPort), pod.IP(lab.IPv4))
+	wantSource(t, pod.Host, c.Outside.Echo(lab.IPv6), pod.IP(lab.IPv6))
+	wantSource(t, c.Outside, remote.Echo(lab.IPv4), nodes[0].Subnet(lab.IPv4).Masked().Addr())
+}
+
+func TestSourcePortsAreRandomUnlessTurnedOff(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	for _, random := range []bool{true, false} {
+		pod := c.AddNode(lab.NodeOptions{Flags: []string{fmt.Sprintf("--ip-masq-fully-random-disable=%t", !random)}}).AddPod()
+		wantEgress(t, c, pod)
+		server := listen(t, c.Outside, lab.IPv4)
+		kept := 0
+		for range 4 {
+			client := dial(t, pod.Host, server.addr)
+			if _, from := server.await(client, "hello"); int(from.Port()) == client.LocalAddr().(*net.UDPAddr).Port {
+				kept++
+			}
+		}
+		if (kept < 4) != random {
+			t.Errorf("with random ports %t, %d of 4 flows kept their port", random, kept)
+		}
+	}
+}
+
+func TestServicesWorkBesideKubeProxy(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"iptables", "nftables"} {
+		t.Run(mode, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t, lab.Options{KubeProxy: mode})
+			nodes := c.AddNodes(2)
+			client, server := nodes[0].AddPod(), nodes[1].AddPod()
+			service := c.AddService(lab.EchoPort, server)
+
+			wantSource(t, client.Host, service.Addr(lab.IPv4), client.IP(lab.IPv4))
+			wantSource(t, c.Outside, service.Via(nodes[0], lab.IPv4), nodes[0].Subnet(lab.IPv4).Masked().Addr())
+			wantSource(t, nodes[0].Host, service.Addr(lab.IPv4), nodes[0].Subnet(lab.IPv4).Masked().Addr())
+			wantEgress(t, c, client)
+			if log := nodes[0].Agent.Log(); strings.Contains(log, "kind=nftables") {
+				t.Errorf("kube-proxy's changes were taken for damage:\n%s", log)
+			}
+		})
+	}
+}
+
+func TestRestartsLoseNoPacket(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack})
+	nodes := c.AddNodes(2)
+	pod, remote := nodes[0].AddPod(), nodes[1].AddPod()
+	nodes[0].Sh("iptables-nft -P FORWARD DROP")
+	wantEgress(t, c, pod)
+	lab.Reach(t, pod, remote)
+
+	streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), pod.Stream(c.Outside.Echo(lab.IPv6)), remote.Stream(pod.Echo(lab.IPv4))}
+	// Only a new connection asks the NAT rules, and a datagram is not sent again.
+	stop, outcome := make(chan struct{}), make(chan error)
+	go func() {
+		var err error
+		for err == nil {
+			select {
+			case <-stop:
+				outcome <- nil
+				return
+			case <-time.After(time.Millisecond):
+				_, err = pod.DialWithin(lab.Patience, "udp", c.Outside.Echo(lab.IPv4))
+			}
+		}
+		<-stop
+		outcome <- err
+	}()
+
+	agent := nodes[0].Agent
+	agent.Restart()
+	for _, lifetime := range []time.Duration{0, 30, 60, 120} {
+		agent.Kill()
+		agent.Launch()
+		time.Sleep(lifetime * time.Millisecond) // To be killed at different points of its start.
+	}
+	agent.Kill()
+	agent.Start()
+
+	close(stop)
+	if err := <-outcome; err != nil {
+		t.Errorf("a new connection failed: %v", err)
+	}
+	for i, stream := range streams {
+		if loss := stream.Stop(); loss.Lost != 0 {
+			t.Errorf("stream %d: %+v", i, loss)
+		}
+	}
+	if log := agent.Log(); strings.Contains(log, "repaired") {
+		t.Errorf("a restart was taken for a repair:\n%s", log)
+	}
+}
+
+func TestDamageToTheTableHeals(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack})
+	nodes := c.AddNodes(2)
+	pod, remote := nodes[0].AddPod(), nodes[1].AddPod()
+	const list = "nft --stateless list table inet twill | sort"
+	lab.Reach(t, pod, remote)
+	for _, damage := range []string{
+		"flush ruleset",
+		"flush chain inet twill masquerading",
+		"flush set inet twill peers-ipv4",
+		"insert rule inet twill forward drop",
+		"add chain inet twill forward { policy drop; }",
+		"add table inet twill { flags dormant; }",
+	} {
+		nodes[0].Sh("nft '%s'", damage)
+		wantEgress(t, c, pod)
+		lab.Reach(t, remote, pod)
+		waitOutput(t, nodes[0], list, nodes[1].IP(lab.IPv4).String(), true)
+	}
+	nodes[0].Agent.WaitLog("deleted by nft")
+}
+
+func TestFlowThatBeganWithoutMasqueradingRecovers(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	node := c.AddNode()
+	pod := node.AddPod()
+	wantEgress(t, c, pod)
+	// Another table keeps connection tracking on, as kube-proxy's does.
+	node.Sh("nft 'add table ip other; add chain ip other nat { type nat hook postrouting priority 100; }; add rule ip other nat mark 1 masquerade'")
+
+	node.Agent.Signal(syscall.SIGSTOP)
+	node.Sh("nft delete table inet twill")
+	server := listen(t, c.Outside, lab.IPv4)
+	flow := dial(t, pod.Host, server.addr)
+	if _, from := server.await(flow, "before"); from.Addr() != pod.IP(lab.IPv4) {
+		t.Fatalf("without the table, the flow came from %s", from)
+	}
+	node.Agent.Signal(syscall.SIGCONT)
+	lab.Eventually(t, func() error {
+		if _, from := server.await(flow, "after"); from.Addr() != node.IP(lab.IPv4) {
+			return errors.New("the flow is still not masqueraded")
+		}
+		return nil
+	})
+}
