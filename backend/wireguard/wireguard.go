@@ -169,9 +169,6 @@ func (w *wireGuard) PlanPeer(node backend.Node, lease subnet.Lease, family subne
 	if err != nil {
 		return backend.PeerPlan{}, err
 	}
-	if key == w.key.public {
-		return backend.PeerPlan{}, fmt.Errorf("it has this node's key, as a cloned machine would; on one of the two, write a new key to %s and restart the agent", w.key.path)
-	}
 	return backend.PeerPlan{Identity: "WireGuard key " + key.String()}, nil
 }
 
