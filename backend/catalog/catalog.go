@@ -51,12 +51,6 @@ var absent = map[string]string{
 // Names returns the backends' names, sorted.
 func Names() []string { return slices.Sorted(maps.Keys(constructors)) }
 
-// SameType reports whether a lease's backend type is the configured one.
-// Flannel's udp and alloc backends publish none.
-func SameType(configured, published string) bool {
-	return published == configured || published == "" && (configured == "udp" || configured == "alloc")
-}
-
 // New makes the backend that a configuration asks for, and returns warnings
 // about its unknown keys. It touches nothing.
 func New(config *subnet.Config, env backend.Env) (backend.Backend, []string, error) {

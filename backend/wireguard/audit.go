@@ -46,7 +46,7 @@ func (d *device) audit(complete, wasRight bool) error {
 			peers.Peers = append(peers.Peers, d.peerConfig(f.peer))
 		}
 	}
-	for _, config := range []wgtypes.Config{settings, peers} {
+	for _, config := range slices.Concat([]wgtypes.Config{settings, peers}, d.greetings(faults)) {
 		if err := d.configure(config); err != nil {
 			return err
 		}
@@ -61,6 +61,25 @@ func (d *device) audit(complete, wasRight bool) error {
 	}
 	d.ticks = 0
 	return nil
+}
+
+// greetings start a handshake with each peer that was just rewritten. The peer
+// may still hold a session with a device that is gone, and would send into it
+// for 15 seconds. Turning keepalives on is the one way to ask for a handshake.
+func (d *device) greetings(faults []fault) []wgtypes.Config {
+	// A greeting that the peer refuses would hold up the next handshake for 5 seconds.
+	if !d.expected || d.keepalive != 0 {
+		return nil
+	}
+	configs := make([]wgtypes.Config, 2)
+	for i, keepalive := range []time.Duration{time.Hour, 0} {
+		for _, f := range faults {
+			if d.peers[f.peer] != nil {
+				configs[i].Peers = append(configs[i].Peers, wgtypes.PeerConfig{PublicKey: f.peer, PersistentKeepaliveInterval: &keepalive})
+			}
+		}
+	}
+	return configs
 }
 
 func (d *device) object(f fault) string {

@@ -50,6 +50,8 @@ type device struct {
 	// settled is the situation in which the kernel last had all of this. While
 	// it lasts, a difference is damage.
 	settled situation
+	// expected says that the peers have had time to learn this node's key.
+	expected bool
 	// ticks counts the heartbeats since the last audit that left nothing wrong.
 	ticks int
 }
@@ -108,7 +110,7 @@ func (d *device) sync(pass *backend.Pass) error {
 	}
 	switch {
 	case err == nil:
-		d.settled = now
+		d.settled, d.expected = now, d.expected || pass.Listed && pass.Tick
 	case !errors.Is(err, journal.ErrBackingOff):
 		d.settled = situation{}
 		err = fmt.Errorf("setting up %s to listen on UDP port %d: %w; see that the kernel has WireGuard and that the port is free", d.name, d.port, err)

@@ -81,7 +81,7 @@ func prefersIPv6(node backend.Node, peer subnet.Lease) bool {
 // refuseChange keeps the node on the ports, the devices and the preshared key
 // that its peers expect.
 func (w *wireGuard) refuseChange(node backend.Node, found backend.Found) error {
-	if w.allowChange || w.running {
+	if w.allowChange || w.planned {
 		return nil
 	}
 	for _, family := range w.deviceFamilies(node) {

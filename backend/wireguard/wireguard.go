@@ -52,8 +52,8 @@ type wireGuard struct {
 	presharedKey wgtypes.Key
 	// devices is indexed by the pods' family. Both may be the same device.
 	devices [2]*device
-	// running says that the devices are this agent's, no longer an earlier one's.
-	running bool
+	// planned says that what PlanNode finds is no longer an earlier agent's.
+	planned bool
 }
 
 // New reads the backend's options.
@@ -143,6 +143,9 @@ func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.No
 		plan.Routes = append(plan.Routes, backend.RoutesInto(device.name, node.Networks.Of(family), 0)...)
 	}
 	for _, family := range w.deviceFamilies(node) {
+		if data, err := w.published(found.Lease, family); err == nil && data.key == w.key.public && !w.planned {
+			w.devices[family].expected = true
+		}
 		addresses := node.TunnelAddresses()
 		if w.mode == modeSeparate {
 			addresses = []netip.Prefix{node.TunnelAddress(family)}
@@ -152,6 +155,7 @@ func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.No
 	if len(plan.Devices) > 1 && w.ports[subnet.IPv4] == w.ports[subnet.IPv6] {
 		return plan, errors.New("Backend.ListenPortV6 equals ListenPort, but in mode separate each family's device needs a port of its own; change one")
 	}
+	w.planned = true
 	return plan, nil
 }
 
@@ -179,7 +183,6 @@ func (*wireGuard) Run(ctx context.Context, _ func()) error {
 }
 
 func (w *wireGuard) Sync(pass *backend.Pass) (backend.Learned, error) {
-	w.running = true
 	w.follow(pass)
 	errs := []error{w.key.save()}
 	for _, family := range w.deviceFamilies(pass.Node) {

@@ -1,0 +1,95 @@
+package udp
+
+import (
+	"bytes"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"twill/backend"
+	"twill/internal/lab/sandbox"
+	"twill/internal/underlay"
+	"twill/subnet"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+func mustListen(t *testing.T, local string) *socket {
+	t.Helper()
+	s, err := listen(netip.MustParseAddrPort(local))
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = s.conn.Close() })
+	if err := s.conn.SetDeadline(time.Now().Add(time.Minute)); err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+func TestEachPacketArrivesAsOneDatagram(t *testing.T) {
+	for _, c := range []struct {
+		name, local      string
+		count, size, mtu int
+	}{
+		{"one", "127.0.0.1:0", 1, 100, 1500},
+		{"more than one send holds", "127.0.0.1:0", 50, 1472, 1500},
+		{"more than one send counts", "[::1]:0", 128, 100, 1500},
+		{"too large to segment", "127.0.0.1:0", 3, 1472, 1300},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			sandbox.Isolate(t).Sh("ip link set lo mtu %d", c.mtu)
+			sender, receiver := mustListen(t, c.local), mustListen(t, c.local)
+			var sent, received [][]byte
+			for i := range c.count {
+				sent = append(sent, bytes.Repeat([]byte{byte(i)}, c.size))
+			}
+			sent[c.count-1] = sent[c.count-1][:c.size/2]
+			remote, _ := receiver.conn.LocalAddr().(*net.UDPAddr)
+			sender.send(sent, remote.AddrPort())
+			for len(received) < len(sent) {
+				if err := receiver.receive(func(packet []byte) { received = append(received, bytes.Clone(packet)) }); err != nil {
+					t.Fatal(err)
+				}
+			}
+			// Datagrams may overtake each other.
+			if slices.SortFunc(received, bytes.Compare); !slices.EqualFunc(sent, received, bytes.Equal) {
+				t.Error("the packets arrived changed")
+			}
+		})
+	}
+}
+
+func TestPacketsFollowASubnetsOwner(t *testing.T) {
+	sandbox.Isolate(t)
+	u, _ := New(subnet.ReadKeys("Backend", nil), backend.Env{}).(*udp)
+	defer u.end()
+	owner := func(address, data string) *backend.Peer {
+		endpoint := subnet.Endpoint{Subnet: netip.MustParsePrefix("10.244.2.0/24"), PublicIP: netip.MustParseAddr(address), Data: data}
+		return &backend.Peer{Lease: &subnet.Lease{Endpoints: [2]subnet.Endpoint{endpoint}}}
+	}
+	flannel, twill := owner("192.0.2.2", "null"), owner("192.0.2.3", `{"Port":7890}`)
+	pass := backend.Pass{Node: backend.Node{
+		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
+		Underlay: [2]underlay.Underlay{{Address: netip.MustParseAddr("127.0.0.1")}},
+	}}
+	packet := []byte{0: 0x45, 16: 10, 244, 2, 7}
+	for _, step := range []struct {
+		changes []backend.PeerChange
+		want    string
+	}{
+		{[]backend.PeerChange{{New: flannel}}, "192.0.2.2:8285"},
+		{[]backend.PeerChange{{New: twill}, {Old: flannel}}, "192.0.2.3:7890"},
+		{[]backend.PeerChange{{Old: twill}}, netip.AddrPort{}.String()},
+	} {
+		pass.Changed = step.changes
+		if _, err := u.Sync(&pass); err != nil {
+			t.Fatal(err)
+		}
+		if remote, _ := u.peers.remoteFor(packet); remote.String() != step.want {
+			t.Errorf("the packet goes to %s, want %s", remote, step.want)
+		}
+	}
+}

@@ -1,0 +1,64 @@
+package backends
+
+import (
+	"strconv"
+	"testing"
+
+	"twill/internal/lab"
+)
+
+// worksBesideFlannel runs Flannel on the far node, then replaces it with twill, then puts it back.
+func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
+	if r.flannel == nil {
+		return
+	}
+	options.Families = r.flannel
+	p := newPair(t, r, options, lab.NodeOptions{Flannel: true})
+	p.carriesTraffic()
+	node := p.far.Node
+	if got := node.SubnetEnv()["FLANNEL_MTU"]; got != strconv.Itoa(r.mtu) {
+		t.Logf("Flannel's MTU is %s, and twill's %d", got, r.mtu)
+	}
+
+	before := p.published(node)
+	// The traffic starts at the other node, which cannot know of the change.
+	stream := p.near.Stream(p.far.Echo(lab.IPv4))
+	node.Agent.Stop()
+	node.InstallAgent(lab.Twill)
+	node.Agent.Start()
+	stream.WaitFlowing()
+	loss := stream.Stop()
+	t.Logf("taking over from Flannel: %+v", loss)
+	// Flannel takes these two devices with it.
+	if loss.Lost > 0 && r.device != "flannel0" && r.device != "flannel-wg" {
+		t.Error("the takeover lost packets")
+	}
+	if after := p.published(node); after != before && r.backend != "udp" {
+		t.Errorf("Flannel published %s, and twill %s", before, after)
+	}
+	lab.Mesh(t, p.near, p.far)
+
+	t.Log("back to Flannel")
+	node.Agent.Stop()
+	node.InstallAgent(lab.Flannel)
+	node.Agent.Start()
+	lab.Mesh(t, p.far, p.near)
+}
+
+// published returns a node's backend data, where it is in annotations.
+func (p *pair) published(node *lab.Node) string {
+	if p.cluster.Options.Etcd {
+		return ""
+	}
+	return node.Annotation("backend-data") + " " + node.Annotation("backend-v6-data")
+}
+
+// Flannel no longer runs commands through a shell, so these need none.
+func TestExtensionBesideFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	r := row{mtu: 1500, flannel: lab.IPv4Only, backend: `{
+		"Type": "extension", "PreStartupCommand": "echo data", "SubnetAddCommand": "ip route replace $SUBNET via $PUBLIC_IP"
+	}`}
+	worksBesideFlannel(t, r, lab.Options{Backend: r.backend})
+}

@@ -1,0 +1,82 @@
+// Package backends holds every backend to one table of behaviours, on both stores.
+package backends
+
+import (
+	"testing"
+
+	"twill/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// A row is one way to set a backend up.
+type row struct {
+	name, backend string
+	// families are the pods', and underlay the nodes' if they differ.
+	families, underlay []lab.Family
+	mtu                int
+	// device is the first of its devices, if it has any.
+	device string
+	// routed says that the nodes are on different links.
+	routed bool
+	// othersRoute says that twill makes no routes, and so repairs none.
+	othersRoute bool
+	// agentForwards says that packets pass through the agent.
+	agentForwards bool
+	// flannel holds the families in which Flannel runs this backend too.
+	flannel []lab.Family
+}
+
+const (
+	presharedKey = "dHdpbGwncyB0ZXN0cyBzaGFyZSB0aGlzIHNlY3JldCE="
+	wireGuard    = `{"Type": "wireguard", "PSK": "` + presharedKey + `"}`
+	extension    = `{
+		"Type": "extension",
+		"PreStartupCommand": "echo eth0",
+		"SubnetAddCommand": "read dev; ip route replace $SUBNET via $PUBLIC_IP dev $dev && ip route replace $IPV6SUBNET via $PUBLIC_IPV6 dev $dev",
+		"SubnetRemoveCommand": "ip route del $SUBNET via $PUBLIC_IP && ip route del $IPV6SUBNET via $PUBLIC_IPV6"
+	}`
+)
+
+// everyKernel holds the rows that need no more of the kernel than twill itself does.
+var everyKernel = []row{
+	{name: "vxlan", backend: "vxlan", families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true, flannel: lab.DualStack},
+	{name: "host-gw", backend: "host-gw", families: lab.DualStack, mtu: 1500, flannel: lab.DualStack},
+	{name: "udp", backend: "udp", families: lab.DualStack, mtu: 1472, device: "flannel0", routed: true, agentForwards: true, flannel: lab.IPv4Only},
+	{name: "udp over IPv6", backend: "udp", families: lab.IPv6Only, mtu: 1452, device: "flannel0", agentForwards: true},
+	{name: "alloc", backend: "alloc", families: lab.DualStack, mtu: 1500, routed: true, othersRoute: true, flannel: lab.IPv4Only},
+	{name: "extension", backend: extension, families: lab.DualStack, mtu: 1500, othersRoute: true},
+}
+
+// withModules holds the rows that need WireGuard, IPIP or GRE.
+var withModules = []row{
+	{name: "wireguard", backend: wireGuard, families: lab.DualStack, mtu: 1420, device: "flannel-wg", routed: true, flannel: lab.DualStack},
+	{name: "ipip", backend: "ipip", families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true, flannel: lab.IPv4Only},
+	{name: "gre", backend: "gre", families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true},
+}
+
+// each runs a test for every row on both stores.
+func each(t *testing.T, rows []row, test func(*testing.T, row, lab.Options)) {
+	for _, store := range []string{"kubernetes", "etcd"} {
+		t.Run(store, func(t *testing.T) {
+			// The rows take turns, so that they share one API server.
+			t.Parallel()
+			for _, r := range rows {
+				t.Run(r.name, func(t *testing.T) {
+					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Etcd: store == "etcd"})
+				})
+			}
+		})
+	}
+}
+
+func TestBehaviour(t *testing.T) {
+	t.Parallel()
+	each(t, everyKernel, behaves)
+}
+
+func TestBesideFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	each(t, everyKernel, worksBesideFlannel)
+}
