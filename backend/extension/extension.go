@@ -6,7 +6,6 @@ package extension
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/netip"
 	"path/filepath"
@@ -18,7 +17,7 @@ import (
 	"twill/subnet"
 )
 
-var errStarting = errors.New("waiting for Backend.PreStartupCommand to finish")
+var errStarting = fmt.Errorf("%w for Backend.PreStartupCommand to finish", journal.ErrWaiting)
 
 type extension struct {
 	preStartup, postStartup, add, remove command
