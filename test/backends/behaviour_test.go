@@ -141,7 +141,7 @@ func (p *pair) forgetsAPeerThatLeaves() {
 	}
 	p.far.Node.Remove()
 	if p.cluster.Options.Etcd {
-		key := lab.EtcdPrefix + "/subnets/" + traces[0] + "-"
+		key := etcdKey(p.far.Node, p.cluster.Options.Families[0])
 		if _, err := p.cluster.Etcd.Client.Delete(context.Background(), key, clientv3.WithPrefix()); err != nil {
 			p.Fatal(err)
 		}
@@ -152,4 +152,9 @@ func (p *pair) forgetsAPeerThatLeaves() {
 		}
 		return nil
 	})
+}
+
+// etcdKey returns how the key of a node's lease starts.
+func etcdKey(node *lab.Node, first lab.Family) string {
+	return lab.EtcdPrefix + "/subnets/" + node.Subnet(first).Addr().String() + "-"
 }

@@ -1,24 +1,22 @@
 package backends
 
 import (
-	"strconv"
+	"context"
+	"encoding/json"
+	"slices"
 	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/lab"
 )
 
 // worksBesideFlannel runs Flannel on the far node, then replaces it with twill, then puts it back.
 func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
-	if r.flannel == nil {
-		return
-	}
 	options.Families = r.flannel
 	p := newPair(t, r, options, lab.NodeOptions{Flannel: true})
 	p.carriesTraffic()
 	node := p.far.Node
-	if got := node.SubnetEnv()["FLANNEL_MTU"]; got != strconv.Itoa(r.mtu) {
-		t.Logf("Flannel's MTU is %s, and twill's %d", got, r.mtu)
-	}
 
 	before := p.published(node)
 	// The traffic starts at the other node, which cannot know of the change.
@@ -45,12 +43,22 @@ func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
 	lab.Mesh(t, p.far, p.near)
 }
 
-// published returns a node's backend data, where it is in annotations.
+// published returns a node's backend data in both families.
 func (p *pair) published(node *lab.Node) string {
-	if p.cluster.Options.Etcd {
-		return ""
+	if !p.cluster.Options.Etcd {
+		return node.Annotation("backend-data") + " " + node.Annotation("backend-v6-data")
 	}
-	return node.Annotation("backend-data") + " " + node.Annotation("backend-v6-data")
+	found, err := p.cluster.Etcd.Client.Get(context.Background(), etcdKey(node, lab.IPv4), clientv3.WithPrefix())
+	var lease struct{ BackendData, BackendV6Data json.RawMessage }
+	if err != nil || len(found.Kvs) != 1 || json.Unmarshal(found.Kvs[0].Value, &lease) != nil {
+		p.Fatalf("the lease of %s is %v, error %v", node, found, err)
+	}
+	return string(lease.BackendData) + " " + string(lease.BackendV6Data)
+}
+
+// sharedWithFlannel returns the rows that Flannel runs too.
+func sharedWithFlannel(rows []row) []row {
+	return slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return r.flannel == nil })
 }
 
 // Flannel no longer runs commands through a shell, so these need none.

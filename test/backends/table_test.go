@@ -78,5 +78,5 @@ func TestBehaviour(t *testing.T) {
 func TestBesideFlannel(t *testing.T) {
 	lab.NeedFlannel(t)
 	t.Parallel()
-	each(t, everyKernel, worksBesideFlannel)
+	each(t, sharedWithFlannel(everyKernel), worksBesideFlannel)
 }
