@@ -75,15 +75,18 @@ func (p *pair) restartsWithoutLoss() {
 	p.Log("restart")
 	var streams []*lab.Stream
 	for _, family := range p.cluster.Options.Families {
-		streams = append(streams, p.far.Stream(p.near.Echo(family)))
+		if !p.agentForwards {
+			streams = append(streams, p.far.Stream(p.near.Echo(family)))
+		}
 	}
 	p.near.Node.Agent.Restart()
 	for _, stream := range streams {
 		stream.WaitFlowing()
-		if loss := stream.Stop(); loss.Lost > 0 && !p.agentForwards {
+		if loss := stream.Stop(); loss.Lost > 0 {
 			p.Errorf("the restart lost packets: %+v", loss)
 		}
 	}
+	lab.Mesh(p, p.near, p.far)
 	if log := p.near.Node.Agent.Log(); strings.Contains(log, "repaired") {
 		p.Errorf("the agent found fault with its own work:\n%s", log)
 	}
