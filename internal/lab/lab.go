@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
 	"twill/subnet"
 )
 
@@ -44,7 +45,13 @@ var (
 )
 
 // Patience bounds every wait. Only a failing test sits it out.
-var Patience = 60 * time.Second
+var Patience = time.Minute
+
+func init() {
+	if vm.Inside() {
+		Patience *= 4
+	}
+}
 
 // Main runs a package's tests in a lab:
 //

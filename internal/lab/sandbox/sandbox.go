@@ -23,8 +23,11 @@ const (
 	netnsDir = "/run/netns"
 )
 
+// StageVar tells a program that it is in a sandbox. Without it, a child of the
+// sandbox makes one of its own.
+const StageVar = "TWILL_SANDBOX"
+
 const (
-	stageVar      = "TWILL_SANDBOX"
 	stageStarting = "starting"
 	stageSealed   = "sealed"
 )
@@ -42,7 +45,7 @@ func Main(m *testing.M) {
 }
 
 // Inside reports whether this process is in a sandbox.
-func Inside() bool { return os.Getenv(stageVar) != "" }
+func Inside() bool { return os.Getenv(StageVar) != "" }
 
 // Enter runs this program again as the first process of new network, mount
 // and PID namespaces, and returns only there. The kernel ends every process
@@ -51,7 +54,7 @@ func Inside() bool { return os.Getenv(stageVar) != "" }
 //
 // Call it from the main goroutine.
 func Enter() {
-	switch os.Getenv(stageVar) {
+	switch os.Getenv(StageVar) {
 	case stageSealed:
 	case stageStarting:
 		if err := furnish(); err != nil {
@@ -78,7 +81,7 @@ func runSealed() (status int, err error) {
 	}
 	cmd := exec.Command(self, os.Args[1:]...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
-	cmd.Env = append(os.Environ(), stageVar+"="+stageStarting)
+	cmd.Env = append(os.Environ(), StageVar+"="+stageStarting)
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS | unix.CLONE_NEWPID,
 		Pdeathsig:  unix.SIGKILL,
@@ -110,7 +113,7 @@ func runSealed() (status int, err error) {
 // furnish gives the new namespaces their own /proc, /sys and /run.
 func furnish() error {
 	if os.Getpid() != 1 {
-		return fmt.Errorf("%s is set outside a sandbox; unset it", stageVar)
+		return fmt.Errorf("%s is set outside a sandbox; unset it", StageVar)
 	}
 	err := mountAll(
 		mount{target: "/", flags: unix.MS_REC | unix.MS_PRIVATE},
@@ -128,7 +131,7 @@ func furnish() error {
 		mountSys(),
 		resetNetwork(),
 		os.Setenv("TMPDIR", TempDir),
-		os.Setenv(stageVar, stageSealed),
+		os.Setenv(StageVar, stageSealed),
 		// An ordinary user's PATH often lacks the network tools.
 		os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"),
 	)
