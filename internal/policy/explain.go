@@ -1,0 +1,186 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"twill/subnet"
+)
+
+// A Question asks about a connection, in the words of a command line.
+type Question struct {
+	// Source and Destination are each an address, or a pod as namespace/name.
+	Source      string `json:"source"`
+	Destination string `json:"destination"`
+	// Port is like 80, 53/udp or icmp.
+	Port string `json:"port"`
+}
+
+// A Connection is what policies see of one: its destination is the one after a
+// Service's translation, and its source the one before masquerading.
+type Connection struct {
+	Source, Destination netip.Addr
+	Protocol            Protocol
+	Port                uint16
+}
+
+// A Verdict answers a Question.
+type Verdict struct {
+	Allowed bool `json:"allowed"`
+	// Connection restates the question with addresses and pods' names.
+	Connection string `json:"connection"`
+	// Egress is the source's say, and Ingress the destination's. Both must allow.
+	Egress  Ruling `json:"egress"`
+	Ingress Ruling `json:"ingress"`
+}
+
+// A Ruling is the say of one end of a connection.
+type Ruling struct {
+	Allowed bool `json:"allowed"`
+	// Reason names the policies, and the rule that allows.
+	Reason string `json:"reason"`
+}
+
+// Unrestricted answers a question where nothing is isolated, and no pod is known by name.
+func Unrestricted(question Question, reason string) (Verdict, error) {
+	if _, _, err := parsePort(question.Port); err != nil {
+		return Verdict{}, err
+	}
+	ruling := Ruling{true, reason}
+	connection := fmt.Sprintf("%s -> %s %s", question.Source, question.Destination, question.Port)
+	return Verdict{Allowed: true, Connection: connection, Egress: ruling, Ingress: ruling}, nil
+}
+
+// Resolve turns a question into a connection. Two pods are taken to speak the
+// first family that they share.
+func (c *Cluster) Resolve(question Question) (Connection, error) {
+	protocol, port, err := parsePort(question.Port)
+	if err != nil {
+		return Connection{}, err
+	}
+	sources, err := c.addressesOf(question.Source)
+	if err != nil {
+		return Connection{}, err
+	}
+	destinations, err := c.addressesOf(question.Destination)
+	if err != nil {
+		return Connection{}, err
+	}
+	for _, source := range sources {
+		for _, destination := range destinations {
+			if subnet.FamilyOf(source) == subnet.FamilyOf(destination) {
+				return Connection{source, destination, protocol, port}, nil
+			}
+		}
+	}
+	return Connection{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", question.Source, question.Destination)
+}
+
+func parsePort(text string) (Protocol, uint16, error) {
+	if protocol, _ := parseProtocol(text); protocol == ICMP {
+		return ICMP, 0, nil
+	}
+	digits, name, _ := strings.Cut(text, "/")
+	number, err := strconv.ParseUint(digits, 10, 16)
+	protocol, known := parseProtocol(name)
+	if err != nil || number == 0 || !known || protocol == ICMP {
+		return 0, 0, fmt.Errorf("%q is not a port; write it like 80, 53/udp, 9000/sctp or icmp", text)
+	}
+	return protocol, uint16(number), nil
+}
+
+func (c *Cluster) addressesOf(text string) ([]netip.Addr, error) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		return []netip.Addr{addr.Unmap().WithZone("")}, nil
+	}
+	namespace, name, found := strings.Cut(text, "/")
+	if !found {
+		return nil, fmt.Errorf("%q is neither an address nor a pod; write a pod as NAMESPACE/NAME", text)
+	}
+	pod := c.pods[namespace][name]
+	if pod == nil || len(pod.Addresses) == 0 {
+		return nil, fmt.Errorf("no running pod %q has an address of its own; check the name, or give an address", text)
+	}
+	return pod.Addresses, nil
+}
+
+// Explain says whether a connection is allowed, and why. fromNode says that its
+// source is an address of this node.
+func (c *Cluster) Explain(connection Connection, fromNode bool) Verdict {
+	service := connection.Protocol.String()
+	if connection.Protocol != ICMP {
+		service = fmt.Sprintf("%d/%s", connection.Port, service)
+	}
+	verdict := Verdict{
+		Connection: fmt.Sprintf("%s -> %s %s", c.describe(connection.Source), c.describe(connection.Destination), service),
+		Egress:     c.rule(Egress, connection, fromNode),
+		Ingress:    c.rule(Ingress, connection, fromNode),
+	}
+	verdict.Allowed = verdict.Egress.Allowed && verdict.Ingress.Allowed
+	return verdict
+}
+
+func (c *Cluster) describe(addr netip.Addr) string {
+	if holders := c.holders(addr); len(holders) == 1 {
+		return fmt.Sprintf("%s (%s)", holders[0], addr)
+	}
+	return addr.String()
+}
+
+func (c *Cluster) rule(direction Direction, connection Connection, fromNode bool) Ruling {
+	own, peer := connection.Destination, connection.Source
+	if direction == Egress {
+		own, peer = peer, own
+	}
+	holders := c.holders(own)
+	switch local := c.IsLocal(own); {
+	case fromNode && (local || direction == Egress):
+		return Ruling{true, "the node's own traffic always passes"}
+	case len(holders) == 0 && local && own.Prev() != c.subnets[subnet.FamilyOf(own)].Addr():
+		return Ruling{false, fmt.Sprintf("%s is not judged, so it is isolated", own)}
+	case len(holders) == 0:
+		return Ruling{true, fmt.Sprintf("%s is not a pod", own)}
+	case len(holders) > 1:
+		return Ruling{false, fmt.Sprintf("%s and %s both list %s; ask on their node", holders[0], holders[1], own)}
+	case own == peer:
+		return Ruling{true, "a pod can always reach itself"}
+	case direction == Ingress && slices.Contains(holders[0].NodeAddresses, peer):
+		return Ruling{true, "traffic from a pod's own node always passes"}
+	}
+	policies := c.isolating(holders[0])[direction]
+	if len(policies) == 0 {
+		return Ruling{true, fmt.Sprintf("no policy isolates %s", holders[0])}
+	}
+	names := make([]string, len(policies))
+	for i, policy := range policies {
+		names[i] = policy.String()
+		for n, rule := range policy.Rules[direction] {
+			if c.matchesPeer(rule, peer) && c.matchesPort(rule, connection) {
+				return Ruling{true, fmt.Sprintf("policy %s, rule spec.%s[%d]", policy, direction, n)}
+			}
+		}
+	}
+	return Ruling{false, "no rule matches in " + strings.Join(names, ", ")}
+}
+
+func (c *Cluster) matchesPeer(rule Rule, peer netip.Addr) bool {
+	return rule.AnyPeer || subnet.Networks(rule.Blocks).Contains(peer) ||
+		slices.ContainsFunc(rule.Peers, func(group Group) bool {
+			_, member := c.membership(&group, c.holders(peer))
+			return member
+		})
+}
+
+func (c *Cluster) matchesPort(rule Rule, connection Connection) bool {
+	return rule.AnyPort ||
+		slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
+			return r.Protocol == connection.Protocol && r.First <= connection.Port && connection.Port <= r.Last
+		}) ||
+		slices.ContainsFunc(rule.NamedPorts, func(group Group) bool {
+			port, member := c.membership(&group, c.holders(connection.Destination))
+			return member && group.Port.Protocol == connection.Protocol && port == connection.Port
+		})
+}

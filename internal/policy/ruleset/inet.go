@@ -1,0 +1,224 @@
+package ruleset
+
+import (
+	"fmt"
+	"math"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/firewall/nft"
+	"twill/internal/policy"
+	"twill/subnet"
+)
+
+const (
+	// beforeConntrack keeps forged packets from making or changing an entry.
+	beforeConntrack = -350
+	// afterServices is later than every translation of a destination. IPVS makes
+	// the last, in the input hook at 99, and sends on through the output hook.
+	afterServices = 110
+
+	defaultBridge = "cni0"
+	loopbackIndex = 1
+
+	bridgeSet = "bridges"
+	selfSet   = "self"
+)
+
+// neverRouted matches an IPv6 packet whose hop limit is still the highest.
+var neverRouted = nft.Network(7, 1).Is(nft.Bytes(math.MaxUint8))
+
+// toReservedMAC matches the group addresses of IEEE 802.1D. A bridge hands frames
+// for them straight to the node, as if their port were not on it.
+var toReservedMAC = nft.DestMAC.Is(nft.Range(nft.Bytes(0x01, 0x80, 0xc2, 0, 0, 0), nft.Bytes(0x01, 0x80, 0xc2, 0, 0, 0x0f)))
+
+// Inet returns the table that judges connections, but for its groups' sets.
+//
+// Every packet in a connection's original direction is judged, not only the
+// first. So a connection ends when its permission does, and a packet that
+// conntrack doesn't follow gets no further than one that it does.
+func Inet(plan *policy.Plan, audit bool) nft.Ruleset {
+	d := newDraft(plan, audit)
+	d.discovery()
+	d.confineSubnets()
+	for _, family := range d.families {
+		d.Sets[inFamily(selfSet, family)] = nft.Set{Key: nft.Concat(nft.Source(family), nft.Dest(family))}
+	}
+	for _, direction := range policy.Directions {
+		d.hooks(direction)
+		d.judge(direction)
+		d.refusal(direction)
+	}
+	for i := range plan.Endpoints {
+		d.endpoint(&plan.Endpoints[i])
+	}
+	return d.Ruleset
+}
+
+// own returns the address of the pod that is judged, and peer that of the other end.
+func own(direction policy.Direction, family subnet.Family) nft.Field {
+	if direction == policy.Ingress {
+		return nft.Dest(family)
+	}
+	return nft.Source(family)
+}
+
+func peer(direction policy.Direction, family subnet.Family) nft.Field {
+	if direction == policy.Ingress {
+		return nft.Source(family)
+	}
+	return nft.Dest(family)
+}
+
+// confineSubnets lets the node's subnets be a source on the pods' bridge only,
+// and nothing else be one there. This also holds a pod that has no endpoint yet.
+func (d *draft) confineSubnets() {
+	d.Sets[bridgeSet] = nft.Set{Key: nft.InName, Elements: []nft.Element{nft.Key(nft.Name(defaultBridge))}}
+	for _, endpoint := range d.plan.Endpoints {
+		d.add(bridgeSet, nft.Key(nft.Name(endpoint.Bridge)))
+	}
+	const sources, fromPods = "sources", "from-pods"
+	d.hook(sources, nft.Prerouting, beforeConntrack)
+	d.rule(sources, nft.InName.In(bridgeSet), nft.Goto(fromPods))
+	d.rule(sources, fromVeth, toReservedMAC, nft.Counter, d.refuse)
+	for _, family := range d.families {
+		local := nft.Source(family).Is(nft.Prefix(d.plan.Subnets[family]))
+		d.rule(sources, local, nft.InIndex.IsNot(nft.Number(loopbackIndex)), nft.Counter, d.refuse)
+		d.rule(fromPods, local, nft.Accept)
+	}
+	d.rule(fromPods, nft.Jump(discoveryChain))
+	d.rule(fromPods, nft.Counter, d.refuse)
+}
+
+// hooks gives each direction base chains of its own, so that what one accepts
+// still meets the other.
+func (d *draft) hooks(direction policy.Direction) {
+	attach := func(point nft.Point, conditions ...nft.Expr) {
+		name := fmt.Sprintf("%s-%s", point, direction)
+		d.hook(name, point, afterServices)
+		for _, family := range d.families {
+			rule := nft.Rule{own(direction, family).Is(nft.Prefix(d.plan.Subnets[family]))}
+			d.rule(name, append(append(rule, conditions...), nft.Goto(judgeChain(direction)))...)
+		}
+	}
+	attach(nft.Forward)
+	attach(nft.Output, nft.SourceType.IsNot(nft.Local))
+	if direction == policy.Egress {
+		attach(nft.Input, nft.InIndex.IsNot(nft.Number(loopbackIndex)))
+	}
+}
+
+// judge sends a packet to its pod's profile. An address without one is isolated.
+func (d *draft) judge(direction policy.Direction) {
+	name := judgeChain(direction)
+	d.rule(name, nft.CtDirection.Is(nft.Reply), nft.Accept)
+	d.rule(name, nft.CtState.Has(nft.Related), nft.Accept)
+	for _, family := range d.families {
+		d.Sets[podMap(direction, family)] = nft.Set{Key: own(direction, family), Verdicts: true}
+		d.rule(name, own(direction, family).Map(podMap(direction, family)))
+	}
+	d.rule(name, nft.Goto(refuseChain(direction)))
+}
+
+// refusal counts and drops. The exceptions wait here, off the allowed packets' way.
+func (d *draft) refusal(direction policy.Direction) {
+	name := refuseChain(direction)
+	d.rule(name, nft.IsFamily(subnet.IPv6), neverRouted, nft.Jump(discoveryChain))
+	if direction == policy.Ingress {
+		// Only the bridge table can tell which pod a copy is for.
+		d.rule(name, nft.DestType.Is(nft.Number(unix.RTN_BROADCAST)), nft.Accept)
+	}
+	for _, family := range d.families {
+		d.rule(name, nft.Concat(nft.Source(family), nft.Dest(family)).In(inFamily(selfSet, family)), nft.Accept)
+		d.Sets[dropSet(direction, family)] = nft.Set{Key: own(direction, family), Counters: true}
+		d.rule(name, own(direction, family).In(dropSet(direction, family)))
+	}
+	d.rule(name, nft.Count(dropCounter(direction)), d.refuse)
+}
+
+func (d *draft) endpoint(endpoint *policy.Endpoint) {
+	// An address is out of every set between two pods, so its counts start afresh.
+	if endpoint.Draining {
+		return
+	}
+	for _, direction := range policy.Directions {
+		verdict := nft.Accept
+		if policies := endpoint.Policies[direction]; len(policies) > 0 {
+			verdict = nft.Goto(d.profile(policies, direction))
+		}
+		for _, addr := range endpoint.Addresses {
+			family := subnet.FamilyOf(addr)
+			d.add(dropSet(direction, family), addressKey(addr))
+			if endpoint.Judged != nil {
+				d.add(podMap(direction, family), addressKey(addr).To(verdict))
+				d.add(inFamily(selfSet, family), nft.Key(nft.Addr(addr), nft.Addr(addr)))
+			}
+		}
+	}
+}
+
+// profile returns the chain that tries each of the policies in turn.
+func (d *draft) profile(policies []*policy.Policy, direction policy.Direction) string {
+	name := profileChain(policies, direction)
+	if _, written := d.Chains[name]; !written {
+		for _, p := range policies {
+			if len(p.Rules[direction]) > 0 {
+				d.rule(name, nft.Jump(d.policy(p, direction)))
+			}
+		}
+		d.rule(name, nft.Goto(refuseChain(direction)))
+	}
+	return name
+}
+
+// policy returns the chain that accepts what a policy allows, and returns otherwise.
+func (d *draft) policy(p *policy.Policy, direction policy.Direction) string {
+	name := policyChain(p, direction)
+	if _, written := d.Chains[name]; written {
+		return name
+	}
+	d.Chains[name] = nft.Chain{}
+	for i, rule := range p.Rules[direction] {
+		// Ports have a chain of their own, so that rules don't multiply with peers.
+		ruleName, onPeer := fmt.Sprintf("%s/rule-%d", name, i), nft.Accept
+		if !rule.AnyPort {
+			d.ports(ruleName, rule)
+			onPeer = nft.Jump(ruleName)
+		}
+		if rule.AnyPeer {
+			d.rule(name, onPeer)
+		}
+		for _, family := range d.families {
+			for i := range rule.Peers {
+				d.rule(name, peer(direction, family).In(groupSet(&rule.Peers[i], family)), onPeer)
+			}
+			if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
+				set := inFamily(ruleName, family)
+				d.Sets[set] = nft.Set{Key: peer(direction, family), Interval: true}
+				for _, block := range blocks {
+					d.add(set, nft.Key(nft.Prefix(block)))
+				}
+				d.rule(name, peer(direction, family).In(set), onPeer)
+			}
+		}
+	}
+	return name
+}
+
+func (d *draft) ports(name string, rule policy.Rule) {
+	d.Chains[name] = nft.Chain{}
+	for _, ports := range rule.Ports {
+		protocol := nft.Protocol.Is(nft.Proto(uint8(ports.Protocol)))
+		if ports.First == 0 && ports.Last == math.MaxUint16 {
+			d.rule(name, protocol, nft.Accept)
+		} else {
+			d.rule(name, protocol, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), nft.Accept)
+		}
+	}
+	for i := range rule.NamedPorts {
+		group := &rule.NamedPorts[i]
+		for _, family := range d.families {
+			d.rule(name, nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), groupKey(group, family).In(groupSet(group, family)), nft.Accept)
+		}
+	}
+}

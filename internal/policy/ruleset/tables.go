@@ -1,0 +1,207 @@
+// Package ruleset turns a policy.Plan into nftables.
+//
+// An inet table judges connections by their addresses. A bridge table, which
+// unlike the first can see a pod's port, makes sure that those addresses are true.
+package ruleset
+
+import (
+	"cmp"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/firewall/nft"
+	"twill/internal/journal"
+	"twill/internal/policy"
+	"twill/subnet"
+)
+
+// The tables.
+var (
+	InetTable   = nft.ID{Family: nft.Inet, Name: "twill-policy"}
+	BridgeTable = nft.ID{Family: nft.Bridge, Name: "twill-policy"}
+)
+
+// Tables keeps both tables in step with a plan. It belongs to one goroutine.
+type Tables struct {
+	inet, bridge *nft.Table
+	audit        bool
+
+	cluster *policy.Cluster
+	plan    *policy.Plan
+	roster  policy.Roster
+	// judgement is the inet table without the groups' sets, which the roster fills.
+	judgement nft.Ruleset
+	groups    map[string]groupSets
+}
+
+// NewTables returns empty tables. The kernel's stay as they are until the first
+// Commit. With audit they count, and drop nothing.
+func NewTables(conn *nft.Conn, repairs *journal.Journal, audit bool) *Tables {
+	return &Tables{inet: conn.Table(InetTable, repairs), bridge: conn.Table(BridgeTable, repairs), audit: audit}
+}
+
+// Clear describes no tables at all.
+func (t *Tables) Clear() {
+	t.inet.Replace(nft.Ruleset{})
+	t.bridge.Replace(nft.Ruleset{})
+	*t = Tables{inet: t.inet, bridge: t.bridge, audit: t.audit}
+}
+
+// Describe describes a plan, with the members that its groups have in the
+// cluster that adopted it. With the same plan as before it only moves members.
+func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
+	if cluster != t.cluster || plan.Subnets != t.plan.Subnets {
+		t.Clear()
+		t.cluster, t.groups = cluster, map[string]groupSets{}
+	}
+	if plan != t.plan {
+		t.plan = plan
+		t.bridge.Replace(Bridge(plan, t.audit))
+		t.replaceJudgement(Inet(plan, t.audit))
+		t.declareGroups()
+	}
+	t.roster.Update(cluster, plan.Groups, t.move)
+}
+
+// Commit writes what changed, and repairs what others changed. An address loses
+// its rights before it is released from its port.
+func (t *Tables) Commit() error { return cmp.Or(t.inet.Commit(), t.bridge.Commit()) }
+
+func (t *Tables) replaceJudgement(next nft.Ruleset) {
+	for name := range t.judgement.Chains {
+		if _, kept := next.Chains[name]; !kept {
+			t.inet.DeleteChain(name)
+		}
+	}
+	for name := range t.judgement.Sets {
+		if _, kept := next.Sets[name]; !kept {
+			t.inet.DeleteSet(name)
+		}
+	}
+	for name, chain := range next.Chains {
+		t.inet.PutChain(name, chain)
+	}
+	for name, set := range next.Sets {
+		t.inet.PutSet(name, set)
+	}
+	t.judgement = next
+}
+
+// groupSets names a group's set in each family that is in use.
+type groupSets [2]string
+
+func (t *Tables) declareGroups() {
+	for key, sets := range t.groups {
+		if t.plan.Groups[key] == nil {
+			for _, family := range familiesOf(t.plan) {
+				t.inet.DeleteSet(sets[family])
+			}
+			delete(t.groups, key)
+		}
+	}
+	for key, group := range t.plan.Groups {
+		if _, declared := t.groups[key]; declared {
+			continue
+		}
+		var sets groupSets
+		for _, family := range familiesOf(t.plan) {
+			sets[family] = groupSet(group, family)
+			t.inet.PutSet(sets[family], nft.Set{Key: groupKey(group, family)})
+		}
+		t.groups[key] = sets
+	}
+}
+
+func (t *Tables) move(move policy.Move) {
+	set := t.groups[move.Group.Key][subnet.FamilyOf(move.Addr)]
+	if set == "" {
+		return
+	}
+	element := addressKey(move.Addr)
+	if move.Group.IsPort() {
+		element = nft.Key(nft.Addr(move.Addr), nft.Port(move.Port))
+	}
+	if move.Joined {
+		t.inet.Add(set, element)
+	} else {
+		t.inet.Remove(set, element)
+	}
+}
+
+// A draft is a ruleset being written.
+type draft struct {
+	nft.Ruleset
+	plan     *policy.Plan
+	families []subnet.Family
+	// refuse is the fate of a packet that is not allowed.
+	refuse nft.Verdict
+}
+
+func newDraft(plan *policy.Plan, audit bool) *draft {
+	d := &draft{
+		Ruleset: nft.Ruleset{Chains: map[string]nft.Chain{}, Sets: map[string]nft.Set{}},
+		plan:    plan, families: familiesOf(plan), refuse: nft.Drop,
+	}
+	if audit {
+		d.refuse = nft.Accept
+	}
+	return d
+}
+
+func familiesOf(plan *policy.Plan) []subnet.Family {
+	var families []subnet.Family
+	for _, family := range subnet.Families {
+		if plan.Subnets[family].IsValid() {
+			families = append(families, family)
+		}
+	}
+	return families
+}
+
+// rule appends a rule to a chain, which it makes if need be.
+func (d *draft) rule(name string, exprs ...nft.Expr) {
+	chain := d.Chains[name]
+	chain.Rules = append(chain.Rules, exprs)
+	d.Chains[name] = chain
+}
+
+func (d *draft) hook(name string, point nft.Point, priority int32) {
+	d.Chains[name] = nft.Chain{Hook: nft.Filter(point, priority)}
+}
+
+func (d *draft) add(name string, element nft.Element) {
+	set := d.Sets[name]
+	set.Elements = append(set.Elements, element)
+	d.Sets[name] = set
+}
+
+func addressKey(addr netip.Addr) nft.Element { return nft.Key(nft.Addr(addr)) }
+
+// The ICMPv6 types that a host needs to take part in a link. Router
+// advertisements and redirects are not among them: pods are not routers.
+const (
+	listenerReport        = 131
+	routerSolicitation    = 133
+	neighborSolicitation  = 135
+	neighborAdvertisement = 136
+	listenerReportV2      = 143
+)
+
+const discoveryChain = "discovery"
+
+var (
+	isICMPv6 = nft.Protocol.Is(nft.Proto(unix.IPPROTO_ICMPV6))
+	icmpType = nft.Transport(0, 1)
+)
+
+// discovery writes a chain that accepts neighbour discovery, and returns on anything else.
+func (d *draft) discovery() {
+	for _, types := range []nft.Value{
+		nft.Range(nft.Bytes(neighborSolicitation), nft.Bytes(neighborAdvertisement)),
+		nft.Range(nft.Bytes(listenerReport), nft.Bytes(routerSolicitation)),
+		nft.Bytes(listenerReportV2),
+	} {
+		d.rule(discoveryChain, nft.IsFamily(subnet.IPv6), isICMPv6, icmpType.Is(types), nft.Accept)
+	}
+}
