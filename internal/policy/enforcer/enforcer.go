@@ -1,0 +1,243 @@
+// Package enforcer keeps a node's NetworkPolicy rules in step with the API
+// server and with the node's pods. Whatever it doesn't know yet stays closed.
+package enforcer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/journal"
+	"twill/internal/kubeapi"
+	"twill/internal/policy"
+	"twill/internal/policy/ruleset"
+	"twill/subnet"
+)
+
+// Options is what an Enforcer needs.
+type Options struct {
+	Client   *kubeapi.Client
+	Nftables *nft.Conn
+	Journal  *journal.Journal
+	// StateDir outlives a reboot.
+	StateDir string
+	// Audit counts what would be dropped, and drops nothing.
+	Audit bool
+}
+
+// A State is what the kernel's rules stand for.
+type State string
+
+// The states.
+const (
+	// Starting leaves the kernel as an earlier agent did.
+	Starting State = "starting"
+	// Closed isolates every pod, because rules are due but not known yet.
+	Closed State = "closed"
+	// Idle has no rules, because the cluster has no policies.
+	Idle State = "idle"
+	// Active has the rules of the cluster's policies.
+	Active State = "active"
+)
+
+// An Enforcer is a stage of the agent. All but Run belongs to the loop's goroutine.
+type Enforcer struct {
+	Options
+	feed   feed
+	drain  *drain
+	tables *ruleset.Tables
+	memory memory
+
+	state State
+	// cluster is all that has arrived, and complete says that nothing is missing from it.
+	cluster  *policy.Cluster
+	complete bool
+	// blank stands in for it while the node is closed, and judges nobody.
+	blank *policy.Cluster
+	node  backend.Node
+
+	census      census
+	bridges     guardedBridges
+	attachments []policy.Attachment
+	// portTrouble is what the last count of ports ran into.
+	portTrouble error
+	plan        *policy.Plan
+	// What the next pass must do again.
+	recount, recompile bool
+}
+
+// New returns an Enforcer that has not touched the kernel.
+func New(options Options) *Enforcer {
+	return &Enforcer{
+		Options: options, feed: feed{client: options.Client}, drain: newDrain(),
+		tables: ruleset.NewTables(options.Nftables, options.Journal, options.Audit),
+		memory: recall(options.StateDir), state: Starting, bridges: guardedBridges{},
+		cluster: policy.NewCluster(), blank: policy.NewCluster(),
+	}
+}
+
+// Run watches until ctx ends, and calls wake when Sync has work.
+func (e *Enforcer) Run(ctx context.Context, wake func()) error {
+	var running sync.WaitGroup
+	running.Go(func() { e.drain.run(ctx, wake) })
+	e.feed.run(ctx, wake)
+	running.Wait()
+	return nil
+}
+
+// Filtering reports whether the Enforcer has rules in the kernel.
+func (e *Enforcer) Filtering() bool { return e.state == Active || e.state == Closed }
+
+// Sync brings the kernel up to date. Rules change only on complete knowledge, so
+// a restart or an outage neither opens nor closes anything.
+func (e *Enforcer) Sync(pass *backend.Pass) error {
+	news := e.feed.take()
+	e.absorb(&news, pass.Node)
+	e.Journal.Report("policy watch", news.trouble())
+
+	switch {
+	case news.policies.Listed && e.cluster.Policies() == 0:
+		return e.rest()
+	case e.complete:
+		return e.enforce()
+	case e.state == Starting || e.state == Closed:
+		return cmp.Or(e.await(pass.Tick), notListed(news.trouble()))
+	default:
+		// A first policy has come. It takes effect once its pods are listed.
+		return e.tables.Commit()
+	}
+}
+
+func notListed(trouble error) error {
+	err := fmt.Errorf("%w for the first complete list of policies, pods and namespaces", journal.ErrWaiting)
+	if trouble != nil {
+		return fmt.Errorf("%w: %w", err, trouble)
+	}
+	return err
+}
+
+func (e *Enforcer) absorb(news *news, node backend.Node) {
+	if news.restarted {
+		e.cluster, e.recount, e.recompile = policy.NewCluster(), true, true
+	}
+	if news.attachments || node.Subnets != e.node.Subnets || node.Name != e.node.Name || news.complete() != e.complete {
+		e.recount = true
+	}
+	e.node, e.complete = node, news.complete()
+
+	for key, value := range news.policies.Changed {
+		namespace, name, _ := strings.Cut(key, "/")
+		e.cluster.SetPolicy(namespace, name, value)
+		e.recompile = e.recompile || e.hosts(namespace)
+	}
+	for name, value := range news.namespaces.Changed {
+		e.cluster.SetNamespace(name, value)
+	}
+	for key, value := range news.pods.Changed {
+		namespace, name, _ := strings.Cut(key, "/")
+		old := e.cluster.SetPod(namespace, name, value)
+		e.recount = e.recount || e.concerns(old) || e.concerns(value)
+	}
+	drained, err := e.drain.poll()
+	e.recompile = e.recompile || drained
+	e.Journal.Report("policy connections", err)
+}
+
+// hosts reports whether the node has a pod of a namespace.
+func (e *Enforcer) hosts(namespace string) bool {
+	return slices.ContainsFunc(e.attachments, func(a policy.Attachment) bool { return a.Pod.Namespace == namespace })
+}
+
+// concerns reports whether a pod may bear on the judgement of a local one.
+func (e *Enforcer) concerns(pod *policy.Pod) bool {
+	return pod != nil && (pod.Node == e.node.Name || slices.ContainsFunc(pod.Addresses, e.cluster.IsLocal))
+}
+
+// rest removes the rules, and forgets all that they needed.
+func (e *Enforcer) rest() error {
+	if e.state != Idle {
+		e.tables.Clear()
+		e.state, e.census, e.attachments, e.plan = Idle, census{}, nil, nil
+	}
+	return cmp.Or(e.tables.Commit(), e.memory.remember(e.StateDir, false))
+}
+
+func (e *Enforcer) enforce() error {
+	if err := e.countPorts(e.cluster); err != nil {
+		// The rules in force still follow other nodes' pods, and are still repaired.
+		if e.state != Active {
+			return err
+		}
+		return cmp.Or(e.install(e.cluster), err)
+	}
+	e.state = Active
+	return cmp.Or(e.install(e.cluster), e.memory.remember(e.StateDir, true), e.portTrouble)
+}
+
+// await covers the time before the first lists. Rules that an earlier agent left
+// stay. Where there are none, the node closes if it last knew of policies, or if
+// it never knew and has no pod that this would cut off.
+func (e *Enforcer) await(tick bool) error {
+	if e.state == Starting {
+		if e.memory.known() && !e.memory.Policies || !tick && !e.recount {
+			return nil
+		}
+		if inherited, err := e.Nftables.Exists(ruleset.InetTable); inherited || err != nil {
+			return err
+		}
+	}
+	// Records go unwatched until policies are listed, so each heartbeat looks.
+	e.recount = e.recount || tick
+	if err := e.countPorts(e.blank); err != nil {
+		return err
+	}
+	if e.state == Starting && !e.memory.known() && len(e.attachments) > 0 {
+		return nil
+	}
+	e.state = Closed
+	return e.install(e.blank)
+}
+
+// countPorts finds the node's attachments again, if they may have changed.
+func (e *Enforcer) countPorts(cluster *policy.Cluster) error {
+	if !e.recount {
+		return nil
+	}
+	subnets := subnet.Networks(slices.DeleteFunc(slices.Clone(e.node.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() }))
+	ports, err := readPorts(subnets)
+	if err != nil && !errors.Is(err, errNoBridge) {
+		return err
+	}
+	e.portTrouble = err
+	e.Journal.Report("policy bridge", e.bridges.guard(ports))
+	attachments, departed := e.census.count(ports, cluster, e.node.Name)
+	if e.state == Starting {
+		if departed, err = ruleset.ReadDeparted(e.Nftables, e.node.Subnets, attachments); err != nil {
+			return fmt.Errorf("read the rules of the last agent: %w", err)
+		}
+	}
+	e.drain.add(departed)
+	e.attachments, e.recount, e.recompile = attachments, false, true
+	return nil
+}
+
+func (e *Enforcer) install(cluster *policy.Cluster) error {
+	if e.recompile {
+		for i := range e.attachments {
+			e.attachments[i].Draining = slices.ContainsFunc(e.attachments[i].Addresses, e.drain.holds)
+		}
+		e.plan, e.recompile = policy.Compile(cluster, e.node.Subnets, e.attachments), false
+		cluster.Adopt(e.plan)
+		// Once the addresses are isolated, no new entry can follow those that go.
+		defer e.drain.start()
+	}
+	e.tables.Describe(cluster, e.plan)
+	return e.tables.Commit()
+}

@@ -1,0 +1,127 @@
+package enforcer
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"reflect"
+	"sync"
+
+	"twill/internal/kubeapi"
+	"twill/internal/policy"
+)
+
+const (
+	policiesPath   = "/apis/networking.k8s.io/v1/networkpolicies"
+	podsPath       = "/api/v1/pods"
+	namespacesPath = "/api/v1/namespaces"
+)
+
+// news is what has arrived since the loop last looked.
+type news struct {
+	// restarted says that the last policy went, and with it all that was known.
+	restarted  bool
+	policies   kubeapi.Update[policy.Policy]
+	pods       kubeapi.Update[policy.Pod]
+	namespaces kubeapi.Update[policy.Namespace]
+	// attachments says that the plugin has changed a record.
+	attachments bool
+	// recordTrouble says why such changes go unnoticed.
+	recordTrouble error
+}
+
+func (n *news) complete() bool { return n.policies.Listed && n.pods.Listed && n.namespaces.Listed }
+
+func (n *news) trouble() error {
+	return cmp.Or(n.policies.Trouble, n.pods.Trouble, n.namespaces.Trouble, n.recordTrouble)
+}
+
+// A feed gathers news. It follows pods and namespaces only while there are policies.
+type feed struct {
+	client *kubeapi.Client
+
+	mu   sync.Mutex
+	news news
+}
+
+func (f *feed) take() news {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	taken := f.news
+	f.news.restarted, f.news.attachments = false, false
+	f.news.policies.Changed, f.news.pods.Changed, f.news.namespaces.Changed = nil, nil, nil
+	return taken
+}
+
+func (f *feed) post(change func(*news)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change(&f.news)
+}
+
+func merge[T any](pending *kubeapi.Update[T], update kubeapi.Update[T]) {
+	if pending.Changed != nil {
+		maps.Copy(pending.Changed, update.Changed)
+		update.Changed = pending.Changed
+	}
+	*pending = update
+}
+
+func (f *feed) run(ctx context.Context, wake func()) {
+	names := map[string]bool{}
+	var stopSelected func()
+	follow(ctx, f.client, policiesPath, policy.DecodePolicy, func(update kubeapi.Update[policy.Policy]) {
+		for name, value := range update.Changed {
+			if names[name] = true; value == nil {
+				delete(names, name)
+			}
+		}
+		switch {
+		case len(names) > 0 && stopSelected == nil:
+			stopSelected = f.followSelected(ctx, wake)
+		case len(names) == 0 && stopSelected != nil:
+			stopSelected()
+			stopSelected = nil
+			f.post(func(n *news) { *n = news{restarted: true, policies: n.policies} })
+		}
+		f.post(func(n *news) { merge(&n.policies, update) })
+		wake()
+	})
+	if stopSelected != nil {
+		stopSelected()
+	}
+}
+
+// followSelected follows all that policies select, until stop is called.
+func (f *feed) followSelected(ctx context.Context, wake func()) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	post := func(change func(*news)) {
+		f.post(change)
+		wake()
+	}
+	var running sync.WaitGroup
+	running.Go(func() {
+		follow(ctx, f.client, podsPath, policy.DecodePod, func(update kubeapi.Update[policy.Pod]) {
+			post(func(n *news) { merge(&n.pods, update) })
+		})
+	})
+	running.Go(func() {
+		follow(ctx, f.client, namespacesPath, policy.DecodeNamespace, func(update kubeapi.Update[policy.Namespace]) {
+			post(func(n *news) { merge(&n.namespaces, update) })
+		})
+	})
+	running.Go(func() {
+		watchRecords(ctx, func(trouble error) {
+			post(func(n *news) { n.attachments, n.recordTrouble = true, trouble })
+		})
+	})
+	return func() {
+		cancel()
+		running.Wait()
+	}
+}
+
+func follow[T any](ctx context.Context, client *kubeapi.Client, path string, decode func(kubeapi.Object) *T, notify func(kubeapi.Update[T])) {
+	equal := func(a, b *T) bool { return reflect.DeepEqual(a, b) }
+	kubeapi.Mirror[T]{Collection: kubeapi.Collection{Path: path}, Decode: decode, Equal: equal, Notify: notify}.Run(ctx, client)
+}

@@ -1,0 +1,64 @@
+package enforcer
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+
+	"twill/internal/cni/statefile"
+	"twill/internal/firewall/nft"
+	"twill/internal/policy/ruleset"
+)
+
+const (
+	memoryFile    = "policy.json"
+	memoryVersion = 1
+)
+
+// memory says whether the cluster had policies when the node last knew. A reboot
+// takes the rules with it, and the API server may then be out of reach.
+type memory struct {
+	Version  int  `json:"version"`
+	Policies bool `json:"policies"`
+}
+
+func (m memory) known() bool { return m.Version == memoryVersion }
+
+// recall returns an unknown memory for a file that cannot be read.
+func recall(stateDir string) memory {
+	m, _, _ := statefile.ReadJSON[memory](filepath.Join(stateDir, memoryFile))
+	return m
+}
+
+// remember saves what the node knows, if that is new.
+func (m *memory) remember(stateDir string, policies bool) error {
+	next := memory{Version: memoryVersion, Policies: policies}
+	if *m == next {
+		return nil
+	}
+	text, err := json.Marshal(next)
+	if err == nil {
+		err = os.MkdirAll(stateDir, 0o755)
+	}
+	if err == nil {
+		err = renameio.WriteFile(filepath.Join(stateDir, memoryFile), text, 0o600, renameio.WithTempDir(stateDir))
+	}
+	if err != nil {
+		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)
+	}
+	*m = next
+	return nil
+}
+
+// Remove takes away all that an Enforcer leaves on a node. It is harmless where there is none.
+func Remove(conn *nft.Conn, stateDir string) error {
+	return errors.Join(
+		conn.Delete(ruleset.InetTable),
+		conn.Delete(ruleset.BridgeTable),
+		statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, memoryFile))),
+	)
+}

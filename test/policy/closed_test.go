@@ -1,0 +1,152 @@
+package policy_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"twill/internal/lab"
+	"twill/internal/policy/enforcer"
+)
+
+// isolated returns probes in both directions between a pod and each of the others.
+func (s *site) isolated(pod *lab.Pod, others ...*lab.Pod) (probes []probe) {
+	for _, other := range others {
+		probes = slices.Concat(probes, s.denied(pod, other), s.denied(other, pod))
+	}
+	return append(probes, s.between(pod.Host, s.Outside, false)...)
+}
+
+func TestANewPodIsIsolatedUntilItIsJudged(t *testing.T) {
+	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
+	home, near, far := s.nodes[0], s.addPod(0), s.addPod(1)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, s.nodes...)
+
+	unlisted := s.startPod(0, lab.PodOptions{})
+	s.already(s.isolated(unlisted, near, far))
+	lab.Reach(t, home, unlisted)
+	unlisted.Publish()
+	lab.Mesh(t, unlisted, near, far)
+
+	home.Agent.Kill()
+	first, second := s.addPod(0), s.addPod(0)
+	s.already(s.isolated(first, near, far, second))
+	lab.Reach(t, home, first)
+	home.Agent.Start()
+	lab.Mesh(t, first, second, far)
+
+	// The pod's object is enough: its address need not have reached the API.
+	early := home.NewPod()
+	object := near.Object()
+	object.ObjectMeta = metav1.ObjectMeta{Name: early.Name}
+	_, err := s.Kube.CoreV1().Pods(metav1.NamespaceDefault).Create(t.Context(), object, metav1.CreateOptions{})
+	s.must(err)
+	s.must(early.Add())
+	lab.Mesh(t, early, near, far)
+}
+
+func TestAReusedAddressInheritsNothing(t *testing.T) {
+	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
+	home, old := s.nodes[0], s.addPod(0, asTrusted)
+	near, db, farDB := s.addPod(0), s.addPod(0, asDB), s.addPod(1, asDB)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, s.nodes...)
+	succeed := func(old *lab.Pod, options lab.PodOptions) *lab.Pod {
+		t.Helper()
+		lab.Reach(t, old, farDB)
+		s.must(old.Del())
+		s.rewind(0)
+		next := s.startPod(0, options)
+		if !slices.Equal(next.IPs, old.IPs) {
+			t.Fatalf("the next pod has %v, not %v", next.IPs, old.IPs)
+		}
+		return next
+	}
+	forgotten := func(pod *lab.Pod) {
+		t.Helper()
+		for _, addr := range pod.IPs {
+			lab.Eventually(t, func() error {
+				if entries := home.Run("conntrack", "-L", "-s", addr.String(), "-p", "udp", "--dport", fmt.Sprint(lab.EchoPort)); strings.Contains(entries, "src=") {
+					return fmt.Errorf("the last pod's connections remain:\n%s", entries)
+				}
+				return nil
+			})
+		}
+	}
+
+	// The API server still gives the address to the old, trusted pod.
+	next := succeed(old, lab.PodOptions{})
+	s.already(s.isolated(next, near, db, farDB))
+	forgotten(old)
+	old.Remove()
+	next.Publish()
+	s.eventually(s.allowed(next, near), s.denied(next, db), s.denied(next, farDB))
+
+	s.setRole(next, "trusted")
+	lab.Reach(t, next, db)
+	home.Agent.Kill()
+	last := succeed(next, lab.PodOptions{})
+	s.already(s.isolated(last, near, db, farDB))
+	next.Remove()
+	last.Publish()
+	home.Agent.Start()
+	forgotten(next)
+	s.eventually(s.allowed(last, near), s.allowed(near, last), s.denied(last, db), s.denied(last, farDB))
+}
+
+func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
+	s := newSite(t, 1, lab.Options{})
+	node := s.nodes[0]
+	reboot := func() (first, second *lab.Pod) {
+		t.Helper()
+		node.Agent.Kill()
+		s.API.Cut()
+		node.Sh("nft flush ruleset; rm %s", lab.SubnetEnvPath)
+		node.Agent.Launch()
+		lab.Eventually(t, func() error { _, err := node.ReadFile(lab.SubnetEnvPath); return err })
+		return s.addPod(0), s.addPod(0)
+	}
+
+	first, second := reboot()
+	s.already(s.allowed(first, second))
+	s.API.Restore()
+
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, node)
+	first, second = reboot()
+	s.already(s.isolated(first, second))
+	lab.Reach(t, node, first)
+	s.API.Restore()
+	lab.Mesh(t, first, second)
+}
+
+func TestPodsThatHaveNoRecord(t *testing.T) {
+	s := newSite(t, 1, lab.Options{Families: lab.DualStack})
+	node := s.nodes[0]
+	if lab.HasFlannel() {
+		node.InstallPlugins(lab.Flannel)
+	}
+	db, friend, stranger := s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
+	node.Sh("rm -rf /run/flannel/pods")
+	stream := friend.Stream(db.Echo(lab.IPv4))
+
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.eventually(s.denied(stranger, db), s.allowed(friend, db), s.allowed(db, stranger))
+
+	// What a pod does to its own interface afterwards counts for nothing.
+	stranger.Sh("ip addr add %s/32 dev eth0", friend.IP(lab.IPv4))
+	late := s.addPod(0, asTrusted)
+	s.eventually(s.allowed(late, db))
+	s.waitPod(friend, func(p enforcer.PodStatus) bool { return p.Name == friend.Name && p.Waiting == "" })
+	stranger.Sh("ip addr del %s/32 dev eth0", friend.IP(lab.IPv4))
+
+	node.Agent.Restart()
+	s.already(s.denied(stranger, db), s.allowed(friend, db), s.allowed(late, db))
+	if loss := stream.Stop(); loss.Lost > 0 {
+		t.Errorf("an allowed stream lost %+v", loss)
+	}
+}

@@ -1,0 +1,186 @@
+package policy_test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+	"twill/internal/policy/enforcer"
+)
+
+func TestAllowedTrafficNeverNoticesPolicyComeAndGo(t *testing.T) {
+	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
+	home := s.nodes[0]
+	db, friend, stranger, farFriend := s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0), s.addPod(1, asTrusted)
+	if hasRules(home) {
+		t.Fatal("there are rules, but no policies")
+	}
+	streams := []*lab.Stream{friend.Stream(db.Echo(lab.IPv4)), farFriend.Stream(db.Echo(lab.IPv6))}
+
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.eventually(s.denied(stranger, db))
+	s.waitState(enforcer.Active, s.nodes...)
+	holds := func() {
+		t.Helper()
+		s.already(s.denied(stranger, db), s.allowed(friend, db), s.allowed(farFriend, db))
+	}
+
+	home.Agent.Kill()
+	holds()
+	home.Agent.Start()
+	holds()
+
+	s.API.Cut()
+	holds()
+	home.Agent.Stop()
+	home.Agent.Launch()
+	home.Agent.WaitLog("policy watch")
+	holds()
+	s.API.Restore()
+	s.waitState(enforcer.Active, home)
+	holds()
+
+	s.deletePolicy("db")
+	s.waitState(enforcer.Idle, s.nodes...)
+	s.eventually(s.allowed(stranger, db))
+	if hasRules(home) {
+		t.Error("rules outlive the last policy")
+	}
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.eventually(s.denied(stranger, db))
+
+	for _, stream := range streams {
+		if loss := stream.Stop(); loss.Lost > 0 {
+			t.Errorf("an allowed stream lost %+v", loss)
+		}
+	}
+}
+
+func TestAConnectionEndsWithItsPermission(t *testing.T) {
+	s := newSite(t, 2, lab.Options{})
+	db, friend := s.addPod(0, asDB), s.addPod(1, asTrusted)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, s.nodes...)
+	conn, err := friend.DialContext(t.Context(), "udp", db.Echo(lab.IPv4).String())
+	s.must(err)
+	defer conn.Close()
+	for range 10 {
+		lab.Eventually(t, func() error { return exchange(conn) })
+	}
+
+	s.setRole(friend, "former")
+	lab.Eventually(t, func() error {
+		if exchange(conn) == nil {
+			return errors.New("the connection still works")
+		}
+		return nil
+	})
+	s.waitPod(db, func(p enforcer.PodStatus) bool { return p.Drops.Ingress > 0 })
+	s.setRole(friend, "trusted")
+	lab.Eventually(t, func() error { return exchange(conn) })
+}
+
+func exchange(conn net.Conn) error {
+	if err := conn.SetDeadline(time.Now().Add(200 * time.Millisecond)); err != nil {
+		return err
+	}
+	if _, err := conn.Write([]byte("hello")); err != nil {
+		return err
+	}
+	_, err := conn.Read(make([]byte, 16))
+	return err
+}
+
+func TestRulesHeal(t *testing.T) {
+	s := newSite(t, 1, lab.Options{Families: lab.DualStack})
+	node, db, friend, stranger := s.nodes[0], s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.putPolicy(strings.Repeat("long.", 50)+"end", `{podSelector: {matchLabels: {role: db}}, ingress: [{from: [{ipBlock: {cidr: 192.0.2.0/24}}], ports: [{port: web}]}]}`)
+	s.waitPod(db, func(p enforcer.PodStatus) bool { return len(p.Ingress) == 2 })
+	if listing := node.Run("nft", "list", "ruleset"); !strings.Contains(listing, "chain ingress/default/db {") {
+		t.Errorf("nft doesn't show the policy by name:\n%s", listing)
+	}
+	for _, damage := range []string{
+		"nft flush ruleset",
+		"nft flush chain inet twill-policy forward-ingress",
+		"sysctl -w net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0",
+		"nft flush set bridge twill-policy port-addresses-v4",
+	} {
+		node.Sh("%s", damage)
+		s.eventually(s.denied(stranger, db), s.allowed(friend, db))
+	}
+}
+
+func TestAuditCountsAndOffRemoves(t *testing.T) {
+	s := newSite(t, 1, lab.Options{Flags: []string{"--network-policy=audit"}})
+	node, db, jailed := s.nodes[0], s.addPod(0, asDB), s.addPod(0, asJailed)
+	switchTo := func(mode string) {
+		node.Agent.Args = append(node.Agent.Args, "--network-policy="+mode)
+		node.Agent.Restart()
+	}
+	twill := func(fails bool, want []string, args ...string) {
+		t.Helper()
+		text, err := node.Twill(append([]string{"policy"}, args...)...)
+		for _, words := range want {
+			if (err != nil) != fails || !strings.Contains(text, words) {
+				t.Errorf("twill policy %v gave %v, and no %q in:\n%s", args, err, words, text)
+			}
+		}
+	}
+	explain := []string{"explain", "default/" + jailed.Name, db.IPs[0].String(), "53/udp"}
+	twill(false, []string{"the cluster has no policies"}, explain...)
+
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.putPolicy("jail", jailedReachNothing)
+	s.waitPod(jailed, func(p enforcer.PodStatus) bool { return len(p.Egress) == 1 })
+	lab.Reach(t, jailed, db)
+	s.waitPod(db, func(p enforcer.PodStatus) bool { return p.Drops.Ingress > 0 && p.Drops.Egress == 0 })
+	s.waitPod(jailed, func(p enforcer.PodStatus) bool {
+		return p.Drops.Egress > 0 && p.Drops.Ingress == 0 && p.Drops.Forged == 0
+	})
+	twill(false, []string{"would have dropped", "default/" + db.Name}, "status")
+	twill(true, []string{"no rule matches in default/jail", "no rule matches in default/db", "only audits"}, explain...)
+	twill(false, []string{"the node's own traffic"}, "explain", node.IPs[0].String(), "default/"+db.Name, "80")
+
+	switchTo("enforce")
+	s.already(s.denied(jailed, db))
+
+	switchTo("off")
+	s.eventually(s.allowed(jailed, db))
+	if _, err := node.ReadFile("/var/lib/twill/policy.json"); err == nil || hasRules(node) {
+		t.Error("off leaves rules or state behind")
+	}
+	twill(false, []string{"--network-policy=off"}, explain...)
+}
+
+func TestPodsAreWatchedOnlyWhileThereArePolicies(t *testing.T) {
+	s := newSite(t, 1, lab.Options{})
+	watches := func() (count int) {
+		metrics, err := s.Kube.RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context())
+		s.must(err)
+		const series = `apiserver_longrunning_requests{component="apiserver",group="",resource="pods",scope="cluster",subresource="",verb="WATCH",version="v1"}`
+		_, value, _ := strings.Cut(string(metrics), series)
+		_, err = fmt.Sscan(value, &count)
+		s.must(err)
+		return count
+	}
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, s.nodes...)
+	waitFor := func(want int) {
+		t.Helper()
+		lab.Eventually(t, func() error {
+			if got := watches(); got != want {
+				return fmt.Errorf("%d watches on all pods, want %d", got, want)
+			}
+			return nil
+		})
+	}
+	// One is the API server's own.
+	waitFor(2)
+	s.deletePolicy("db")
+	waitFor(1)
+}

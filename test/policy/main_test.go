@@ -1,0 +1,162 @@
+// Package policy_test tries NetworkPolicies with real packets.
+package policy_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	networkingv1 "k8s.io/api/networking/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/yaml"
+
+	"twill/internal/firewall/nft"
+	"twill/internal/lab"
+	"twill/internal/policy/enforcer"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// Pods' roles, and policies about them.
+var (
+	asDB      = lab.PodOptions{Labels: map[string]string{"role": "db"}}
+	asTrusted = lab.PodOptions{Labels: map[string]string{"role": "trusted"}}
+	asJailed  = lab.PodOptions{Labels: map[string]string{"role": "jailed"}}
+)
+
+const (
+	onlyTrustedReachDB = `{podSelector: {matchLabels: {role: db}}, ingress: [{from: [{podSelector: {matchLabels: {role: trusted}}}]}]}`
+	jailedReachNothing = `{podSelector: {matchLabels: {role: jailed}}, policyTypes: [Egress]}`
+)
+
+// A site is a cluster whose hosts note the probes that reach them.
+type site struct {
+	*lab.Cluster
+	t     *testing.T
+	nodes []*lab.Node
+	// nftables is each node's, so that drops can be counted with no agent.
+	nftables []*nft.Conn
+	arrivals arrivals
+}
+
+func newSite(t *testing.T, nodes int, options lab.Options) *site {
+	t.Helper()
+	t.Parallel()
+	options.Flags = append([]string{"--network-policy=enforce"}, options.Flags...)
+	s := &site{Cluster: lab.New(t, options), t: t}
+	s.nodes = s.AddNodes(nodes)
+	s.listen(s.Outside)
+	for _, node := range s.nodes {
+		s.listen(node.Host)
+		node.Must(func() error {
+			conn, err := nft.Open()
+			if err == nil {
+				s.nftables = append(s.nftables, conn)
+				t.Cleanup(func() { _ = conn.Close() })
+			}
+			return err
+		})
+	}
+	return s
+}
+
+func (s *site) must(err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func (s *site) addPod(node int, options ...lab.PodOptions) *lab.Pod {
+	s.t.Helper()
+	pod := s.nodes[node].AddPod(options...)
+	s.listen(pod.Host)
+	return pod
+}
+
+// startPod runs only the plugin, as when the pod's status has yet to be posted.
+func (s *site) startPod(node int, options lab.PodOptions) *lab.Pod {
+	s.t.Helper()
+	options.Unlisted = true
+	return s.addPod(node, options)
+}
+
+// rewind makes a node's next pod take the lowest free address.
+func (s *site) rewind(node int) { s.nodes[node].Sh("rm /var/lib/cni/networks/cbr0/last_reserved_ip.*") }
+
+func (s *site) putPolicy(name, spec string) {
+	s.t.Helper()
+	policy := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: metav1.NamespaceDefault, Name: name}}
+	s.must(yaml.UnmarshalStrict([]byte(spec), &policy.Spec))
+	s.put(policy)
+}
+
+func (s *site) put(policy *networkingv1.NetworkPolicy) {
+	s.t.Helper()
+	policies := s.Kube.NetworkingV1().NetworkPolicies(policy.Namespace)
+	_, err := policies.Create(s.t.Context(), policy, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		_, err = policies.Update(s.t.Context(), policy, metav1.UpdateOptions{})
+	}
+	s.must(err)
+}
+
+func (s *site) deletePolicy(name string) {
+	s.t.Helper()
+	s.must(s.Kube.NetworkingV1().NetworkPolicies(metav1.NamespaceDefault).Delete(s.t.Context(), name, metav1.DeleteOptions{}))
+}
+
+func (s *site) setRole(pod *lab.Pod, role string) {
+	s.t.Helper()
+	patch := fmt.Appendf(nil, `{"metadata": {"labels": {"role": %q}}}`, role)
+	_, err := s.Kube.CoreV1().Pods(pod.Options.Namespace).Patch(s.t.Context(), pod.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+	s.must(err)
+}
+
+func status(node *lab.Node) (status enforcer.Status, err error) {
+	text, err := node.Twill("policy", "status", "--json")
+	if err != nil {
+		return status, err
+	}
+	return status, json.Unmarshal([]byte(text), &status)
+}
+
+func (s *site) waitState(want enforcer.State, nodes ...*lab.Node) {
+	s.t.Helper()
+	for _, node := range nodes {
+		lab.Eventually(s.t, func() error {
+			got, err := status(node)
+			if err == nil && got.State != want {
+				err = fmt.Errorf("policy on %s is %s, not %s", node, got.State, want)
+			}
+			return err
+		})
+	}
+}
+
+// waitPod waits until the agent lists a pod's address, and its entry passes a check.
+func (s *site) waitPod(pod *lab.Pod, check func(enforcer.PodStatus) bool) {
+	s.t.Helper()
+	lab.Eventually(s.t, func() error {
+		got, err := status(pod.Node)
+		if err == nil && !slices.ContainsFunc(got.Pods, func(p enforcer.PodStatus) bool { return slices.Contains(p.Addresses, pod.IPs[0]) && check(p) }) {
+			err = fmt.Errorf("%s is not as wanted in %+v", pod, got)
+		}
+		return err
+	})
+}
+
+func hasRules(node *lab.Node) bool {
+	return strings.Contains(node.Run("nft", "list", "tables"), "twill-policy")
+}
+
+func reach(from *lab.Host, to netip.AddrPort) {
+	for _, protocol := range lab.Protocols {
+		from.WaitDial(protocol, to)
+	}
+}

@@ -1,0 +1,107 @@
+package policy_test
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"twill/internal/lab"
+	"twill/internal/policy/reference"
+)
+
+func TestRandomPoliciesOverVXLAN(t *testing.T) {
+	tryRandomPolicies(newSite(t, 2, lab.Options{Families: lab.DualStack}), 1, 12)
+}
+
+func TestRandomPoliciesOverRoutes(t *testing.T) {
+	tryRandomPolicies(newSite(t, 2, lab.Options{Backend: "host-gw"}), 2, 6)
+}
+
+// tryRandomPolicies changes policies and labels, and after each change compares
+// the whole reachability matrix with the reference's. Every probe must arrive or
+// be counted as dropped.
+func tryRandomPolicies(s *site, seed uint64, rounds int) {
+	dice, namespaces := reference.NewDice(seed), []string{"x", "y"}
+	hosts := []*lab.Host{s.Outside}
+	for i := range 6 {
+		options := lab.PodOptions{Namespace: namespaces[i%3%2], Ports: dice.ContainerPorts()}
+		hosts = append(hosts, s.addPod(i/3, options).Host)
+	}
+	for _, family := range s.Options.Families {
+		for _, node := range s.nodes {
+			s.Outside.Sh("ip route add %s via %s", node.Subnet(family), node.IP(family))
+		}
+		for _, host := range hosts {
+			dice.Addresses = append(dice.Addresses, host.IP(family))
+		}
+	}
+
+	outcomes := map[bool]int{}
+	for round := range rounds {
+		world := s.shuffle(dice, namespaces)
+		probes := s.matrix(world, hosts)
+		lab.Eventually(s.t, func() error {
+			leaked, lost, uncounted := s.try(probes)
+			if err := errors.Join(leaked, lost); err != nil || uncounted != 0 {
+				return fmt.Errorf("seed %d, round %d: %d probes are not accounted for: %w", seed, round, uncounted, err)
+			}
+			return nil
+		})
+		for _, p := range probes {
+			outcomes[p.allowed]++
+		}
+	}
+	s.t.Logf("%d probes allowed, %d denied", outcomes[true], outcomes[false])
+	if outcomes[true] > 9*outcomes[false] || outcomes[false] > 9*outcomes[true] {
+		s.t.Error("the random policies are too one-sided to prove much")
+	}
+}
+
+// shuffle draws new labels and policies, and returns the cluster as it then is.
+func (s *site) shuffle(dice *reference.Dice, namespaces []string) *reference.World {
+	ctx, core, world := s.t.Context(), s.Kube.CoreV1(), &reference.World{}
+	for _, name := range namespaces {
+		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: dice.Labels()}}
+		_, err := core.Namespaces().Update(ctx, namespace, metav1.UpdateOptions{})
+		s.must(err)
+		world.Namespaces = append(world.Namespaces, namespace)
+
+		pods, err := core.Pods(name).List(ctx, metav1.ListOptions{})
+		s.must(err)
+		for _, pod := range pods.Items {
+			pod.Labels = dice.Labels()
+			_, err := core.Pods(name).Update(ctx, &pod, metav1.UpdateOptions{})
+			s.must(err)
+			world.Pods = append(world.Pods, &pod)
+		}
+		for _, policyName := range []string{"one", "two"} {
+			policy := dice.Policy(name, policyName)
+			s.put(policy)
+			world.Policies = append(world.Policies, policy)
+		}
+	}
+	return world
+}
+
+func (s *site) matrix(world *reference.World, hosts []*lab.Host) (probes []probe) {
+	for _, family := range s.Options.Families {
+		for _, from := range hosts {
+			for _, to := range hosts {
+				if from == to {
+					continue
+				}
+				for _, protocol := range protocols {
+					for _, port := range reference.Ports {
+						allowed := world.Allows(reference.Probe{From: from.IP(family), To: to.IP(family), Protocol: corev1.Protocol(protocol.String()), Port: port})
+						probes = append(probes, s.probe(from, netip.AddrPortFrom(to.IP(family), uint16(port)), protocol, allowed))
+					}
+				}
+			}
+		}
+	}
+	return probes
+}
