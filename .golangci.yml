@@ -40,4 +40,5 @@ issues:
   max-same-issues: 0
 
 run:
+  build-tags: [e2e]
   allow-serial-runners: true

@@ -34,10 +34,9 @@ build-%:
 	GOARCH=$* $(GOBUILD) -o bin/linux-$*/twill-cni ./cmd/cni
 
 # The plugin is tested as it ships: it is too short-lived to race.
-test: lab-tools kernels
-	go build -trimpath -race -o bin/race/twill ./cmd/agent
-	$(GOBUILD) -o bin/race/twill-cni ./cmd/cni
-	TWILL_BIN=$(CURDIR)/bin/race RAPID_SEED=$(RAPID_SEED) RAPID_NOFAILFILE=true \
+test: lab-tools kernels native
+	go build -trimpath -race -o bin/twill-race ./cmd/agent
+	TWILL_BIN=$(CURDIR)/bin RAPID_SEED=$(RAPID_SEED) RAPID_NOFAILFILE=true \
 		go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 bench: lab-tools native
@@ -52,7 +51,7 @@ $(TWILL_CACHE)/kernels/%: tools/vm-init.sh
 	@tools/fetch-kernel.sh $* $@
 
 lint:
-	go vet ./...
+	go vet -tags e2e ./...
 	golangci-lint run
 
 clean:

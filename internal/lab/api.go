@@ -120,7 +120,7 @@ func (a *API) Restore() {
 
 func (a *API) relay(ctx context.Context, client net.Conn) {
 	defer client.Close()
-	server, err := dialerIn(a.plane.ns)(ctx, "tcp", apiLoopback)
+	server, err := a.plane.dial(ctx, "tcp", apiLoopback)
 	if err != nil {
 		return
 	}

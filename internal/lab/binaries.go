@@ -11,14 +11,22 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"twill/internal/lab/vm"
 )
 
-// binVar names a directory that holds twill and twill-cni. make sets it, so
-// that all packages share one build.
+// binVar names a directory that holds twill, twill-cni and, for tests built with
+// -race, twill-race. make sets it, so that all packages share one build.
 const binVar = "TWILL_BIN"
 
-// Binary returns the path of "twill" or "twill-cni".
-func Binary(name string) string { return filepath.Join(os.Getenv(binVar), name) }
+// Binary returns the path of "twill" or "twill-cni". The agent has the race
+// detector if the test has, except under emulation, which is slow enough.
+func Binary(name string) string {
+	if name == "twill" && raceEnabled() && !vm.Inside() {
+		name = "twill-race"
+	}
+	return filepath.Join(os.Getenv(binVar), name)
+}
 
 // HasFlannel reports whether PEER_DIR names a directory with upstream's
 // flanneld and CNI plugins.
@@ -53,10 +61,7 @@ func buildIntoCache() error {
 		return fmt.Errorf("find the module: %w", err)
 	}
 	root := filepath.Dir(strings.TrimSpace(string(goMod)))
-	dir, race := filepath.Join(root, ".cache/lab/plain"), raceEnabled()
-	if race {
-		dir = filepath.Join(root, ".cache/lab/race")
-	}
+	dir := filepath.Join(root, ".cache/lab")
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
@@ -79,7 +84,10 @@ func buildIntoCache() error {
 			_ = os.Remove(filepath.Join(dir, name)) // No test may pass on an older build.
 		}
 	}
-	build("twill", "./cmd/agent", race)
+	if raceEnabled() {
+		build("twill-race", "./cmd/agent", true)
+	}
+	build("twill", "./cmd/agent", false)
 	build("twill-cni", "./cmd/cni", false)
 	return os.Setenv(binVar, dir)
 }

@@ -29,6 +29,7 @@ const (
 // A controlPlane is etcd and kube-apiserver on a namespace's loopback device.
 type controlPlane struct {
 	ns     *sandbox.Namespace
+	dial   dialFunc // reaches its loopback addresses
 	etcd   *Etcd
 	server *Process
 	admin  *rest.Config
@@ -41,18 +42,11 @@ type controlPlane struct {
 func startControlPlane(t T, ns *sandbox.Namespace, flags []string) *controlPlane {
 	t.Helper()
 	dir := tempDir(t)
-	p := &controlPlane{ns: ns, certFile: filepath.Join(dir, "tls.crt"), keyFile: filepath.Join(dir, "tls.key")}
+	p := &controlPlane{ns: ns, dial: dialerIn(ns), certFile: filepath.Join(dir, "tls.crt"), keyFile: filepath.Join(dir, "tls.key")}
 	p.writeCertificate(t)
 	token, tokenFile := rand.Text(), filepath.Join(dir, "tokens.csv")
 	must(t, os.WriteFile(tokenFile, []byte(token+",admin,admin,system:masters\n"), 0o600))
-
-	p.admin = &rest.Config{
-		Host: "https://" + apiLoopback, BearerToken: token, TLSClientConfig: rest.TLSClientConfig{CAFile: p.certFile},
-		Dial: dialerIn(ns), QPS: -1, WarningHandler: rest.NoWarnings{},
-	}
-	var err error
-	p.kube, err = kubernetes.NewForConfig(p.admin)
-	must(t, err)
+	p.connect(t, token)
 
 	p.etcd = startEtcd(t, ns)
 	p.server = newProcess(t, ns, "kube-apiserver")
@@ -80,6 +74,17 @@ func startControlPlane(t T, ns *sandbox.Namespace, flags []string) *controlPlane
 	}
 	p.server.Start()
 	return p
+}
+
+func (p *controlPlane) connect(t T, token string) {
+	t.Helper()
+	p.admin = &rest.Config{
+		Host: "https://" + apiLoopback, BearerToken: token, TLSClientConfig: rest.TLSClientConfig{CAFile: p.certFile},
+		Dial: p.dial, QPS: -1, WarningHandler: rest.NoWarnings{},
+	}
+	var err error
+	p.kube, err = kubernetes.NewForConfig(p.admin)
+	must(t, err)
 }
 
 func (p *controlPlane) writeCertificate(t T) {

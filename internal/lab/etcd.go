@@ -44,14 +44,19 @@ func startEtcd(t T, ns *sandbox.Namespace) *Etcd {
 	}
 	e.Start()
 
-	dial := func(ctx context.Context, address string) (net.Conn, error) { return dialerIn(ns)(ctx, "tcp", address) }
+	e.Client = etcdClient(t, dialerIn(ns))
+	return e
+}
+
+func etcdClient(t T, dial dialFunc) *clientv3.Client {
+	t.Helper()
+	dialTCP := func(ctx context.Context, address string) (net.Conn, error) { return dial(ctx, "tcp", address) }
 	client, err := clientv3.New(clientv3.Config{
-		Endpoints: []string{etcdURL}, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)},
+		Endpoints: []string{etcdURL}, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{grpc.WithContextDialer(dialTCP)},
 	})
 	must(t, err)
 	t.Cleanup(func() { _ = client.Close() })
-	e.Client = client
-	return e
+	return client
 }
 
 func (e *Etcd) put(key, value string) {

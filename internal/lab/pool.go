@@ -44,8 +44,12 @@ func (l *lender) retire() {
 	}
 }
 
-// There is no controller manager to make each namespace's default account.
-var withoutControllers = []string{"--disable-admission-plugins=ServiceAccount"}
+var pooledFlags = []string{
+	// There is no controller manager to make each namespace's default account.
+	"--disable-admission-plugins=ServiceAccount",
+	// It may be lent to a virtual machine.
+	"--bind-address=0.0.0.0",
+}
 
 func borrowControlPlane(t T) *controlPlane {
 	t.Helper()
@@ -59,8 +63,10 @@ func borrowControlPlane(t T) *controlPlane {
 	p.owner.T = t
 	t.Cleanup(p.giveBack)
 	if p.controlPlane == nil {
-		p.controlPlane = startControlPlane(p.owner, sandbox.NewNet(p.owner), withoutControllers)
-		p.apply(t, deploy.Manifest)
+		if p.controlPlane = hostsControlPlane(p.owner); p.controlPlane == nil {
+			p.controlPlane = startControlPlane(p.owner, sandbox.NewNet(p.owner), pooledFlags)
+			p.apply(t, deploy.Manifest)
+		}
 		var err error
 		p.pristine, err = p.contents(context.Background())
 		must(t, err)
@@ -69,7 +75,7 @@ func borrowControlPlane(t T) *controlPlane {
 }
 
 func (p *pooledPlane) giveBack() {
-	if p.pristine == nil || !p.etcd.Running() || !p.server.Running() {
+	if p.pristine == nil || p.stopped() {
 		p.owner.retire()
 		return
 	}
@@ -81,6 +87,11 @@ func (p *pooledPlane) giveBack() {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
 	pool.idle = append(pool.idle, p)
+}
+
+// stopped reports whether a test left one of its servers down.
+func (p *pooledPlane) stopped() bool {
+	return p.server != nil && (!p.server.Running() || !p.etcd.Running())
 }
 
 // selfManaged are the kinds that the API server keeps for itself, some of

@@ -67,14 +67,16 @@ func (n *Node) InstallAgent(software Software) {
 // InstallPlugins replaces the node's CNI plugins and its conflist.
 func (n *Node) InstallPlugins(software Software) {
 	n.t.Helper()
-	conflist, source := readManifest(n.t).conflist, func(string) string { return Binary("twill-cni") }
-	if software == Flannel {
-		conflist, source = flannelConflist, PeerBinary
+	names := []string{"flannel", "bridge", "host-local", "portmap"}
+	conflist, source := flannelConflist, PeerBinary
+	if software == Twill {
+		names = append(names, "twill-bridge", "macvlan", "tuning", "loopback")
+		conflist, source = readManifest(n.t).conflist, func(string) string { return Binary("twill-cni") }
 	}
 	n.WriteFile(ConflistPath, conflist)
 	n.Must(func() error {
 		err := errors.Join(os.RemoveAll(PluginDir), os.Mkdir(PluginDir, 0o755))
-		for _, name := range []string{"flannel", "bridge", "host-local", "portmap"} {
+		for _, name := range names {
 			err = errors.Join(err, os.Symlink(source(name), filepath.Join(PluginDir, name)))
 		}
 		return err

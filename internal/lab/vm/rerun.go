@@ -1,9 +1,11 @@
 package vm
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,7 +18,13 @@ import (
 	"twill/internal/lab/sandbox"
 )
 
-const guestVar = "TWILL_VM"
+const (
+	guestVar = "TWILL_VM"
+	// bootNetwork names the guest's first network namespace, which has its NICs.
+	bootNetwork = "/boot-network"
+	// A bridge filters nothing until br_netfilter is loaded, and nothing loads it.
+	prepareGuest = `modprobe -a br_netfilter tun; touch "$0"; mount --bind /proc/self/ns/net "$0"; exec "$@"`
+)
 
 // Inside reports whether Rerun started this process.
 func Inside() bool { return os.Getenv(guestVar) != "" }
@@ -29,6 +37,12 @@ func Inside() bool { return os.Getenv(guestVar) != "" }
 //	}
 func Rerun(t *testing.T, kernel Kernel) bool {
 	t.Helper()
+	return RerunWith(t, Options{Kernel: kernel})
+}
+
+// RerunWith is Rerun with any options but Command.
+func RerunWith(t *testing.T, options Options) bool {
+	t.Helper()
 	if Inside() {
 		return false
 	}
@@ -36,7 +50,7 @@ func Rerun(t *testing.T, kernel Kernel) bool {
 	for part := range strings.SplitSeq(t.Name(), "/") {
 		pattern = append(pattern, "^"+regexp.QuoteMeta(part)+"$")
 	}
-	console := RunTests(t, kernel, strings.Join(pattern, "/"))
+	console := runTests(t, options, strings.Join(pattern, "/"))
 	if strings.Contains(console, "--- SKIP: "+t.Name()+" ") {
 		t.Skip("skipped in the virtual machine")
 	}
@@ -46,13 +60,16 @@ func Rerun(t *testing.T, kernel Kernel) bool {
 	return true
 }
 
-// RerunFor is Rerun only if this kernel can't make one of these kinds of link,
-// such as "wireguard", "ipip", "gre" or "vlan".
+// RerunFor is Rerun only if this kernel Lacks one of these kinds of link.
 func RerunFor(t *testing.T, kinds ...string) bool {
 	t.Helper()
-	if Inside() {
-		return false
-	}
+	return !Inside() && Lacks(t, kinds...) && Rerun(t, Linux61)
+}
+
+// Lacks reports whether this kernel can't make one of these kinds of link, such
+// as "wireguard", "ipip", "gre" or "vlan".
+func Lacks(t sandbox.T, kinds ...string) bool {
+	t.Helper()
 	probe := sandbox.NewNet(t)
 	defer probe.Close()
 	lacks := func(kind string) bool {
@@ -60,13 +77,24 @@ func RerunFor(t *testing.T, kinds ...string) bool {
 		link := &netlink.GenericLink{LinkAttrs: netlink.LinkAttrs{Name: "p" + kind}, LinkType: kind}
 		return errors.Is(probe.Netlink().LinkAdd(link), unix.EOPNOTSUPP)
 	}
-	return slices.ContainsFunc(kinds, lacks) && Rerun(t, Linux61)
+	return slices.ContainsFunc(kinds, lacks)
+}
+
+// TakeNIC moves one of the guest's NICs into a namespace of a rerun test.
+func TakeNIC(name string, into *sandbox.Namespace) {
+	into.Run("nsenter", "--net="+bootNetwork, "ip", "link", "set", name, "netns", filepath.Base(into.Path()))
 }
 
 // RunTests runs the tests of this binary that match a -run pattern in one
 // guest, fails unless some ran and all passed, and returns what they printed.
 func RunTests(t *testing.T, kernel Kernel, pattern string) string {
 	t.Helper()
+	return runTests(t, Options{Kernel: kernel}, pattern)
+}
+
+func runTests(t *testing.T, options Options, pattern string) string {
+	t.Helper()
+	kernel := cmp.Or(options.Kernel, Linux61)
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
@@ -79,15 +107,12 @@ func RunTests(t *testing.T, kernel Kernel, pattern string) string {
 	env := slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return strings.HasPrefix(variable, sandbox.StageVar+"=") // The guest makes its own.
 	})
-	guest := Start(t, Options{
-		Kernel: kernel,
-		Env:    append(env, guestVar+"="+string(kernel)),
-		// A bridge filters nothing until br_netfilter is loaded, and nothing loads it.
-		Command: []string{
-			"sh", "-c", `modprobe -a br_netfilter tun && exec "$@"`, "sh",
-			self, "-test.v", "-test.run=" + pattern, fmt.Sprint("-test.short=", testing.Short()),
-		},
-	})
+	options.Env = slices.Concat(env, options.Env, []string{guestVar + "=" + string(kernel)})
+	options.Command = []string{
+		"sh", "-ec", prepareGuest, bootNetwork,
+		self, "-test.v", "-test.run=" + pattern, fmt.Sprint("-test.short=", testing.Short()),
+	}
+	guest := Start(t, options)
 	defer time.AfterFunc(limit, guest.Kill).Stop()
 
 	err = guest.Wait()
