@@ -1,0 +1,98 @@
+package bench
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/lab"
+)
+
+// millisToRoutes times the way from cause to a number of new routes to peers.
+// Both agents add a route after its neighbour and its FDB entry.
+func millisToRoutes(b *testing.B, node *lab.Node, count int, cause func()) float64 {
+	updates, done, arrived := make(chan netlink.RouteUpdate, 1024), make(chan struct{}), make(chan time.Time, 1)
+	defer close(done)
+	stopOn(b, netlink.RouteSubscribeWithOptions(updates, done, netlink.RouteSubscribeOptions{
+		Namespace: new(netns.NsHandle(node.Fd())), ReceiveBufferSize: 64 << 20, ReceiveBufferForceSize: true,
+	}))
+	go func() {
+		seen := map[string]bool{}
+		for update := range updates {
+			if update.Type != unix.RTM_NEWROUTE || update.Gw == nil || len(seen) == count {
+				continue
+			}
+			if seen[string(update.Gw)] = true; len(seen) == count {
+				arrived <- time.Now()
+			}
+		}
+	}()
+	began := time.Now()
+	cause()
+	const patience = 5 * time.Minute
+	select {
+	case at := <-arrived:
+		return at.Sub(began).Seconds() * 1000
+	case <-time.After(patience):
+		b.Fatalf("%s did not get %d routes in %s", node, count, patience)
+		return 0
+	}
+}
+
+// cpuMillis returns what a process and its finished children have used.
+func cpuMillis(b *testing.B, pid int) float64 {
+	const processClock, millisPerTick = 2, 10
+	var own unix.Timespec
+	stopOn(b, unix.ClockGettime(int32(^pid<<3|processClock), &own))
+	total := float64(own.Nano()) / 1e6
+	for _, children := range strings.Fields(procTextAfter(b, pid, "stat", ") "))[13:15] {
+		ticks, err := strconv.ParseFloat(children, 64)
+		stopOn(b, err)
+		total += ticks * millisPerTick
+	}
+	return total
+}
+
+func cpuMillisDuring(b *testing.B, pid int, load func()) float64 {
+	before := cpuMillis(b, pid)
+	load()
+	return cpuMillis(b, pid) - before
+}
+
+func peakMemoryMiB(b *testing.B, pid int) float64 {
+	var kib float64
+	_, err := fmt.Sscan(procTextAfter(b, pid, "status", "VmHWM:"), &kib)
+	stopOn(b, err)
+	return kib / 1024
+}
+
+func procTextAfter(b *testing.B, pid int, file, mark string) string {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
+	stopOn(b, err)
+	_, rest, _ := strings.Cut(string(text), mark)
+	return rest
+}
+
+func eightAtATime(b *testing.B, count int, do func(i int) error) {
+	var group errgroup.Group
+	group.SetLimit(8)
+	for i := range count {
+		group.Go(func() error { return do(i) })
+	}
+	stopOn(b, group.Wait())
+}
+
+func stopOn(b *testing.B, err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
+}
