@@ -1,0 +1,8 @@
+SOAK_ROUNDS ?= 120
+SOAK_SEED   ?= $(shell date +%s)
+
+.PHONY: soak
+
+# The chaos test at length. A failure prints the seed that repeats it.
+soak: test-setup
+	go test ./test/repair -count=1 -timeout=0 -run TestChaos -chaos.rounds=$(SOAK_ROUNDS) -chaos.seed=$(SOAK_SEED)

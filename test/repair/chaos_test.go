@@ -1,0 +1,218 @@
+package repair_test
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+)
+
+var (
+	seed   = flag.Uint64("chaos.seed", 1, "seed of the chaos test")
+	rounds = flag.Int("chaos.rounds", 2, "rounds of the chaos test; from 20 on, it also checks that the agent doesn't grow")
+)
+
+const (
+	stepsARound = 25
+	soakRounds  = 20
+)
+
+// chaos does random harm to a cluster.
+type chaos struct {
+	*lab.Cluster
+	t      *testing.T
+	random *rand.Rand
+	// nodes[0] is never killed, so that its growth can be measured.
+	nodes  []*lab.Node
+	ghosts map[int]bool
+	cut    bool
+}
+
+func pick[T damage | *lab.Node | lab.Family | func(*lab.Node) string](c *chaos, from []T) T {
+	return from[c.random.IntN(len(from))]
+}
+
+func (c *chaos) step() {
+	harms := []func(*lab.Node) string{
+		c.damageKernel, c.damageKernel, c.damageKernel, c.damageKernel, c.damageFirewall,
+		c.toggleAgent, c.toggleAPI, c.toggleGhost, c.stripLease, c.recreateNode, c.moveNode,
+	}
+	n := pick(c, c.nodes)
+	c.t.Logf("%s: %s", n.Name, pick(c, harms)(n))
+	time.Sleep(time.Duration(c.random.IntN(30)) * time.Millisecond) // So that harm meets repairs at every stage.
+}
+
+func (c *chaos) damageKernel(n *lab.Node) string {
+	peer := pick(c, slices.DeleteFunc(slices.Clone(c.nodes), func(other *lab.Node) bool { return other == n }))
+	script := pick(c, damages).script(c.Cluster, peer, pick(c, lab.DualStack))
+	_, _ = n.Exec("sh", "-c", script) // What it aims at may be gone already.
+	return script
+}
+
+func (c *chaos) damageFirewall(n *lab.Node) string {
+	const script = `nft list tables | grep twill | while read table; do nft delete $table; done; iptables -F FORWARD; ip6tables -F FORWARD`
+	_, _ = n.Exec("sh", "-c", script)
+	return script
+}
+
+func (c *chaos) toggleAgent(n *lab.Node) string {
+	switch {
+	case n == c.nodes[0]:
+		return "spared"
+	case n.Agent.Running():
+		n.Agent.Kill()
+		return "kill the agent"
+	default:
+		n.Agent.Launch()
+		return "start the agent"
+	}
+}
+
+func (c *chaos) toggleAPI(*lab.Node) string {
+	if c.cut = !c.cut; c.cut {
+		c.API.Cut()
+		return "cut the API"
+	}
+	c.API.Restore()
+	return "restore the API"
+}
+
+func (c *chaos) toggleGhost(*lab.Node) string {
+	number := 200 + c.random.IntN(8)
+	node := ghost(c.Cluster, number)
+	if c.ghosts[number] = !c.ghosts[number]; c.ghosts[number] {
+		create(c.t, c.Cluster, node)
+		return "add " + node.Name
+	}
+	remove(c.t, c.Cluster, node.Name)
+	return "delete " + node.Name
+}
+
+func (c *chaos) stripLease(n *lab.Node) string {
+	n.Patch(`{"metadata": {"annotations": null}}`)
+	return "strip the annotations"
+}
+
+func (c *chaos) recreateNode(n *lab.Node) string {
+	n.Unregister()
+	n.Register()
+	return "re-create the Node"
+}
+
+func (c *chaos) moveNode(n *lab.Node) string {
+	// Each node has addresses of its own, so no neighbour cache goes stale.
+	host := 50 + 20*slices.Index(c.nodes, n) + c.random.IntN(20)
+	family := pick(c, lab.DualStack)
+	renumber(c.Cluster, n, family, host)
+	return fmt.Sprint("move to ", n.IP(family))
+}
+
+// calm ends every outage.
+func (c *chaos) calm() {
+	if c.cut {
+		c.toggleAPI(nil)
+	}
+	for _, n := range c.nodes {
+		if !n.Agent.Running() {
+			n.Agent.Launch()
+		}
+	}
+}
+
+// othersState is what other programs have put on a node, some of it inside the pod network.
+const (
+	makeOthersState = `ip route add blackhole 10.244.240.0/24; ip route add blackhole fd00:244:0:f0::/64 proto bird
+ip route add unreachable 10.244.0.0/16 metric 2000000000; ip route add blackhole 10.244.2.0/24 table 9; ip rule add from 198.18.0.1 table 9
+nft add table inet other; nft add chain inet other c; nft add rule inet other c tcp dport 1 drop
+iptables -P FORWARD DROP; ip6tables -P FORWARD DROP; iptables -A INPUT -p tcp --dport 1 -j DROP`
+	showOthersState = `ip route show 10.244.240.0/24; ip -6 route show proto bird; ip route show metric 2000000000; ip route show table 9; ip rule
+nft list table inet other; iptables -S INPUT; iptables -S FORWARD | head -1`
+)
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	t.Logf("seed %d", *seed)
+	c := &chaos{Cluster: lab.New(t, lab.Options{Families: lab.DualStack}), t: t, random: rand.New(rand.NewPCG(*seed, 0)), ghosts: map[int]bool{}}
+	c.nodes = c.AddNodes(4)
+	var pods []*lab.Pod
+	others := map[*lab.Node]string{}
+	for _, n := range c.nodes {
+		n.Sh("%s", makeOthersState)
+		others[n], pods = n.Sh("%s", showOthersState), append(pods, n.AddPod())
+	}
+	var sizes []size
+	for round := range *rounds {
+		for range stepsARound {
+			c.step()
+		}
+		c.calm()
+		for i, n := range c.nodes {
+			lab.Eventually(t, func() error { return published(n) })
+			converged(t, c.Cluster, n)
+			lab.Reach(t, pods[i], c.Outside)
+			if now := n.Sh("%s", showOthersState); now != others[n] {
+				t.Fatalf("round %d: others' state on %s was\n%s\nand is\n%s", round, n.Name, others[n], now)
+			}
+		}
+		lab.Mesh(t, pods...)
+		if *rounds >= soakRounds {
+			sizes = append(sizes, measure(t, c.nodes[0]))
+		}
+	}
+	if len(sizes) > 0 {
+		checkFlat(t, sizes)
+	}
+}
+
+func published(n *lab.Node) error {
+	for _, family := range lab.DualStack {
+		if got := n.Object().Annotations[publicKeys[family]]; got != n.IP(family).String() {
+			return fmt.Errorf("%s is at %s, but publishes %q", n.Name, n.IP(family), got)
+		}
+	}
+	return nil
+}
+
+// size is what a leak would make grow.
+type size map[string]int
+
+func measure(t *testing.T, n *lab.Node) size {
+	t.Helper()
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", n.Agent.Pid()))
+	descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", n.Agent.Pid()))
+	metrics, _ := n.Get(lab.HealthURL + "/metrics")
+	number := func(text, name string) int {
+		match := regexp.MustCompile(`(?m)^` + name + `\s+(\d+)`).FindStringSubmatch(text)
+		if match == nil {
+			t.Fatalf("no %s in:\n%s", name, text)
+		}
+		value, _ := strconv.Atoi(match[1])
+		return value
+	}
+	return size{"KiB of memory": number(string(status), "RssAnon:"), "goroutines": number(metrics, "go_goroutines"), "descriptors": len(descriptors)}
+}
+
+// checkFlat compares the medians of the second and the last quarter of the rounds.
+func checkFlat(t *testing.T, sizes []size) {
+	t.Helper()
+	quarters := slices.Collect(slices.Chunk(sizes, len(sizes)/4))
+	var report []string
+	for name := range sizes[0] {
+		median := func(part []size) int {
+			return slices.SortedFunc(slices.Values(part), func(a, b size) int { return a[name] - b[name] })[len(part)/2][name]
+		}
+		early, late := median(quarters[1]), median(quarters[3])
+		if report = append(report, fmt.Sprintf("%s: %d, then %d", name, early, late)); late > early+early/10+2 {
+			t.Errorf("the agent's %s grew from %d to %d", name, early, late)
+		}
+	}
+	fmt.Println("after", len(sizes)*stepsARound, "faults:", strings.Join(report, "; "))
+}

@@ -1,0 +1,97 @@
+package repair_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"twill/internal/lab"
+)
+
+func TestTheClustersNICIsFoundWhateverTheDefaultRoute(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	nat := c.AddSegment()
+	start := func(defaultRoute bool) *lab.Node {
+		n := c.AddNode(lab.NodeOptions{Stopped: true})
+		nat.Plug(n, "nat0")
+		api := c.Outside.IP(lab.IPv4)
+		n.Sh("ip route del default; ip route replace %s via %s dev eth0", api, c.Underlay.Gateway(lab.IPv4))
+		if defaultRoute {
+			n.Sh("ip route add default via %s", nat.Gateway(lab.IPv4))
+		}
+		n.Agent.Start()
+		return n
+	}
+	first, second, third := start(true), start(true), start(false)
+	first.Agent.WaitLog("it holds the Node's InternalIP")
+	second.Agent.WaitLog("it routes to the peers")
+	first.Agent.Restart()
+	first.Agent.WaitLog("already published")
+	for _, n := range []*lab.Node{first, second, third} {
+		if got := n.Annotation("public-ip"); got != n.IP(lab.IPv4).String() {
+			t.Errorf("%s published %s", n.Name, got)
+		}
+	}
+	lab.Mesh(t, first.AddPod(), second.AddPod(), third.AddPod())
+}
+
+func TestAnIPv6UnderlayCosts70Bytes(t *testing.T) {
+	t.Parallel()
+	nodes := lab.New(t, lab.Options{Families: lab.IPv6Only}).AddNodes(2)
+	from, to := nodes[0].AddPod(), nodes[1].AddPod()
+	if mtu := nodes[0].SubnetEnv()["FLANNEL_MTU"]; mtu != "1430" {
+		t.Errorf("FLANNEL_MTU is %s", mtu)
+	}
+	lab.Eventually(t, func() error { return from.Ping(to.IP(lab.IPv6), lab.PingOptions{Size: 1430, DontFragment: true}) })
+}
+
+func TestTrafficForAbsentPodsNeverTakesTheDefaultRoute(t *testing.T) {
+	p := newPair(t)
+	p.Outside.Sh(`nft -f - <<EOF
+table inet watch {
+	counter leaked {}
+	chain seen { type filter hook prerouting priority -400; ip daddr %s counter name leaked; ip6 daddr %s counter name leaked; }
+}
+EOF`, p.Network(lab.IPv4), p.Network(lab.IPv6))
+	leaks := func() bool {
+		return !strings.Contains(p.Outside.Run("nft", "list", "counter", "inet", "watch", "leaked"), "packets 0 ")
+	}
+	p.b.Unregister()
+	converged(t, p.Cluster, p.a)
+	for _, family := range lab.DualStack {
+		for _, to := range []string{p.podB.IP(family).String(), p.Subnet(family, 200).Addr().Next().String()} {
+			for _, from := range []*lab.Host{p.podA.Host, p.a.Host} {
+				if _, err := from.Exec("bash", "-c", fmt.Sprintf("timeout 0.2 bash -c ': > /dev/tcp/%s/7'", to)); err == nil {
+					t.Errorf("%s reached %s", from, to)
+				}
+			}
+		}
+	}
+	if leaks() {
+		t.Fatal("a packet for the pod network left by the default route")
+	}
+	p.a.Agent.Stop()
+	p.a.Sh("ip route flush proto 116; : > /dev/null; bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
+	equal(t, "a leak with twill's routes gone", true, leaks)
+}
+
+func TestReadyMeansThatEveryPeerIsProgrammed(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	n := c.AddNode(lab.NodeOptions{Stopped: true})
+	const peers = 40
+	for i := range peers {
+		create(t, c, ghost(c, 100+i))
+	}
+	n.Agent.Start()
+	if got := strings.Count(n.Run("ip", "route", "show", "dev", "flannel.1"), "via"); got != peers {
+		t.Errorf("ready with %d of %d routes", got, peers)
+	}
+
+	// Another device takes the tunnel's VNI and port, so it cannot come back.
+	paused(n, func() { n.Sh("ip link del flannel.1; ip link add rival type vxlan id 1 dstport 8472") })
+	unready(t, n, "another vxlan device has the same settings")
+	n.Sh("ip link del rival")
+	converged(t, c, n)
+}
