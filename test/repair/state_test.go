@@ -157,7 +157,7 @@ func ghost(c *lab.Cluster, number int) *corev1.Node {
 	for _, family := range c.Options.Families {
 		node.Spec.PodCIDRs = append(node.Spec.PodCIDRs, c.Subnet(family, number).String())
 		node.Annotations[publicKeys[family]] = c.Underlay.Addr(family, number).String()
-		node.Annotations[dataKeys[family]] = fmt.Sprintf(`{"VNI":1,"VtepMAC":"02:00:00:00:%02x:%02x"}`, family, number)
+		node.Annotations[dataKeys[family]] = fmt.Sprintf(`{"VNI":1,"VtepMAC":"02:00:00:00:%02x:%02x"}`, int(family), number)
 	}
 	node.Spec.PodCIDR = node.Spec.PodCIDRs[0]
 	return node
