@@ -1,3 +1,75 @@
 package agent
 
-func (a *Agent) hostPortStage() (stage, error) { return nil, nil }
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"twill/backend"
+	"twill/internal/cni/rules"
+	"twill/internal/cni/statefile"
+	"twill/internal/firewall/nft"
+	"twill/internal/journal"
+)
+
+// The kind and name under which the journal knows the plugin's tables.
+const (
+	pluginRulesKind = "host ports"
+	pluginRulesName = "the plugin's nftables tables"
+)
+
+// pluginState keeps up what the plugin made, since the plugin runs only when a
+// pod comes or goes: its nftables tables, and its bridge.
+type pluginState struct {
+	conn    *nft.Conn
+	journal *journal.Journal
+	// suspect, if not nil, says why the tables may differ from the plugin's records.
+	suspect atomic.Pointer[string]
+	bridge  podBridge
+}
+
+func (a *Agent) hostPortStage() (stage, error) {
+	conn, err := sharedNftables()
+	if err != nil {
+		return nil, err
+	}
+	s := &pluginState{conn: conn, journal: a.journal, bridge: podBridge{journal: a.journal}}
+	s.suspect.Store(new("changed while the agent was not running"))
+	for _, table := range rules.Tables {
+		// The plugin's own changes come here too, and prove to need nothing.
+		conn.Subscribe(nft.Interest{Table: table}, func(change nft.Change) { s.suspect.Store(new(change.String())) })
+	}
+	return s, nil
+}
+
+// Run has nothing to watch: the firewall's stage reads nftables' events for all.
+func (s *pluginState) Run(ctx context.Context, _ func()) error {
+	<-ctx.Done()
+	return nil
+}
+
+func (s *pluginState) Sync(pass *backend.Pass) error {
+	return cmp.Or(s.replay(), s.bridge.follow(pass))
+}
+
+func (s *pluginState) replay() error {
+	if s.suspect.Load() == nil {
+		return nil
+	}
+	if !s.journal.MayRepair(pluginRulesKind, pluginRulesName) {
+		return journal.ErrBackingOff
+	}
+	fault := s.suspect.Swap(nil)
+	changed, err := rules.Replay(s.conn)
+	if err != nil {
+		s.suspect.CompareAndSwap(nil, fault)
+	} else if changed {
+		s.journal.Repaired(pluginRulesKind, pluginRulesName, *fault)
+	}
+	// A plugin is at work on the tables. The next pass tries again.
+	if errors.Is(err, statefile.ErrLocked) {
+		return nil
+	}
+	return err
+}

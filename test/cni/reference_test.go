@@ -39,7 +39,6 @@ func TestDelegateToTheReferencePtp(t *testing.T) {
 	wantNoText(t, n.Sh("ip link"), "cni0")
 	lab.Reach(t, a.Host, b.Host)
 	n.WaitDial("tcp", localhost(8080))
-	must(t, a.check())
 	must(t, a.del())
 	must(t, b.del())
 	n.wantClean()

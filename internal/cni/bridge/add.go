@@ -46,6 +46,10 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 	if a.config, err = readConfig(call); err != nil {
 		return nil, err
 	}
+	// CHECK accepts any, for the pods that the reference plugin made.
+	if err := cni.RequireNFTables("ipMasqBackend", a.config.IPMasqBackend); err != nil {
+		return nil, err
+	}
 	if a.pod, err = sandbox.Open(call.Netns); err != nil {
 		return nil, err
 	}

@@ -77,7 +77,7 @@ func (c *Config) validate() error {
 	case c.DisableInterface && c.IPAM.Type != "":
 		return cni.Invalid("disableContainerInterface", "an interface that is down cannot take addresses; remove this key or ipam")
 	}
-	return cmp.Or(cni.RequireNFTables("ipMasqBackend", c.IPMasqBackend), c.validateVLANs())
+	return c.validateVLANs()
 }
 
 // gatewayName names the link that holds the gateway's addresses.

@@ -142,15 +142,28 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 		if len(rivals) > 0 && !force && !p.OwnsBridge {
 			return cni.Invalid("forceAddress", "%s already has the address %s, not %s; set this key to replace it", link.Attrs().Name, rivals[0], gateway)
 		}
-		if err := Readdress(node, link, rivals, gateway); err != nil {
+		if err := cmp.Or(pinMAC(node, link), Readdress(node, link, rivals, gateway)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// Readdress takes the old addresses from a link and gives it the gateway's, if
-// that is valid. Others may be doing the same at the same time.
+// pinMAC keeps a gateway's MAC from changing under its pods, even on a bridge
+// that another program made, which has just taken one from the new port.
+func pinMAC(node *netlink.Handle, gateway netlink.Link) error {
+	now, err := node.LinkByIndex(gateway.Attrs().Index)
+	if err == nil {
+		err = node.LinkSetHardwareAddr(now, now.Attrs().HardwareAddr)
+	}
+	if err != nil {
+		return fmt.Errorf("fix the MAC of %s: %w", gateway.Attrs().Name, err)
+	}
+	return nil
+}
+
+// Readdress takes the old addresses from a link and gives it the gateway's.
+// Others may be doing the same at the same time.
 func Readdress(node *netlink.Handle, link netlink.Link, old []netip.Prefix, gateway netip.Prefix) error {
 	name := link.Attrs().Name
 	// The old go first: IPv4 would take along a new address in the same subnet.
@@ -159,16 +172,11 @@ func Readdress(node *netlink.Handle, link netlink.Link, old []netip.Prefix, gate
 			return fmt.Errorf("remove %s from %s: %w", address, name, err)
 		}
 	}
-	if !gateway.IsValid() {
-		return nil
-	}
 	address := &netlink.Addr{IPNet: kernel.IPNet(gateway)}
 	if gateway.Addr().Is6() {
 		address.Flags = unix.IFA_F_NODAD
 	}
-	// A gateway's MAC must not change under its pods, even on a bridge that another program made.
-	err := cmp.Or(node.LinkSetHardwareAddr(link, link.Attrs().HardwareAddr), node.AddrAdd(link, address))
-	if err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := node.AddrAdd(link, address); err != nil && !errors.Is(err, unix.EEXIST) {
 		return fmt.Errorf("add %s to %s: %w", gateway, name, err)
 	}
 	return nil

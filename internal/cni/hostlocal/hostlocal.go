@@ -120,7 +120,7 @@ func withStore(call *cni.Call, work func(store) error) error {
 // Del implements cni.Plugin.
 func (Plugin) Del(call *cni.Call) error {
 	return withStore(call, func(s store) error {
-		held, err := s.held(call.ID)
+		held, err := s.held(call.ID, call.Netns)
 		if err != nil {
 			return err
 		}
@@ -136,7 +136,7 @@ func (Plugin) Check(call *cni.Call) error {
 	}
 	var held []netip.Addr
 	err = withStore(call, func(s store) (err error) {
-		held, err = s.held(call.ID)
+		held, err = s.held(call.ID, call.Netns)
 		return err
 	})
 	if err != nil {

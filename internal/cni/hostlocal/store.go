@@ -9,7 +9,10 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/vishvananda/netlink"
+
 	"twill/internal/cni/attachment"
+	"twill/internal/cni/sandbox"
 	"twill/internal/cni/statefile"
 )
 
@@ -112,7 +115,8 @@ func (s store) claimed(id attachment.ID) (claim, error) {
 }
 
 // held returns an attachment's addresses, with those whose files were cut short.
-func (s store) held(id attachment.ID) ([]netip.Addr, error) {
+// Netns is its pod's namespace, if that is known.
+func (s store) held(id attachment.ID, netns string) ([]netip.Addr, error) {
 	c, err := s.claimed(id)
 	if err != nil || len(c.Addresses) > 0 {
 		return c.Addresses, err
@@ -120,13 +124,24 @@ func (s store) held(id attachment.ID) ([]netip.Addr, error) {
 	owners, err := s.owners()
 	var held []netip.Addr
 	for addr, o := range owners {
-		// "eth1" may be "eth10" cut short, but only a claim could show it.
-		named := o.id(s.network)
-		if named == id || named.IfName == "" && strings.HasPrefix(id.Container, named.Container) {
+		if !strings.HasPrefix(string(ownerOf(id)), string(o)) {
+			continue
+		}
+		if named := o.id(s.network); named == id || named.IfName == "" || !s.exists(named, netns) {
 			held = append(held, addr)
 		}
 	}
 	return held, err
+}
+
+// exists tells a container's "eth1" from its "eth10" cut short.
+func (s store) exists(id attachment.ID, netns string) bool {
+	found := statefile.Exists(s.claimPath(id))
+	err := sandbox.WithLinkIfPresent(netns, id.IfName, func(*sandbox.Sandbox, netlink.Link) error {
+		found = true
+		return nil
+	})
+	return found || err != nil
 }
 
 // reserve records a claim and its addresses. It undoes its work if it fails.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 
@@ -97,7 +98,9 @@ func ParseConflist(text []byte) (Conflist, error) {
 		}
 		c.inspect(path, plugin, "")
 	}
-	return c, nil
+	// The runtimes' own reader has the last word.
+	_, err := libcni.NetworkConfFromBytes(c.text)
+	return c, err
 }
 
 // inspect warns of the unknown keys of a plugin, and of those it delegates to.
