@@ -61,10 +61,10 @@ func (s *pluginState) replay() error {
 		return journal.ErrBackingOff
 	}
 	fault := s.suspect.Swap(nil)
-	changed, err := rules.Replay(s.conn)
+	repaired, err := rules.Replay(s.conn)
 	if err != nil {
 		s.suspect.CompareAndSwap(nil, fault)
-	} else if changed {
+	} else if repaired {
 		s.journal.Repaired(pluginRulesKind, pluginRulesName, *fault)
 	}
 	// A plugin is at work on the tables. The next pass tries again.

@@ -32,7 +32,7 @@ import (
 	"twill/internal/lab/sandbox"
 )
 
-func TestMain(m *testing.M) { lab.Patience = 8 * time.Second; lab.Main(m) }
+func TestMain(m *testing.M) { lab.Main(m) }
 
 const (
 	dualStackEnv = "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.1.1/24\n" +

@@ -93,19 +93,47 @@ func forEachTable(conn *nft.Conn, entries []Entry, use func(nft.Shared, nft.Rule
 	return nil
 }
 
-// converge makes the tables match the entries, less those that are doomed or
-// whose links are gone. Their files go last, so that a killed call can be repeated.
-func converge(conn *nft.Conn, doomed func(Entry) bool) (changed bool, err error) {
-	entries, err := List()
+// converge makes the tables match the entries, less those that end. Their files
+// go last, so that a killed call can be repeated. It reports whether the tables
+// were wrong in more than having those.
+func converge(conn *nft.Conn, doomed func(Entry) bool) (repaired bool, err error) {
+	kept, ended, err := survey(doomed)
 	if err != nil {
 		return false, err
 	}
+	var restored []Entry
+	for i, want := range plan(kept) {
+		difference, err := conn.Shared(Tables[i]).Replace(want)
+		if err != nil {
+			return false, fmt.Errorf("write nftables table %s: %w", Tables[i], err)
+		}
+		if difference.Lacked {
+			restored = kept
+		}
+		repaired = repaired || difference.Lacked || difference.Extra && len(ended) == 0
+	}
+	if err := forgetStaleFlows(restored, ended); err != nil {
+		return repaired, err
+	}
+	for _, entry := range ended {
+		if err := statefile.Remove(entry.path()); err != nil {
+			return repaired, err
+		}
+	}
+	return repaired, statefile.Sweep(Dir)
+}
+
+// survey reads the entries. Those end that are doomed, or whose links are gone.
+func survey(doomed func(Entry) bool) (kept, ended []Entry, err error) {
+	entries, err := List()
+	if err != nil {
+		return nil, nil, err
+	}
 	probe, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return false, os.NewSyscallError("socket", err)
+		return nil, nil, os.NewSyscallError("socket", err)
 	}
 	defer func() { _ = unix.Close(probe) }()
-	var kept, ended []Entry
 	for _, entry := range entries {
 		if doomed != nil && doomed(entry) || linkIsGone(probe, entry.HostLink) {
 			ended = append(ended, entry)
@@ -113,30 +141,7 @@ func converge(conn *nft.Conn, doomed func(Entry) bool) (changed bool, err error)
 			kept = append(kept, entry)
 		}
 	}
-	for i, want := range plan(kept) {
-		did, err := conn.Shared(Tables[i]).Replace(want)
-		if err != nil {
-			return changed, fmt.Errorf("write nftables table %s: %w", Tables[i], err)
-		}
-		changed = changed || did
-	}
-	// With nothing doomed, a change is a repair or an addition, and any port may have been missing.
-	if err := forgetStaleFlows(inCase(changed && doomed == nil, kept), ended); err != nil {
-		return changed, err
-	}
-	for _, entry := range ended {
-		if err := statefile.Remove(entry.path()); err != nil {
-			return changed, err
-		}
-	}
-	return changed, statefile.Sweep(Dir)
-}
-
-func inCase(condition bool, entries []Entry) []Entry {
-	if condition {
-		return entries
-	}
-	return nil
+	return kept, ended, nil
 }
 
 // linkIsGone asks by ioctl, which unlike netlink does not queue behind other pods' changes.
@@ -165,8 +170,8 @@ func RemoveWhere(doomed func(Entry) bool) error {
 	})
 }
 
-// Check fails unless an entry is in force. What ADD recorded counts above the
-// entry given, which lacks whatever ADD took from subnet.env.
+// Check fails unless an entry is in force. Its Exempt is taken from ADD's
+// record, since subnet.env may have changed.
 func Check(entry Entry) error {
 	if entry.empty() {
 		return nil
@@ -182,9 +187,9 @@ func Check(entry Entry) error {
 	return locked(func(conn *nft.Conn) error { return forEachTable(conn, []Entry{entry}, nft.Shared.Holds) })
 }
 
-// Replay makes the tables match the entries, and reports whether they differed.
+// Replay makes the tables match the entries, and reports whether they were wrong.
 // It returns statefile.ErrLocked rather than wait for a plugin.
-func Replay(conn *nft.Conn) (changed bool, err error) {
+func Replay(conn *nft.Conn) (repaired bool, err error) {
 	// Either no pod has needed a rule, or this process cannot see the entries.
 	if !statefile.Exists(Dir) {
 		return false, nil

@@ -36,8 +36,14 @@ type patch struct {
 	addElements, deleteElements map[string][]Element
 }
 
-func (p patch) empty() bool {
-	return len(p.addChains)+len(p.deleteChains)+len(p.addElements)+len(p.deleteElements) == 0
+// A Difference says how a table differed from what was wanted of it.
+type Difference struct {
+	// Lacked says that something was missing or altered, and Extra that there was more.
+	Lacked, Extra bool
+}
+
+func (p patch) difference() Difference {
+	return Difference{Lacked: len(p.addChains)+len(p.addElements) > 0, Extra: len(p.deleteChains)+len(p.deleteElements) > 0}
 }
 
 // Add adds a part's chains and elements, at a cost that does not grow with the
@@ -57,29 +63,31 @@ func (s Shared) Add(part Ruleset) error {
 // Holds fails unless the table has all of a part.
 func (s Shared) Holds(part Ruleset) error {
 	p, err := s.compare(part)
-	if err == nil && len(p.addChains)+len(p.addElements) > 0 {
+	if err == nil && p.difference().Lacked {
 		err = fmt.Errorf("nftables table %s lacks some of its chains or elements", s.id)
 	}
 	return err
 }
 
-// Replace makes the table hold just the ruleset, or deletes it if that has no
-// chain. It reports whether there was anything to change.
-func (s Shared) Replace(want Ruleset) (changed bool, err error) {
+// Replace makes the table hold just the ruleset, or deletes it if that has no chain.
+func (s Shared) Replace(want Ruleset) (Difference, error) {
 	exists, err := s.conn.Exists(s.id)
 	switch {
-	case err != nil || !exists && len(want.Chains) == 0:
-		return false, err
+	case err != nil:
+		return Difference{}, err
 	case len(want.Chains) == 0:
-		return true, s.conn.Delete(s.id)
+		return Difference{Extra: exists}, s.conn.Delete(s.id)
 	case exists:
-		if p, err := s.compare(want); err == nil && p.empty() {
-			return false, nil
-		} else if err == nil && s.conn.transact(s.id, func(tx *transaction) { tx.patch(want, p) }) == nil {
-			return true, nil
+		// A table that cannot be read or patched is made anew.
+		p, err := s.compare(want)
+		if err == nil && p.difference() != (Difference{}) {
+			err = s.conn.transact(s.id, func(tx *transaction) { tx.patch(want, p) })
+		}
+		if err == nil {
+			return p.difference(), nil
 		}
 	}
-	return true, s.conn.transact(s.id, func(tx *transaction) {
+	return Difference{Lacked: true}, s.conn.transact(s.id, func(tx *transaction) {
 		if exists {
 			tx.deleteTable()
 		}
