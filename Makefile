@@ -42,6 +42,10 @@ test: lab-tools kernels native
 bench: lab-tools native
 	$(LABTEST) -timeout=0 -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
 
+demo: lab-tools native
+	CGO_ENABLED=0 go build -trimpath -o bin/demo ./internal/lab/demo
+	@TWILL_BIN=$(CURDIR)/bin $(SUDO) bin/demo $(if $(KEEP),-keep)
+
 lab-tools:
 	@tools/provide.sh etcd kube-apiserver kube-proxy
 

@@ -143,6 +143,15 @@ func (ns *Namespace) Close() {
 // Path names the network namespace, anywhere in the sandbox.
 func (ns *Namespace) Path() string { return ns.path }
 
+// Nsenter returns a command that opens a shell in the namespace from outside
+// the sandbox.
+func (ns *Namespace) Nsenter() string {
+	if ns.mounts == nil {
+		return fmt.Sprintf("nsenter --net=%s/fd/%d", outerProc, ns.Fd())
+	}
+	return fmt.Sprintf("nsenter --net=%[1]s/fd/%[2]d --mount=%[1]s/fd/%[3]d --pid=%[1]s/ns/pid", outerProc, ns.Fd(), ns.mounts.Fd())
+}
+
 // Fd is a descriptor of the network namespace, valid until Close.
 func (ns *Namespace) Fd() int { return int(ns.net.Fd()) }
 

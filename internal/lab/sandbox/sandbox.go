@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"runtime"
 	"syscall"
 	"testing"
@@ -110,12 +111,18 @@ func runSealed() (status int, err error) {
 	return 0, err
 }
 
+// outerProc is this process's directory in the machine's own /proc.
+var outerProc string
+
 // furnish gives the new namespaces their own /proc, /sys and /run.
-func furnish() error {
+func furnish() (err error) {
 	if os.Getpid() != 1 {
 		return fmt.Errorf("%s is set outside a sandbox; unset it", StageVar)
 	}
-	err := mountAll(
+	if outerProc, err = filepath.EvalSymlinks("/proc/self"); err != nil {
+		return err
+	}
+	err = mountAll(
 		mount{target: "/", flags: unix.MS_REC | unix.MS_PRIVATE},
 		mount{fstype: "proc", target: "/proc"},
 		mount{fstype: "tmpfs", target: "/run"},
