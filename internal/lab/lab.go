@@ -73,17 +73,17 @@ func Enter() {
 // last error when Patience runs out.
 func Eventually(t T, check func() error) {
 	t.Helper()
-	if err := poll(check); err != nil {
+	if err := poll(Patience, check); err != nil {
 		t.Fatalf("after %v: %v", Patience, err)
 	}
 }
 
-func poll(check func() error) error {
+func poll(limit time.Duration, check func() error) error {
 	start := time.Now()
 	for {
 		err := check()
 		waited := time.Since(start)
-		if err == nil || waited > Patience {
+		if err == nil || waited > limit {
 			return err
 		}
 		// Short waits are timed closely, and long ones cost little.

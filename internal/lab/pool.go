@@ -145,7 +145,7 @@ func (p *pooledPlane) reset() error {
 			return err
 		}
 	}
-	return poll(func() error {
+	return poll(Patience, func() error {
 		cached, err := p.kube.CoreV1().Nodes().List(ctx, metav1.ListOptions{ResourceVersion: "0"})
 		if err != nil {
 			return fmt.Errorf("list Nodes: %w", err)

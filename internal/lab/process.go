@@ -108,7 +108,8 @@ func (p *Process) WaitReady() {
 	if p.Ready == nil {
 		return
 	}
-	err := poll(func() error {
+	// Starting takes CPU, which a busy machine hands out slowly.
+	err := poll(3*Patience, func() error {
 		if !p.Running() {
 			return nil
 		}
