@@ -56,9 +56,7 @@ func (c *cluster) try(args ...string) (string, error) {
 func (c *cluster) kubectl(t *testing.T, args ...string) string {
 	t.Helper()
 	out, err := c.try(args...)
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	return out
 }
 
@@ -66,9 +64,7 @@ func (c *cluster) kubectl(t *testing.T, args ...string) string {
 func list[T any](t *testing.T, c *cluster, args ...string) []T {
 	t.Helper()
 	var found struct{ Items []T }
-	if err := json.Unmarshal([]byte(c.kubectl(t, append([]string{"get", "--output=json"}, args...)...)), &found); err != nil {
-		t.Fatal(err)
-	}
+	must(t, json.Unmarshal([]byte(c.kubectl(t, append([]string{"get", "--output=json"}, args...)...)), &found))
 	return found.Items
 }
 

@@ -37,11 +37,22 @@ func newCluster(t *testing.T) *cluster {
 	}
 	c := &cluster{kubeconfig: *kubeconfig}
 	if command := strings.Fields(*rebootCommand); len(command) > 0 {
-		c.reboot = func(t *testing.T, node string) {
-			if out, err := exec.Command(command[0], append(command[1:], node)...).CombinedOutput(); err != nil {
-				t.Fatalf("%s %s: %v\n%s", *rebootCommand, node, err, out)
-			}
-		}
+		c.reboot = func(t *testing.T, node string) { run(t, command[0], append(command[1:], node)...) }
 	}
 	return c
+}
+
+func run(t *testing.T, program string, args ...string) {
+	t.Helper()
+	cmd := exec.Command(program, args...)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v\n%s", cmd, err, out)
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
 }

@@ -57,9 +57,7 @@ func imageName(t *testing.T) string {
 func (c *cluster) startProbes(t *testing.T) {
 	t.Helper()
 	manifest, err := os.ReadFile("testdata/probes.yaml")
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	apply := c.command(t.Context(), "apply", "--filename=-")
 	apply.Stdin = bytes.NewReader(bytes.ReplaceAll(manifest, []byte("IMAGE"), []byte(imageName(t))))
 	if out, err := apply.CombinedOutput(); err != nil {
@@ -162,9 +160,7 @@ func (p probe) pingThrough(t *testing.T, to probe, change func()) {
 	if err == nil {
 		err = ping.Start()
 	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	defer func() { cancel(); _ = ping.Wait() }() // It ends only by being killed.
 
 	// Roomy enough that the reader never waits for the test.

@@ -111,9 +111,7 @@ func throughHostPort(t *testing.T, c *cluster) {
 func egress(t *testing.T, c *cluster) {
 	a, _ := c.pair(t)
 	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(addrFacing(t, a.nodeAddr), 0)))
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	server := httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintln(w, "outside", netip.MustParseAddrPort(r.RemoteAddr).Addr())
 	})}}
@@ -130,9 +128,7 @@ func egress(t *testing.T, c *cluster) {
 func addrFacing(t *testing.T, node netip.Addr) netip.Addr {
 	t.Helper()
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(node, hostPort)))
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	defer conn.Close()
 	return netip.MustParseAddrPort(conn.LocalAddr().String()).Addr()
 }
