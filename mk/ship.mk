@@ -7,8 +7,8 @@ DIST          ?= dist
 PREFIX        ?= /usr/local
 
 MKIMAGE = CGO_ENABLED=0 go run ./deploy/mkimage -image '$(IMAGE)' -version '$(VERSION)' -arches '$(ARCHES)' -mirror '$(DEBIAN_MIRROR)' -out $(DIST)
-NATIVE  = ARCHES=$(shell go env GOARCH)
-E2E     = CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 40m -v ./test/e2e -args -dist '$(abspath $(DIST))'
+NATIVE  = $(shell go env GOARCH)
+E2E     = -tags e2e -timeout=60m -v -run '$(RUN)' $(TESTFLAGS) ./test/e2e -args -dist '$(abspath $(DIST))'
 
 .PHONY: manifest image push chart dist install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
 
@@ -51,16 +51,17 @@ install:
 e2e:
 ifdef CLUSTER
 	$(MAKE) $(DIST)/kube-flannel.yml
-	$(E2E) -cluster '$(abspath $(CLUSTER))' -reboot '$(REBOOT)'
+	go test -count=1 $(E2E) -cluster '$(abspath $(CLUSTER))' -reboot '$(REBOOT)'
 else
-	$(MAKE) image $(NATIVE)
-	$(E2E)
+	@tools/provide.sh etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl
+	$(MAKE) kernels image ARCHES=amd64
+	$(LABTEST) $(E2E)
 endif
 
 e2e-kind:
-	$(MAKE) image $(NATIVE)
-	test/e2e/kind.sh $(DIST)/twill-image-$(shell go env GOARCH).tar
+	$(MAKE) image ARCHES=$(NATIVE)
+	test/e2e/kind.sh $(DIST)/twill-image-$(NATIVE).tar
 
 # Both images, a push, the archive, and an install from a clone of HEAD.
-test-packages:
+test-packages: lab-tools
 	MAKEFLAGS= CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 30m ./deploy/mkimage ./test/packages
