@@ -208,8 +208,9 @@ spec:
             - {name: FLANNELD_TUNNEL_FILTER, value: "enforce"}
             - {name: FLANNELD_FAST_PATH, value: "auto"}
             # A runtime makes /proc/sys read-only, and its AppArmor profile
-            # forbids writes there, so the node's is mounted elsewhere.
+            # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
+            - {name: FLANNELD_BPF_DIR, value: /host/bpf}
           ports:
             - {name: healthz, containerPort: 8081, protocol: TCP}
           livenessProbe:
@@ -245,6 +246,7 @@ spec:
             - {name: cni, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
+            - {name: bpf, mountPath: /host/bpf}
       volumes:
         - name: flannel-cfg
           configMap: {name: kube-flannel-cfg}
@@ -262,6 +264,8 @@ spec:
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: sysctl
           hostPath: {path: /proc/sys/net, type: Directory}
+        - name: bpf
+          hostPath: {path: /sys/fs/bpf, type: Directory}
 
 ---
 # Source: twill/templates/admission.yaml
