@@ -21,7 +21,7 @@ BENCH ?= .
 RAPID_SEED ?= 1
 
 .DEFAULT_GOAL := build
-.PHONY: build native test bench demo lint lab-tools kernels clean
+.PHONY: build native test bench demo lint lab-tools test-tools kernels clean
 
 build: native $(ARCHES:%=build-%)
 
@@ -33,30 +33,39 @@ build-%:
 	GOARCH=$* $(GOBUILD) -o bin/linux-$*/twill ./cmd/agent
 	GOARCH=$* $(GOBUILD) -o bin/linux-$*/twill-cni ./cmd/cni
 
-# The plugin is tested as it ships: it is too short-lived to race.
-test: lab-tools kernels native
+# The agent runs under the race detector too; the plugin runs as it ships.
+test: test-tools native
 	go build -trimpath -race -o bin/twill-race ./cmd/agent
 	TWILL_BIN=$(CURDIR)/bin RAPID_SEED=$(RAPID_SEED) RAPID_NOFAILFILE=true \
 		go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
-bench: lab-tools native
+bench: test-tools native
+	@tools/provide.sh iperf3 sockperf
 	$(LABTEST) -timeout=0 -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
 
-demo: lab-tools native
-	CGO_ENABLED=0 go build -trimpath -o bin/demo ./internal/lab/demo
+demo: lab-tools
+	@echo "Building twill and the demo (about 5 CPU-minutes the first time)"
+	@$(MAKE) -s native
+	@CGO_ENABLED=0 go build -trimpath -o bin/demo ./internal/lab/demo
 	@TWILL_BIN=$(CURDIR)/bin $(SUDO) bin/demo $(if $(KEEP),-keep)
 
 lab-tools:
-	@tools/provide.sh etcd kube-apiserver kube-proxy
+	@tools/provide.sh ip nft iptables depmod etcd kube-apiserver kube-proxy
+	@tools/provide.sh /proc/sys/net/bridge
 
-kernels: $(TWILL_CACHE)/kernels/6.1 $(TWILL_CACHE)/kernels/6.12
+test-tools: lab-tools
+	@tools/provide.sh gcc conntrack ethtool tcpdump /usr/lib/cni helm
+	@$(MAKE) -s kernels || echo "The tests that need a virtual machine will be skipped, or fail in CI."
 
-$(TWILL_CACHE)/kernels/%: tools/vm-init.sh
-	@tools/fetch-kernel.sh $* $@
+kernels:
+	@tools/provide.sh qemu-system-x86_64 depmod xz zstd
+	@tools/fetch-kernel.sh 6.1 $(TWILL_CACHE)/kernels/6.1
+	@tools/fetch-kernel.sh 6.12 $(TWILL_CACHE)/kernels/6.12
 
 lint:
-	go vet -tags e2e ./...
-	golangci-lint run
+	@tools/provide.sh golangci-lint
+	CGO_ENABLED=0 go vet -trimpath -tags e2e ./...
+	CGO_ENABLED=0 GOFLAGS="$(GOFLAGS) -trimpath" golangci-lint run
 
 clean:
 	rm -rf bin dist .cache

@@ -18,10 +18,15 @@ func TestSandboxIsSealed(t *testing.T) {
 	if pid := os.Getpid(); pid != 1 {
 		t.Errorf("PID %d, want 1", pid)
 	}
-	conn, err := net.Dial("udp", "192.0.2.1:9")
-	if err == nil {
-		_ = conn.Close()
-		t.Error("there is a route out of the sandbox")
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		t.Fatal(err)
+	}
+	// Tunnel modules give every namespace a device of their own, which is down.
+	for _, i := range interfaces {
+		if i.Flags&net.FlagUp != 0 && i.Flags&net.FlagLoopback == 0 {
+			t.Errorf("%s could lead out of the sandbox", i.Name)
+		}
 	}
 }
 
