@@ -181,14 +181,19 @@ func (t *Table) Commit() error {
 	if t.unknown = err != nil; err != nil {
 		return fmt.Errorf("write the nftables table %s: %w", t.id, err)
 	}
-	for _, m := range t.changedSets {
-		m.inKernel, m.former = true, nil
-	}
-	t.formerChains, t.changedSets = map[string]*Chain{}, map[string]*members{}
+	t.settle()
 	if disturbance != nil && !disturbance.Lost && wasWritten && !empty {
 		t.journal.Repaired(repairKind, t.id.String(), disturbance.String())
 	}
 	return nil
+}
+
+// settle notes that the kernel has all that is described.
+func (t *Table) settle() {
+	for _, m := range t.changedSets {
+		m.inKernel, m.former = true, nil
+	}
+	t.formerChains, t.changedSets = map[string]*Chain{}, map[string]*members{}
 }
 
 // rewrite replaces the table's content, whatever it is.

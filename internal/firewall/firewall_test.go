@@ -1,0 +1,198 @@
+package firewall
+
+import (
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/unix"
+	"pgregory.net/rapid"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/journal"
+	"twill/internal/lab/sandbox"
+	"twill/subnet"
+)
+
+func TestRuleset(t *testing.T) {
+	t.Parallel()
+	p := plan{
+		Options: Options{Masquerade: true, RandomPorts: true, Filter: Enforce},
+		config:  &subnet.Config{Masquerade: [2]bool{true, true}, NoMasquerade: subnet.Networks{prefix("172.16.0.0/12")}},
+		node:    exampleNode, tunnels: []backend.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
+	}
+	const want = `GOLDEN`
+	if diff := cmp.Diff(want, p.ruleset().String()); diff != "" {
+		t.Errorf("ruleset (-want +got):\n%s", diff)
+	}
+
+	p.Masquerade, p.tunnels = false, nil
+	if got := p.ruleset().String(); got != "" {
+		t.Errorf("with nothing to do, packets pass:\n%s", got)
+	}
+}
+
+func TestPeerAddressesFollowChanges(t *testing.T) {
+	t.Parallel()
+	pool := rapid.SampledFrom([]netip.Addr{{}, addr("192.168.0.2"), addr("192.168.0.3"), addr("fd00::2"), addr("10.244.2.1")})
+	rapid.Check(t, func(t *rapid.T) {
+		var addresses PeerAddresses
+		followed := map[netip.Addr]bool{}
+		pass := &backend.Pass{Node: exampleNode, Peers: map[backend.PeerKey]*backend.Peer{}}
+		t.Repeat(map[string]func(*rapid.T){"pass": func(t *rapid.T) {
+			pass.Replanned, pass.Changed = rapid.Bool().Draw(t, "replanned"), nil
+			for _, name := range rapid.SliceOfDistinct(rapid.StringMatching("[abc]"), rapid.ID).Draw(t, "names") {
+				change := backend.PeerChange{PeerKey: backend.PeerKey{Name: name}}
+				change.Old = pass.Peers[change.PeerKey]
+				if delete(pass.Peers, change.PeerKey); rapid.Bool().Draw(t, "stays") {
+					lease := &subnet.Lease{Addresses: rapid.SliceOfN(pool, 0, 2).Draw(t, "addresses")}
+					lease.Endpoints[subnet.IPv4].PublicIP = pool.Draw(t, "public")
+					change.New = &backend.Peer{Lease: lease}
+					pass.Peers[change.PeerKey] = change.New
+				}
+				pass.Changed = append(pass.Changed, change)
+			}
+			added, removed := addresses.Update(pass)
+			for _, a := range slices.Concat(added, removed) {
+				if followed[a] = !followed[a]; followed[a] != slices.Contains(added, a) {
+					t.Fatalf("%s came or went twice", a)
+				}
+			}
+			maps.DeleteFunc(followed, func(_ netip.Addr, in bool) bool { return !in })
+
+			want := map[netip.Addr]bool{}
+			for _, peer := range pass.Peers {
+				for _, a := range append(slices.Clone(peer.Lease.Addresses), peer.Lease.Endpoints[subnet.IPv4].PublicIP) {
+					want[a] = true
+				}
+			}
+			delete(want, netip.Addr{})
+			delete(want, addr("10.244.2.1"))
+			if all := slices.Collect(addresses.All()); !maps.Equal(followed, want) || len(all) != len(want) {
+				t.Fatalf("followed %v, all %v, want %v", followed, all, want)
+			}
+		}})
+	})
+}
+
+// start makes a firewall as a new agent would, and hands it a first pass.
+func start(t *testing.T, conn *nft.Conn, tunnel backend.Tunnel, listed bool, leases ...subnet.Lease) (*Firewall, *backend.Pass) {
+	t.Helper()
+	f, err := New(conn, Options{Filter: Enforce}, journal.New(slog.New(slog.DiscardHandler)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	pass := &backend.Pass{
+		Config: &subnet.Config{}, Node: exampleNode, Plan: backend.NodePlan{Tunnels: []backend.Tunnel{tunnel}},
+		Replanned: true, Listed: listed, Peers: map[backend.PeerKey]*backend.Peer{},
+	}
+	for _, lease := range leases {
+		pass.Peers[backend.PeerKey{Name: lease.Name}] = &backend.Peer{Lease: &lease}
+	}
+	syncTable(t, f, pass)
+	return f, pass
+}
+
+func syncTable(t *testing.T, f *Firewall, pass *backend.Pass) {
+	t.Helper()
+	if err := f.syncTable(pass); err != nil {
+		t.Fatal(err)
+	}
+	pass.Replanned, pass.Changed = false, nil
+}
+
+// passes reports whether a packet of an IP protocol gets from an address to the
+// node. A raw socket hears it just where a tunnel device would.
+func passes(t *testing.T, ns *sandbox.Namespace, conn *nft.Conn, protocol uint8, from string) bool {
+	t.Helper()
+	ns.Sh("ip addr replace 192.168.0.1/32 dev lo; ip addr replace %s/32 dev lo", from)
+	network, node := fmt.Sprintf("ip4:%d", protocol), &net.IPAddr{IP: net.ParseIP("192.168.0.1")}
+	server, err := net.ListenIP(network, node)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	client, err := net.DialIP(network, &net.IPAddr{IP: net.ParseIP(from)}, node)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	dropped := func() uint64 {
+		drops, err := ReadDrops(conn)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return drops.Strangers.Packets + drops.Pods.Packets
+	}
+	before := dropped()
+	// As UDP, it goes to port 8285.
+	if _, err := client.Write([]byte{0, 1, 0x20, 0x5d, 0, 8, 0, 0}); err != nil {
+		t.Fatal(err)
+	}
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
+		counted := dropped() > before
+		_ = server.SetReadDeadline(time.Now().Add(20 * time.Millisecond))
+		if _, _, err := server.ReadFrom(make([]byte, 100)); err == nil || counted {
+			return err == nil
+		}
+	}
+	t.Fatal("the packet neither arrived nor was counted")
+	return false
+}
+
+func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
+	t.Parallel()
+	for name, tunnel := range map[string]backend.Tunnel{
+		"IPIP":          {Protocol: unix.IPPROTO_IPIP},
+		"GRE":           {Protocol: unix.IPPROTO_GRE},
+		"UDP":           {Protocol: unix.IPPROTO_UDP, Port: 8285},
+		"authenticated": {Protocol: unix.IPPROTO_UDP, Port: 8285, Authenticated: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			ns, conn := isolate(t)
+			start(t, conn, tunnel, true, examplePeer)
+			for from, want := range map[string]bool{"192.168.0.2": true, "192.168.0.9": tunnel.Authenticated, "10.244.1.7": false} {
+				if got := passes(t, ns, conn, tunnel.Protocol, from); got != want {
+					t.Errorf("from %s: passes = %t, want %t", from, got, want)
+				}
+			}
+		})
+	}
+}
+
+func TestSourcesNeverShrinkBeforeTheFirstList(t *testing.T) {
+	t.Parallel()
+	ns, conn := isolate(t)
+	tunnel := backend.Tunnel{Protocol: unix.IPPROTO_GRE, Device: "tunnel"}
+	want := func(when string, peer, stranger bool) {
+		t.Helper()
+		if gotPeer, gotStranger := passes(t, ns, conn, tunnel.Protocol, "192.168.0.2"), passes(t, ns, conn, tunnel.Protocol, "192.168.0.9"); gotPeer != peer || gotStranger != stranger {
+			t.Errorf("%s: the peer passes = %t and the stranger %t, want %t and %t", when, gotPeer, gotStranger, peer, stranger)
+		}
+	}
+
+	start(t, conn, tunnel, false)
+	want("after a reboot", false, false)
+
+	ns.Sh("nft flush ruleset; ip link add tunnel type bridge")
+	start(t, conn, tunnel, false)
+	want("on a running tunnel whose peers are unknown", true, true)
+
+	start(t, conn, tunnel, true, examplePeer)
+	want("with the list", true, false)
+
+	f, pass := start(t, conn, tunnel, false)
+	want("after a restart without the list", true, false)
+
+	pass.Listed = true
+	syncTable(t, f, pass)
+	want("once the peer is known to be gone", false, false)
+}

@@ -1,0 +1,41 @@
+package firewall
+
+import (
+	"net/netip"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/lab/sandbox"
+	"twill/internal/underlay"
+	"twill/subnet"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+var (
+	addr   = netip.MustParseAddr
+	prefix = netip.MustParsePrefix
+
+	exampleNode = backend.Node{
+		Networks: subnet.Networks{prefix("10.244.0.0/16")},
+		Subnets:  [2]netip.Prefix{prefix("10.244.1.0/24")},
+		Underlay: [2]underlay.Underlay{{Interface: "eth0", Index: 2, Address: addr("192.168.0.1"), Public: addr("192.168.0.1")}},
+	}
+	examplePeer = subnet.Lease{Name: "peer", Endpoints: [2]subnet.Endpoint{{Subnet: prefix("10.244.2.0/24"), PublicIP: addr("192.168.0.2")}}}
+	vxlan       = backend.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
+)
+
+// isolate moves the test into a network namespace of its own.
+func isolate(t *testing.T) (*sandbox.Namespace, *nft.Conn) {
+	t.Helper()
+	ns := sandbox.Isolate(t)
+	conn, err := nft.Open()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return ns, conn
+}

@@ -1,0 +1,162 @@
+package firewall
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"twill/backend"
+	"twill/internal/firewall/nft"
+	"twill/internal/firewall/verdict"
+	"twill/internal/firewall/xtables"
+	"twill/subnet"
+)
+
+// An Obstacle is another program's rule that refuses pod or tunnel traffic. No
+// rule of twill's can overrule it.
+type Obstacle struct {
+	Traffic string `json:"traffic"`
+	verdict.Refusal
+	Cure string `json:"cure"`
+}
+
+func (o Obstacle) String() string {
+	return fmt.Sprintf("%s refuses %s; %s", o.Refusal, o.Traffic, o.Cure)
+}
+
+// Obstacles follows sample packets, on paper, through the host's nftables
+// tables and iptables' filter tables. Peer is any other node, or zero if there
+// is none. It starts processes, so keep it off the loop.
+func Obstacles(conn *nft.Conn, node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) ([]Obstacle, error) {
+	j := judge{conn: conn, readers: map[xtables.Flavor]xtables.Reader{}}
+	var obstacles []Obstacle
+	var errs error
+	for _, s := range append(podSamples(node, tunnels, peer), tunnelSamples(node, tunnels, peer)...) {
+		refusals, err := j.refusals(s.packet)
+		errs = errors.Join(errs, err)
+		for _, refusal := range refusals {
+			cure := "accept " + s.accept + " there"
+			if strings.HasSuffix(refusal.Table, " firewalld") {
+				cure = "run `firewall-cmd --permanent " + s.firewalld + " && firewall-cmd --reload`"
+			}
+			obstacles = append(obstacles, Obstacle{s.traffic, refusal, cure})
+		}
+	}
+	return obstacles, errs
+}
+
+type judge struct {
+	conn    *nft.Conn
+	readers map[xtables.Flavor]xtables.Reader
+}
+
+func (j judge) refusals(packet verdict.Packet) ([]verdict.Refusal, error) {
+	var refusals []verdict.Refusal
+	var errs error
+	builtin, readByProgram := verdict.BuiltinChain(packet.Point), nft.ID{}
+	for _, legacy := range []bool{false, true} {
+		flavor := xtables.Flavor{Family: subnet.FamilyOf(packet.Source.Addr()), Legacy: legacy}
+		refusal, err := j.inIptables(flavor, builtin, packet)
+		switch {
+		case refusal != nil:
+			refusals = append(refusals, *refusal)
+		case legacy:
+			errs = err
+		}
+		// What iptables-nft cannot list is still an nftables table.
+		if !legacy && err == nil {
+			readByProgram = flavor.Table("filter")
+		}
+	}
+	native, err := verdict.InNftables(j.conn, packet, func(table nft.ID, chain string) bool {
+		return strings.HasPrefix(table.Name, Table.Name) || table == readByProgram && chain == builtin
+	})
+	return append(refusals, native...), errors.Join(errs, err)
+}
+
+func (j judge) inIptables(flavor xtables.Flavor, builtin string, packet verdict.Packet) (*verdict.Refusal, error) {
+	if exists, err := flavor.Has(j.conn, "filter", builtin); !exists {
+		return nil, err
+	}
+	if j.readers[flavor] == nil {
+		program, err := flavor.Open()
+		if err != nil {
+			return nil, err
+		}
+		j.readers[flavor] = program.Reader("filter")
+	}
+	return verdict.InIptables(flavor, j.readers[flavor], packet)
+}
+
+// A sample is a packet that must pass, with words for it and for its cure.
+type sample struct {
+	packet                     verdict.Packet
+	traffic, accept, firewalld string
+}
+
+const sampleSourcePort, sampleDestPort = 40000, 443
+
+// outside holds addresses that are reserved for examples.
+var outside = [2]netip.Addr{netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("2001:db8::1")}
+
+func podSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) []sample {
+	firstPod := func(pods netip.Prefix) netip.Addr { return subnet.Gateway(pods).Addr().Next() }
+	var samples []sample
+	for _, family := range node.Families() {
+		networks := node.Networks.Of(family)
+		add := func(traffic string, from, to netip.Addr, in, out string) {
+			samples = append(samples, sample{
+				packet: verdict.Packet{
+					Point: nft.Forward, Protocol: unix.IPPROTO_TCP, In: in, Out: out,
+					Source: netip.AddrPortFrom(from, sampleSourcePort), Dest: netip.AddrPortFrom(to, sampleDestPort),
+				},
+				traffic:   family.String() + " traffic " + traffic,
+				accept:    "traffic from and to " + networks.String(),
+				firewalld: "--zone=trusted --add-source=" + strings.ReplaceAll(networks.String(), ",", " --add-source="),
+			})
+		}
+		local, nic := firstPod(node.Subnets[family]), node.Underlay[family].Interface
+		add("from pods to the outside", local, outside[family], podBridge, nic)
+		if pods := peer.Endpoints[family].Subnet; pods.IsValid() {
+			device := cmp.Or(deviceFor(tunnels, family), nic)
+			add("from pods to other nodes' pods", local, firstPod(pods), podBridge, device)
+			add("from other nodes' pods to pods", firstPod(pods), local, device, podBridge)
+		}
+	}
+	return samples
+}
+
+// deviceFor returns the tunnel device that most likely carries a family.
+func deviceFor(tunnels []backend.Tunnel, family subnet.Family) (device string) {
+	for _, tunnel := range tunnels {
+		if device == "" || tunnel.Family == family {
+			device = tunnel.Device
+		}
+	}
+	return device
+}
+
+func tunnelSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) []sample {
+	var samples []sample
+	for _, tunnel := range tunnels {
+		underlay, remote := node.Underlay[tunnel.Family], peer.Endpoints[tunnel.Family].PublicIP
+		if !underlay.Valid() || !remote.IsValid() {
+			continue
+		}
+		name, firewalld := fmt.Sprintf("IP protocol %d", tunnel.Protocol), fmt.Sprintf("--add-protocol=%d", tunnel.Protocol)
+		if tunnel.Protocol == unix.IPPROTO_UDP {
+			name, firewalld = fmt.Sprintf("UDP port %d", tunnel.Port), fmt.Sprintf("--add-port=%d/udp", tunnel.Port)
+		}
+		add := func(direction string, packet verdict.Packet, from, to netip.Addr) {
+			packet.Protocol, packet.Source, packet.Dest = tunnel.Protocol, netip.AddrPortFrom(from, sampleSourcePort), netip.AddrPortFrom(to, tunnel.Port)
+			samples = append(samples, sample{packet, fmt.Sprintf("the %s tunnel %s other nodes", tunnel.Family, direction), name + " " + direction + " the nodes", firewalld})
+		}
+		add("from", verdict.Packet{Point: nft.Input, In: underlay.Interface}, remote, underlay.Address)
+		add("to", verdict.Packet{Point: nft.Output, Out: underlay.Interface}, underlay.Address, remote)
+	}
+	return samples
+}
