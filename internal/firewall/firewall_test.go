@@ -28,7 +28,68 @@ func TestRuleset(t *testing.T) {
 		config:  &subnet.Config{Masquerade: [2]bool{true, true}, NoMasquerade: subnet.Networks{prefix("172.16.0.0/12")}},
 		node:    exampleNode, tunnels: []backend.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
 	}
-	const want = `GOLDEN`
+	const want = `set no-masquerade-ipv4 {
+	type ipv4_addr; flags interval
+	elements = { 172.16.0.0/12, 224.0.0.0/4 }
+}
+set peers-ipv4 {
+	type ipv4_addr
+	elements = { 192.168.0.2 }
+}
+set pod-networks-ipv4 {
+	type ipv4_addr; flags interval
+	elements = { 10.244.0.0/16 }
+}
+set strangers-ipv4 {
+	type ipv4_addr; flags dynamic,timeout; timeout 3600s; size 256; counter
+}
+set tunnel-sources-ipv4 {
+	type ipv4_addr; flags interval
+}
+chain forward {
+	type filter hook forward priority -10;
+	meta l4proto udp th dport 8472 meta nfproto ipv4 jump forward-udp-8472-ipv4
+}
+chain forward-udp-8472-ipv4 {
+	ip saddr @pod-networks-ipv4 jump pod-udp-8472-ipv4
+	iifname "cni0" jump pod-udp-8472-ipv4
+	iifname "flannel.1" jump pod-udp-8472-ipv4
+	@th,96,24 0x000001 ct status & dnat != 0 ip daddr @peers-ipv4 ip saddr != @peers-ipv4 jump stranger-ipv4
+}
+chain input {
+	type filter hook input priority 99;
+	meta l4proto udp th dport 8472 meta nfproto ipv4 iif 2 ip daddr 192.168.0.1 ip saddr @peers-ipv4 accept
+	meta l4proto udp th dport 8472 meta nfproto ipv4 jump input-udp-8472-ipv4
+}
+chain input-udp-8472-ipv4 {
+	ip saddr @pod-networks-ipv4 counter name "pods-dropped" drop
+	iifname "cni0" counter name "pods-dropped" drop
+	iifname "flannel.1" counter name "pods-dropped" drop
+	ip daddr @pod-networks-ipv4 counter name "pods-dropped" drop
+	@th,96,24 0x000001 ip saddr != @peers-ipv4 jump stranger-ipv4
+}
+chain masquerading {
+	type nat hook postrouting priority 110;
+	meta mark & 0x4000 != 0 return
+	ip saddr @pod-networks-ipv4 ip daddr != @pod-networks-ipv4 ip daddr != @no-masquerade-ipv4 masquerade fully-random
+	ip saddr != @pod-networks-ipv4 ip daddr @pod-networks-ipv4 ip daddr != 10.244.1.0/24 masquerade fully-random
+}
+chain pod-udp-8472-ipv4 {
+	ip daddr @pod-networks-ipv4 return
+	ip daddr @peers-ipv4 counter name "pods-dropped" drop
+	@th,96,24 0x000001 counter name "pods-dropped" drop
+}
+chain stranger-ipv4 {
+	ip saddr @tunnel-sources-ipv4 return
+	update @strangers-ipv4 { ip saddr }
+	counter name "strangers-dropped" drop
+}
+chain tunnel-nat {
+	type nat hook postrouting priority 90;
+	meta l4proto udp th dport 8472 meta nfproto ipv4 ip saddr @pod-networks-ipv4 jump pod-udp-8472-ipv4
+	meta l4proto udp th dport 8472 meta nfproto ipv4 ip daddr @peers-ipv4 ct status & dnat == 0 fib saddr type local snat ip to ip saddr
+}
+`
 	if diff := cmp.Diff(want, p.ruleset().String()); diff != "" {
 		t.Errorf("ruleset (-want +got):\n%s", diff)
 	}

@@ -134,11 +134,7 @@ func TestRestartsLoseNoPacket(t *testing.T) {
 	if err := <-outcome; err != nil {
 		t.Errorf("a new connection failed: %v", err)
 	}
-	for i, stream := range streams {
-		if loss := stream.Stop(); loss.Lost != 0 {
-			t.Errorf("stream %d: %+v", i, loss)
-		}
-	}
+	wantNoLoss(t, streams...)
 	if log := agent.Log(); strings.Contains(log, "repaired") {
 		t.Errorf("a restart was taken for a repair:\n%s", log)
 	}

@@ -1,0 +1,125 @@
+package firewall_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"twill/internal/firewall"
+	"twill/internal/firewall/nft"
+	"twill/internal/lab"
+)
+
+const everyRule = "nft list ruleset; for p in iptables ip6tables; do $p-nft-save; $p-legacy-save; done"
+
+// layOutFlannel writes rules of the names and comments that Flannel uses.
+func layOutFlannel(c *lab.Cluster, node *lab.Node, flavor string) {
+	for family, program := range [...]string{"iptables-", "ip6tables-"} {
+		node.Sh(`rule() { table=$1 chain=$2 comment=$3; shift 3; %[1]s -w -t $table -A $chain -m comment --comment "flanneld $comment" "$@"; }
+			%[1]s -w -t nat -N FLANNEL-POSTRTG; %[1]s -w -N FLANNEL-FWD
+			rule nat FLANNEL-POSTRTG masq -d %[2]s -j RETURN
+			rule nat FLANNEL-POSTRTG masq -s %[2]s -j MASQUERADE
+			rule nat POSTROUTING masq -j FLANNEL-POSTRTG
+			rule filter FLANNEL-FWD forward -s %[2]s -j ACCEPT
+			rule filter FLANNEL-FWD forward -d %[2]s -j ACCEPT
+			rule filter FORWARD forward -j FLANNEL-FWD
+			%[1]s -w -A FORWARD -i cni0 -j DROP`, program+flavor, c.Network(lab.Family(family)))
+	}
+	node.Sh("nft 'add table ip flannel-ipv4; add table ip6 flannel-ipv6'")
+}
+
+func wantFlannelGone(t *testing.T, node *lab.Node) {
+	t.Helper()
+	for _, trace := range []string{"FLANNEL", "flanneld", "flannel-ipv"} {
+		waitOutput(t, node, everyRule, trace, false)
+	}
+}
+
+func wantNoLoss(t *testing.T, streams ...*lab.Stream) {
+	t.Helper()
+	for i, stream := range streams {
+		if loss := stream.Stop(); loss.Lost != 0 {
+			t.Errorf("stream %d: %+v", i, loss)
+		}
+	}
+}
+
+func TestFlannelsRulesGoOnceOursAreInPlace(t *testing.T) {
+	t.Parallel()
+	for _, flavor := range flavors {
+		t.Run(flavor, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t, lab.Options{Families: lab.DualStack})
+			node := c.AddNode()
+			pod := node.AddPod()
+			node.Agent.Stop()
+			node.Sh("nft delete table inet twill")
+			layOutFlannel(c, node, flavor)
+			node.Sh("iptables-%s -w -t nat -I POSTROUTING -d 172.20.0.0/16 -j ACCEPT", flavor)
+
+			streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), pod.Stream(c.Outside.Echo(lab.IPv6))}
+			node.Agent.Start()
+			wantFlannelGone(t, node)
+			wantEgress(t, c, pod)
+			wantNoLoss(t, streams...)
+			node.Agent.WaitLog("-d 172.20.0.0/16 -j ACCEPT); list their destinations under NoMasquerade")
+			waitOutput(t, node, everyRule, "172.20.0.0/16", true)
+		})
+	}
+}
+
+func TestTakeoverFromRunningFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	for _, nftables := range []bool{false, true} {
+		t.Run(fmt.Sprint("EnableNFTables=", nftables), func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t, lab.Options{Families: lab.DualStack, Flannel: true, NetConf: fmt.Sprintf(`{"EnableNFTables": %t}`, nftables)})
+			nodes := c.AddNodes(2)
+			node, pod, remote := nodes[0], nodes[0].AddPod(), nodes[1].AddPod()
+			if !nftables {
+				both(node, "nft", "-P FORWARD DROP")
+			}
+			wantEgress(t, c, pod)
+			streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), remote.Stream(pod.Echo(lab.IPv4)), remote.Stream(pod.Echo(lab.IPv6))}
+
+			node.Agent.Stop()
+			node.InstallAgent(lab.Twill)
+			node.Agent.Start()
+			wantFlannelGone(t, node)
+			wantEgress(t, c, pod)
+			wantNoLoss(t, streams...)
+			if log := node.Agent.Log(); strings.Contains(log, "NoMasquerade") {
+				t.Errorf("Flannel's own rules were taken for exemptions:\n%s", log)
+			}
+		})
+	}
+}
+
+func TestRemoveLeavesOnlyOthersRules(t *testing.T) {
+	t.Parallel()
+	node := lab.New(t, lab.Options{Families: lab.DualStack}).AddNode(lab.NodeOptions{Stopped: true})
+	for _, flavor := range flavors {
+		both(node, flavor, "-A FORWARD -p tcp --dport 9 -j DROP")
+	}
+	node.Agent.Start()
+	node.Agent.Stop()
+
+	const all = 1 + 4*2 // The table, and two rules in each flavour.
+	for _, step := range []struct {
+		dryRun bool
+		want   int
+	}{{true, all}, {false, all}, {false, 0}} {
+		onNode(node, func(conn *nft.Conn) error {
+			found, err := firewall.Remove(conn, step.dryRun)
+			if len(found) != step.want {
+				t.Errorf("%+v: found %q", step, found)
+			}
+			return err
+		})
+	}
+	rules := node.Sh(everyRule)
+	if strings.Contains(rules, "twill pod") || strings.Contains(rules, "inet twill ") || strings.Count(rules, "--dport 9") != 4 {
+		t.Errorf("what is left:\n%s", rules)
+	}
+}
