@@ -18,6 +18,7 @@ import (
 	"twill/internal/firewall/nft"
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
 	"twill/subnet"
 )
 
@@ -55,10 +56,11 @@ chain forward-udp-8472-ipv4 {
 	iifname "cni0" jump pod-udp-8472-ipv4
 	iifname "flannel.1" jump pod-udp-8472-ipv4
 	@th,96,24 0x000001 ct status & dnat != 0 ip daddr @peers-ipv4 ip saddr != @peers-ipv4 jump stranger-ipv4
+	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 jump pod-udp-8472-ipv4
 }
 chain input {
 	type filter hook input priority 99;
-	meta l4proto udp th dport 8472 meta nfproto ipv4 iif 2 ip daddr 192.168.0.1 ip saddr @peers-ipv4 accept
+	meta l4proto udp th dport 8472 meta nfproto ipv4 iif 2 ip daddr 192.168.0.1 ip saddr @peers-ipv4 ct status & dnat == 0 accept
 	meta l4proto udp th dport 8472 meta nfproto ipv4 jump input-udp-8472-ipv4
 }
 chain input-udp-8472-ipv4 {
@@ -67,6 +69,7 @@ chain input-udp-8472-ipv4 {
 	iifname "flannel.1" counter name "pods-dropped" drop
 	ip daddr @pod-networks-ipv4 counter name "pods-dropped" drop
 	@th,96,24 0x000001 ip saddr != @peers-ipv4 jump stranger-ipv4
+	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 counter name "pods-dropped" drop
 }
 chain masquerading {
 	type nat hook postrouting priority 110;
@@ -97,6 +100,29 @@ chain tunnel-nat {
 	p.Masquerade, p.tunnels = false, nil
 	if got := p.ruleset().String(); got != "" {
 		t.Errorf("with nothing to do, packets pass:\n%s", got)
+	}
+}
+
+func TestOlderKernelTakesEveryRule(t *testing.T) {
+	t.Parallel()
+	if vm.Rerun(t, vm.Linux61) {
+		return
+	}
+	_, conn := isolate(t)
+	p := plan{
+		Options: Options{Masquerade: true, RandomPorts: true, Filter: Enforce},
+		config:  &subnet.Config{Masquerade: [2]bool{true, true}},
+		node:    exampleNode, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
+		tunnels: []backend.Tunnel{vxlan, {Family: subnet.IPv6, Protocol: unix.IPPROTO_UDP, Port: 51821, Authenticated: true}},
+	}
+	p.node.Networks = append(subnet.Networks{prefix("fd00:244::/48")}, p.node.Networks...)
+	p.node.Subnets[subnet.IPv6] = prefix("fd00:244:0:1::/64")
+	for _, run := range []string{"first start", "restart"} {
+		table := conn.Table(Table, journal.New(slog.New(slog.DiscardHandler)))
+		table.Replace(p.ruleset())
+		if err := table.Commit(); err != nil {
+			t.Fatalf("%s: %v", run, err)
+		}
 	}
 }
 

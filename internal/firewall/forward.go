@@ -40,6 +40,8 @@ type opening struct {
 	firstRun time.Time
 	// drops says that FORWARD's policy was DROP when the last run began.
 	drops bool
+	// backingOff says that a run is due, but the journal wants a pause.
+	backingOff bool
 
 	// The rest belongs to the run in progress.
 	program *xtables.Program
@@ -63,7 +65,8 @@ func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
 	if o.watch.Changed() && (o.replanned || len(o.networks) > 0) {
 		o.task.due, o.task.retryAt = true, time.Time{}
 	}
-	if !o.task.ready() || !o.journal.MayRepair(iptablesRepair, o.name()) {
+	ready := o.task.ready()
+	if o.backingOff = ready && !o.journal.MayRepair(iptablesRepair, o.name()); o.backingOff || !ready {
 		return
 	}
 	if o.replanned && o.task.err == nil {
@@ -91,6 +94,8 @@ func (o *opening) collect() error {
 	}
 	err, closed := o.task.err, o.drops && len(o.networks) > 0
 	switch {
+	case o.backingOff:
+		return journal.ErrBackingOff
 	case err != nil && closed:
 		o.journal.Report(o.name(), nil)
 		return fmt.Errorf("the policy of %s is DROP, and twill cannot open it: %w; accept %s there yourself, and pass --iptables-forward-rules=false", o.name(), err, o.networks)

@@ -118,6 +118,16 @@ func (g guard) fromPods(then ...nft.Expr) []nft.Rule {
 	return rules
 }
 
+func (g guard) canBeRedirected() bool {
+	return g.tunnel.Protocol == unix.IPPROTO_UDP && !g.tunnel.Authenticated
+}
+
+// redirected returns a rule for packets that were sent to another port, such as
+// a NodePort. They passed their own node unchecked, and may have its address.
+func (g guard) redirected(then ...nft.Expr) nft.Rule {
+	return g.ours(append(nft.Rule{nft.CtStatus.Has(nft.DestTranslated), nft.CtOriginalDestPort.IsNot(nft.Port(g.tunnel.Port))}, then...)...)
+}
+
 // guardInput filters what reaches this node's end of the tunnel.
 func (g guard) guardInput() {
 	dropPod := []nft.Expr{nft.Count(podsDropped), nft.Drop}
@@ -127,10 +137,13 @@ func (g guard) guardInput() {
 	if g.filtersStrangers() {
 		rules = append(rules, g.ours(g.source.NotIn(g.nodes), g.jumpToStranger()))
 	}
+	if g.canBeRedirected() {
+		rules = append(rules, g.redirected(dropPod...))
+	}
 	// Peers' packets take this one rule.
 	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Valid() {
 		g.add("input", inputHook, g.outer(nft.InIndex.Is(nft.Number(uint32(underlay.Index))),
-			g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes), nft.Accept))
+			g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated), nft.Accept))
 	}
 	g.add("input", inputHook, g.outer(g.jump("input-"+g.name, rules...)))
 }
@@ -156,6 +169,9 @@ func (g guard) guardForward() {
 	if g.filtersStrangers() {
 		// A NodePort can lead to a peer's tunnel port.
 		rules = append(rules, g.ours(nft.CtStatus.Has(nft.DestTranslated), g.dest.In(g.nodes), g.source.NotIn(g.nodes), g.jumpToStranger()))
+	}
+	if g.canBeRedirected() {
+		rules = append(rules, g.redirected(checkPod))
 	}
 	g.add("forward", forwardHook, g.outer(g.jump("forward-"+g.name, rules...)))
 	// What IPVS passes on skips the forward hook.

@@ -8,6 +8,9 @@ import (
 	"strings"
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
 	"twill/internal/firewall"
 	"twill/internal/lab"
 	"twill/subnet"
@@ -113,7 +116,10 @@ func TestAllowedSourcesFollowTheNodes(t *testing.T) {
 	i := intrude(t, secondNIC, pod, second, tunnelOf(node.IP(lab.IPv4)))
 	i.wantDropped(pod, node, strangers)
 
-	peer.Patch(`{"status": {"addresses": [{"type": "InternalIP", "address": %q}, {"type": "ExternalIP", "address": %q}]}}`, peer.IP(lab.IPv4), second)
+	status := fmt.Appendf(nil, `{"status": {"addresses": [{"type": "InternalIP", "address": %q}, {"type": "ExternalIP", "address": %q}]}}`, peer.IP(lab.IPv4), second)
+	if _, err := c.Kube.CoreV1().Nodes().Patch(t.Context(), peer.Name, types.MergePatchType, status, metav1.PatchOptions{}, "status"); err != nil {
+		t.Fatal(err)
+	}
 	i.wantIn()
 
 	c.API.Cut()
@@ -205,15 +211,21 @@ func TestPodsCannotSendIntoTheUDPBackend(t *testing.T) {
 	}
 }
 
-func TestNodePortLendsNoStrangerTheNodesAddress(t *testing.T) {
+func TestNodePortsLeadNobodyIntoTheTunnel(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
-	nodes := c.AddNodes(2)
-	pod := nodes[1].AddPod()
-	lab.Reach(t, nodes[0], pod)
-	nodes[0].Sh(`iptables-nft -t nat -A PREROUTING -p udp --dport 30000 -j DNAT --to %s
-		iptables-nft -t nat -A POSTROUTING -m conntrack --ctstate DNAT -j MASQUERADE`, tunnelOf(nodes[1].IP(lab.IPv4)))
-	intrude(t, c.Outside, pod, c.Outside.IP(lab.IPv4), netip.AddrPortFrom(nodes[0].IP(lab.IPv4), 30000)).wantDropped(pod, nodes[0], strangers)
+	nodes := c.AddNodes(3)
+	proxy, sender := nodes[0], nodes[2].AddPod()
+	proxy.Sh("iptables-nft -t nat -A POSTROUTING -m conntrack --ctstate DNAT -j MASQUERADE")
+	// One leads to the node's own end of the tunnel, and one to a peer's.
+	for i, node := range nodes[:2] {
+		pod, nodePort := node.AddPod(), netip.AddrPortFrom(proxy.IP(lab.IPv4), uint16(30000+i))
+		lab.Reach(t, sender, pod)
+		proxy.Sh("iptables-nft -t nat -A PREROUTING -p udp --dport %d -j DNAT --to %s", nodePort.Port(), tunnelOf(node.IP(lab.IPv4)))
+		intrude(t, c.Outside, pod, c.Outside.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, strangers)
+		intrude(t, sender.Host, pod, sender.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, pods)
+		sender.Sh("ip link del vxIPv4")
+	}
 }
 
 func TestOuterPacketIsNeverTranslated(t *testing.T) {

@@ -44,6 +44,8 @@ var (
 	CtState    = conntrack("ct state", nftables.TypeCTState, expr.CtKeySTATE)
 	CtStatus   = conntrack("ct status", nftables.TypeCTStatus, expr.CtKeySTATUS)
 	CtMark     = conntrack("ct mark", nftables.TypeMark, expr.CtKeyMARK)
+	// CtOriginalDestPort is the port that a connection was sent to, before any NAT.
+	CtOriginalDestPort = conntrack("ct original proto-dst", nftables.TypeInetService, expr.CtKeyPROTODST)
 	// CtDirection is Original or Reply.
 	CtDirection = conntrack("ct direction", nftables.TypeCTDir, expr.CtKeyDIRECTION)
 	// SourceType and DestType are Local for the node's own addresses. Each costs a route lookup.

@@ -109,9 +109,11 @@ type Set struct {
 	Verdicts bool
 	// Counters gives each element a counter of its matches.
 	Counters bool
-	// Timeout and Size make it a set that rules fill, with Field.Record.
+	// Timeout makes it a set that rules fill, with Field.Record.
 	Timeout time.Duration
-	Size    uint32
+	// Size, if given, is the most elements that it holds. Without a Timeout, the
+	// kernel then takes a fixed hash table, which is faster.
+	Size uint32
 
 	Elements []Element
 }
@@ -126,7 +128,10 @@ func (s Set) declaration() string {
 		text += "; flags interval"
 	}
 	if s.Timeout != 0 {
-		text += fmt.Sprintf("; flags dynamic,timeout; timeout %.0fs; size %d", s.Timeout.Seconds(), s.Size)
+		text += fmt.Sprintf("; flags dynamic,timeout; timeout %.0fs", s.Timeout.Seconds())
+	}
+	if s.Size != 0 {
+		text += fmt.Sprintf("; size %d", s.Size)
 	}
 	if s.Counters {
 		text += "; counter"

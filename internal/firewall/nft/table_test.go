@@ -115,14 +115,14 @@ func cidr(text string) Value { return Prefix(netip.MustParsePrefix(text)) }
 // The nft program is the reference: it must make the same of the printed form.
 func TestRulesetMeansWhatItPrints(t *testing.T) {
 	t.Parallel()
-	service := Concat(Dest(subnet.IPv6), Protocol, DestPort)
+	service := Concat(Dest(subnet.IPv6), SourcePort, DestPort)
 	ruleset := Ruleset{
 		Sets: map[string]Set{
 			"hosts":  {Key: source, Counters: true, Elements: []Element{Key(host(1)), Key(host(2))}},
 			"ranges": {Key: source, Interval: true, Elements: []Element{Key(cidr("0.0.0.0/8")), Key(cidr("10.0.0.0/9")), Key(cidr("128.0.0.0/1"))}},
 			"names":  {Key: InName, Verdicts: true, Elements: []Element{Key(Name("eth0")).To(Jump("inner")), Key(Name("eth1")).To(Drop)}},
 			"services": {Key: service, Interval: true, Elements: []Element{
-				Key(cidr("fd00::/64"), Proto(unix.IPPROTO_TCP), Range(Port(80), Port(90))),
+				Key(cidr("fd00::/64"), Port(7), Range(Port(80), Port(90))),
 			}},
 			"seen": {Key: source, Timeout: time.Hour, Size: 10},
 		},
