@@ -59,7 +59,11 @@ func (f *storeFlags) open(options *agent.Options, check func(*subnet.Config) err
 	if err := check(f.kube.Config); err != nil {
 		return err
 	}
-	if options.Kubernetes, err = kubeapi.LoadConfig(f.apiURL, f.kubeconfig); err != nil {
+	server, err := kubeapi.LoadConfig(f.apiURL, f.kubeconfig)
+	if err != nil {
+		return err
+	}
+	if options.Kubernetes, f.kube.HangUp, err = kubeapi.Share(server); err != nil {
 		return err
 	}
 	if f.kube.Client, err = kubeapi.New(options.Kubernetes); err != nil {

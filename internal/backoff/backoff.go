@@ -10,7 +10,7 @@ import (
 
 const (
 	first   = 100 * time.Millisecond
-	longest = 8 * time.Second
+	longest = 5 * time.Second
 )
 
 // A Backoff counts failures in a row. Its zero value has seen none.

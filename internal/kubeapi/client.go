@@ -19,12 +19,14 @@ import (
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/util/connrotation"
 )
 
 const (
 	protobufType = "application/vnd.kubernetes.protobuf"
 	// maxObjectSize is far above the 1.5 MiB that etcd stores by default.
 	maxObjectSize  = 16 << 20
+	dialTimeout    = 5 * time.Second
 	requestTimeout = 15 * time.Second
 )
 
@@ -51,13 +53,33 @@ func LoadConfig(apiURL, kubeconfig string) (*rest.Config, error) {
 	return config, nil
 }
 
+// Share returns a config whose clients all use one connection, and a function
+// that closes it, so that their next requests open a new one.
+func Share(config *rest.Config) (shared *rest.Config, hangUp func(), err error) {
+	config = rest.CopyConfig(config)
+	if config.Dial == nil {
+		config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
+	}
+	dialer := connrotation.NewDialer(config.Dial)
+	config.Dial = dialer.DialContext
+	// Compressing a list costs the server more than encoding it.
+	config.DisableCompression = true
+	server, _, err := rest.DefaultServerUrlFor(config)
+	if err != nil {
+		return nil, nil, fmt.Errorf("the API server's address: %w", err)
+	}
+	transport, err := rest.TransportFor(config)
+	if err != nil {
+		return nil, nil, fmt.Errorf("the credentials for %s: %w", server.Redacted(), err)
+	}
+	return &rest.Config{Host: server.String(), Transport: transport}, dialer.CloseAll, nil
+}
+
 // New returns a client for the server that config describes. Nothing is sent
-// until the first request, and clients of one config share their connection.
+// until the first request.
 func New(config *rest.Config) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.UserAgent = "twill"
-	// Compressing a list costs the server more than encoding it.
-	config.DisableCompression = true
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("the API server's address: %w", err)

@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 
 var (
 	errCompacted    = errors.New("the watch fell behind a compaction")
+	errMoved        = errors.New("this node's address has changed")
 	errDisconnected = errors.New("the connection was lost")
 )
 
@@ -37,9 +39,16 @@ type session struct {
 }
 
 // runSession reads everything, and then follows etcd until something fails.
-func (s *Store) runSession(ctx context.Context, wake func()) error {
+func (s *Store) runSession(ctx context.Context, wake func()) (err error) {
 	ctx, cancel := context.WithCancelCause(clientv3.WithRequireLeader(ctx))
-	defer cancel(nil)
+	defer func() {
+		err = cmp.Or(context.Cause(ctx), err)
+		cancel(nil)
+	}()
+	s.mu.Lock()
+	s.endSession = cancel
+	s.mu.Unlock()
+
 	client, err := s.options.Server.connect(ctx)
 	if err != nil {
 		return err
@@ -50,15 +59,14 @@ func (s *Store) runSession(ctx context.Context, wake func()) error {
 		return err
 	}
 	// The client would reconnect in silence, and an outage go unreported.
+	watching, stop := context.WithCancel(ctx)
+	defer stop()
 	go func() {
-		client.ActiveConnection().WaitForStateChange(ctx, connectivity.Ready)
-		cancel(errDisconnected)
+		if client.ActiveConnection().WaitForStateChange(watching, connectivity.Ready) && watching.Err() == nil {
+			cancel(errDisconnected)
+		}
 	}()
-	err = c.follow(ctx, wake)
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
+	return c.follow(ctx, wake)
 }
 
 func (c *session) readAll(ctx context.Context) error {

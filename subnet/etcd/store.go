@@ -44,6 +44,8 @@ type Store struct {
 	mu     sync.Mutex
 	claim  subnet.Claim
 	posted subnet.View
+	// endSession ends Run's latest session, if it has had one.
+	endSession context.CancelCauseFunc
 
 	// The rest belongs to Run.
 	network  network
@@ -82,6 +84,9 @@ func (s *Store) Publish(claim subnet.Claim) {
 	if claim == s.claim {
 		return
 	}
+	if claim.MovedFrom(s.claim) && s.endSession != nil {
+		s.endSession(errMoved)
+	}
 	s.claim, s.posted.Published = claim, holds(s.posted.Own, claim)
 	s.Post(s.posted, nil)
 	select {
@@ -106,6 +111,8 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 		switch {
 		case ctx.Err() != nil:
 			return
+		case errors.Is(err, errMoved):
+			continue
 		case errors.Is(err, errCompacted):
 			s.options.Log.Info("etcd compacted changes that this node had not seen yet; reading every lease again")
 		default:

@@ -20,6 +20,8 @@ import (
 // Options configures a Store.
 type Options struct {
 	Client *kubeapi.Client
+	// HangUp closes the client's connection.
+	HangUp func()
 	// Config may leave its Networks to the cluster.
 	Config *subnet.Config
 	// NodeName names this node. Without it, it is the node that the pod
@@ -38,8 +40,6 @@ type Store struct {
 	prefix  string
 	// changed tells the writer to look at state again.
 	changed chan struct{}
-	// named is closed once state.name is set.
-	named chan struct{}
 
 	mu     sync.Mutex
 	state  state
@@ -68,7 +68,7 @@ func New(options Options) (*Store, error) {
 	if options.NodeName == "" && (options.PodName == "" || options.PodNamespace == "") {
 		return nil, errors.New("this node's name is unknown; set NODE_NAME, or POD_NAME and POD_NAMESPACE")
 	}
-	s := &Store{options: options, prefix: prefix, changed: make(chan struct{}, 1), named: make(chan struct{}), wake: func() {}}
+	s := &Store{options: options, prefix: prefix, changed: make(chan struct{}, 1), wake: func() {}}
 	s.update(nil, func(st *state) {
 		st.name = options.NodeName
 		if len(options.Config.Networks) > 0 {
@@ -88,7 +88,6 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 	if name == "" {
 		return
 	}
-	close(s.named)
 	var writer sync.WaitGroup
 	defer writer.Wait()
 	writer.Go(func() { s.write(ctx) })
@@ -103,21 +102,11 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 
 // Publish implements subnet.Store.
 func (s *Store) Publish(claim subnet.Claim) {
+	if claim.MovedFrom(s.snapshot().claim) {
+		s.options.HangUp()
+	}
 	s.update(nil, func(st *state) { st.claim = claim })
 }
-
-// NodeName waits until Run knows this node's name. It returns "" if ctx ends first.
-func (s *Store) NodeName(ctx context.Context) string {
-	select {
-	case <-s.named:
-		return s.snapshot().name
-	case <-ctx.Done():
-		return ""
-	}
-}
-
-// Client returns the store's client, so that others can share its connection.
-func (s *Store) Client() *kubeapi.Client { return s.options.Client }
 
 func (s *Store) findName(ctx context.Context) string {
 	name, pod := s.options.NodeName, s.options.PodName

@@ -49,16 +49,20 @@ func millisToRoutes(b *testing.B, node *lab.Node, count int, cause func()) float
 
 // cpuMillis returns what a process and its finished children have used.
 func cpuMillis(b *testing.B, pid int) float64 {
-	const processClock, millisPerTick = 2, 10
+	const processClock = 2
 	var own unix.Timespec
 	stopOn(b, unix.ClockGettime(int32(^pid<<3|processClock), &own))
-	total := float64(own.Nano()) / 1e6
-	for _, children := range strings.Fields(procTextAfter(b, pid, "stat", ") "))[13:15] {
-		ticks, err := strconv.ParseFloat(children, 64)
-		stopOn(b, err)
-		total += ticks * millisPerTick
-	}
-	return total
+	return float64(own.Nano())/1e6 + statMillis(b, pid, childrenUserTime) + statMillis(b, pid, childrenSystemTime)
+}
+
+// Fields of /proc/<pid>/stat, counted from the one after the name.
+const userTime, childrenUserTime, childrenSystemTime = 11, 13, 14
+
+func statMillis(b *testing.B, pid, field int) float64 {
+	const millisPerTick = 10
+	ticks, err := strconv.ParseFloat(strings.Fields(procTextAfter(b, pid, "stat", ") "))[field], 64)
+	stopOn(b, err)
+	return ticks * millisPerTick
 }
 
 func cpuMillisDuring(b *testing.B, pid int, load func()) float64 {

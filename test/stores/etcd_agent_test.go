@@ -56,6 +56,10 @@ func TestEtcdHostsKeepTheirSubnets(t *testing.T) {
 	expect(t, "subnet.env at a new address", fmt.Sprint(a.SubnetEnv()), held)
 	lab.Mesh(t, podA, podB)
 
+	a.Sh("ip addr del %s/24 dev eth0; ip addr add %s/24 dev eth0", c.Underlay.Addr(lab.IPv4, 99), a.IP(lab.IPv4))
+	lab.Mesh(t, podA, podB)
+	expect(t, "subnet.env after a move while running", fmt.Sprint(a.SubnetEnv()), held)
+
 	options, err := a.Twill("docker-opts", "-c", "-d", "-")
 	must(t, err)
 	expect(t, "Docker's options", options, fmt.Sprintf("DOCKER_OPTS=\" --bip=%s --ip-masq=false --mtu=%s\"\n", a.SubnetEnv()["FLANNEL_SUBNET"], a.SubnetEnv()["FLANNEL_MTU"]))

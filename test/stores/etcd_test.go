@@ -217,13 +217,13 @@ func renewsWithoutAWrite(t *testing.T, n *etcdNetwork) {
 	expect(t, "the lease's length", left.GrantedTTL, 24*3600)
 
 	// Move it to a lease short enough to watch: its remaining time must jump back up.
-	short, err := client.Grant(t.Context(), 9)
+	short, err := client.Grant(t.Context(), 15)
 	must(t, err)
 	revision := n.put("subnets/"+own, string(first.Value), clientv3.WithLease(short.ID))
 	lowest := short.TTL
 	lab.Eventually(t, func() error {
 		left, err := client.TimeToLive(t.Context(), short.ID)
-		if err != nil || lowest <= 6 && left.TTL > lowest {
+		if err != nil || lowest <= 11 && left.TTL > lowest {
 			return err
 		}
 		lowest = min(lowest, left.TTL)

@@ -64,6 +64,8 @@ func (c *kubeCluster) start(netConf string, adjust ...func(*kube.Options, *rest.
 	for _, change := range adjust {
 		change(&options, server)
 	}
+	server, options.HangUp, err = kubeapi.Share(server)
+	must(c.t, err)
 	options.Client, err = kubeapi.New(server)
 	must(c.t, err)
 	store, err := kube.New(options)
@@ -82,8 +84,13 @@ func (c *kubeCluster) create(name string, annotations map[string]string, podCIDR
 	node.Status.Addresses = []corev1.NodeAddress{
 		{Type: corev1.NodeInternalIP, Address: "192.0.2.200"}, {Type: corev1.NodeExternalIP, Address: "203.0.113.9"}, {Type: corev1.NodeHostName, Address: name},
 	}
-	_, err := c.Kube.CoreV1().Nodes().Create(c.t.Context(), node, metav1.CreateOptions{})
+	node, err := c.Kube.CoreV1().Nodes().Create(c.t.Context(), node, metav1.CreateOptions{})
 	must(c.t, err)
+	// A store's first list comes from the server's cache, and this waits for it.
+	lab.Eventually(c.t, func() error {
+		_, err := c.Kube.CoreV1().Nodes().Get(c.t.Context(), name, metav1.GetOptions{ResourceVersion: node.ResourceVersion})
+		return err
+	})
 }
 
 func (c *kubeCluster) createPeer(name string, host int) {
@@ -235,6 +242,17 @@ func TestKubeOutageNeedsNoSecondList(t *testing.T) {
 	c.API.Restore()
 	store.awaitPeers("joins")
 	store.awaitPublished()
+	expect(t, "lists", c.reads.Load(), 1)
+}
+
+func TestKubeConnectsAnewFromANewAddress(t *testing.T) {
+	c := newKubeCluster(t)
+	c.create("self", nil, "10.244.1.0/24")
+	store := c.start(netConf)
+	store.awaitPublished()
+	store.Publish(claimAt(2))
+	c.awaitSelf("public-ip:192.0.2.2")
+	store.await("a second watch", func(k knowledge) bool { return k.Published && c.watches.Load() > 1 })
 	expect(t, "lists", c.reads.Load(), 1)
 }
 
