@@ -2,7 +2,7 @@
 # Turns a virtual machine into a Kubernetes node, and returns, for the machine to
 # power off, when something connects to $POWER_PORT. The arguments are image
 # archives to load. machines_test.go sets the variables.
-set -eux
+set -eu
 
 hostname "$NODE"
 ip link set lo up
@@ -11,7 +11,7 @@ ip address add "$ADDRESS/24" dev eth0
 ip route add default via "$GATEWAY"
 
 # What an init system and a node's installer do. Forwarding is left to twill.
-modprobe --all ext4 crc32c_generic br_netfilter
+modprobe --all ext4 crc32c_generic br_netfilter nf_conntrack
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t securityfs securityfs /sys/kernel/security
 mkdir -p /disk /dev/shm
@@ -45,6 +45,12 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 localStorageCapacityIsolation: false
 resolvConf: ""
 runtimeRequestTimeout: 5m
+# Less work in the background.
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+evictionHard: {}
+imageGCHighThresholdPercent: 100
+makeIPTablesUtilChains: false
 CONFIG
 
 # An emulated machine has memory to spare, and no CPU.
@@ -59,7 +65,7 @@ until ctr version >/dev/null; do sleep 1; done
 for archive; do
 	ctr --namespace k8s.io images import "$archive"
 done
-supervise kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip "$ADDRESS"
+supervise kubelet --config /run/kubelet.yaml --kubeconfig "$KUBECONFIG" --node-ip "$ADDRESS" --housekeeping-interval 1m
 supervise kube-proxy --kubeconfig "$KUBECONFIG" --cluster-cidr "$POD_NETWORK"
 
 busybox nc -l -p "$POWER_PORT" -e true
