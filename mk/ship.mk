@@ -62,6 +62,6 @@ e2e-kind:
 	$(MAKE) image ARCHES=$(NATIVE)
 	test/e2e/kind.sh $(DIST)/twill-image-$(NATIVE).tar
 
-# Both images, a push, the archive, and an install from a clone of HEAD.
-test-packages: lab-tools
+# Both images and a push; then, from a clone of HEAD, an install, the archive and its unit.
+test-packages: lab-tools kernels
 	MAKEFLAGS= CGO_ENABLED=0 go test -tags e2e -count=1 -timeout 30m ./deploy/mkimage ./test/packages

@@ -17,13 +17,18 @@ import (
 	"twill/internal/lab"
 )
 
-// asAgent returns a client with the agents' account, bound to a node unless
-// that is empty.
+// asAgent returns a client with the token that a kubelet would give the agent
+// on a node. With no node, the token is bound to nothing.
 func asAgent(t *testing.T, c *lab.Cluster, node string) *kubernetes.Clientset {
 	t.Helper()
 	request := new(authenticationv1.TokenRequest)
 	if node != "" {
-		request.Spec.BoundObjectRef = &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Node", Name: node}
+		pod, err := c.Kube.CoreV1().Pods(namespace).Create(t.Context(), &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{GenerateName: "agent-"},
+			Spec:       corev1.PodSpec{NodeName: node, ServiceAccountName: "flannel", Containers: []corev1.Container{{Name: "agent", Image: "twill"}}},
+		}, metav1.CreateOptions{})
+		must(t, err)
+		request.Spec.BoundObjectRef = &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: pod.Name}
 	}
 	request, err := c.Kube.CoreV1().ServiceAccounts(namespace).CreateToken(t.Context(), "flannel", request, metav1.CreateOptions{})
 	must(t, err)

@@ -13,6 +13,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
 )
 
 const version = "v9.8.7"
@@ -32,8 +33,7 @@ func TestInstalledCopiesCarryTraffic(t *testing.T) {
 		rm -rf clone
 		cd downloads
 		sha256sum --check SHA256SUMS
-		tar -xzf "twill-$3-linux-$2.tar.gz"
-		test -f "twill-$3/twill.service"`, checkout, runtime.GOARCH, version)
+		tar -xzf "twill-$3-linux-$2.tar.gz"`, checkout, runtime.GOARCH, version)
 
 	for name, bin := range map[string]string{"from a clone": "prefix/bin", "from an archive": "downloads/twill-" + version} {
 		t.Run(name, func(t *testing.T) {
@@ -45,6 +45,24 @@ func TestInstalledCopiesCarryTraffic(t *testing.T) {
 			lab.Reach(t, nodes[0].AddPod(), nodes[1].AddPod())
 		})
 	}
+
+	t.Run("under systemd", func(t *testing.T) {
+		sandbox.Tool(t, "/lib/systemd/systemd")
+		archive := filepath.Join(dir, "downloads/twill-"+version)
+		t.Setenv("TWILL_BIN", archive)
+		c := lab.New(t, lab.Options{Etcd: true})
+		guest := vm.Start(t, vm.Options{
+			Command:   []string{"testdata/systemd.sh", archive},
+			Namespace: c.Underlay.Switch, Taps: []string{c.Underlay.AddTap()},
+			Env: []string{
+				"ADDRESS=" + c.Underlay.Reserve()[0].String(), "GATEWAY=" + c.Underlay.Gateway(lab.IPv4).String(),
+				"POD=" + c.AddNode().AddPod().IP(lab.IPv4).String(),
+			},
+		})
+		if err := guest.Wait(); err != nil {
+			t.Fatalf("%v\n%s", err, guest.Console())
+		}
+	})
 }
 
 func sh(t *testing.T, dir, script string, args ...string) string {
