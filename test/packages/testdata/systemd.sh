@@ -31,5 +31,6 @@ ExecStart=sh -c 'for try in 1 2 3 4 5 6; do busybox ping -c1 -W10 $POD && exit; 
 ExecStart=touch /run/passed
 UNIT
 
-container=test SYSTEMD_UNIT_PATH=/run/units unshare --pid --fork --mount-proc /lib/systemd/systemd --unit=check.service || true
+container=test SYSTEMD_UNIT_PATH=/run/units timeout -s KILL 10m \
+	unshare --pid --kill-child --mount-proc /lib/systemd/systemd --unit=check.service || true
 test -e /run/passed
