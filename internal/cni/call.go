@@ -83,7 +83,7 @@ func (c *Call) readEnvelope() error {
 	if err := json.Unmarshal(c.Config, &e); err != nil {
 		return decodingError("", err)
 	}
-	c.Network, c.Version, c.Valid = e.Name, e.CNIVersion, append(e.Valid, e.ValidDraft...)
+	c.Network, c.Version, c.Valid = e.Name, e.CNIVersion, slices.Concat(e.Valid, e.ValidDraft)
 	if c.Version == "" {
 		c.Warn(`the configuration has no "cniVersion" (a key named "version" does not count), so results take the 0.1.0 format; set "cniVersion": "1.0.0"`)
 	}
