@@ -29,7 +29,7 @@ var (
 )
 
 // isolate moves the test into a network namespace of its own.
-func isolate(t *testing.T) (*sandbox.Namespace, *nft.Conn) {
+func isolate(t testing.TB) (*sandbox.Namespace, *nft.Conn) {
 	t.Helper()
 	ns := sandbox.Isolate(t)
 	conn, err := nft.Open()

@@ -1,0 +1,65 @@
+package firewall
+
+import (
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/subnet"
+)
+
+// BenchmarkTunnelPacket measures what the guard adds to a packet from one of
+// 5,000 peers. Rounds with and without it take turns, and both are tracked.
+func BenchmarkTunnelPacket(b *testing.B) {
+	ns, conn := isolate(b)
+	ns.Sh("ip addr add 192.168.0.1/32 dev lo; ip addr add 192.168.0.2/32 dev lo")
+	p := plan{Options: Options{Masquerade: true, Filter: Enforce}, config: &subnet.Config{Masquerade: [2]bool{true}}, node: exampleNode}
+	p.node.Underlay[subnet.IPv4].Index = 1
+	for n := range 5000 {
+		p.peers = append(p.peers, netip.AddrFrom4([4]byte{192, 168, byte(n >> 8), byte(n)}))
+	}
+	node := &net.UDPAddr{IP: net.ParseIP("192.168.0.1"), Port: int(vxlan.Port)}
+	server, err := net.ListenUDP("udp", node)
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer server.Close()
+	client, err := net.DialUDP("udp", &net.UDPAddr{IP: net.ParseIP("192.168.0.2")}, node)
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer client.Close()
+
+	const packets = 2000
+	table, packet := conn.Table(Table, journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
+	round := func(tunnels ...backend.Tunnel) float64 {
+		p.tunnels = tunnels
+		table.Replace(p.ruleset())
+		if err := table.Commit(); err != nil {
+			b.Fatal(err)
+		}
+		began := time.Now()
+		for range packets {
+			if _, err := client.Write(packet); err != nil {
+				b.Fatal(err)
+			}
+			if _, err := server.Read(packet); err != nil {
+				b.Fatal(err)
+			}
+		}
+		return float64(time.Since(began).Nanoseconds()) / packets
+	}
+	var bare, guarded []float64
+	for b.Loop() {
+		bare, guarded = append(bare, round()), append(guarded, round(vxlan))
+	}
+	slices.Sort(bare)
+	slices.Sort(guarded)
+	b.ReportMetric(bare[len(bare)/2], "ns/packet-bare")
+	b.ReportMetric(guarded[len(guarded)/2], "ns/packet-guarded")
+}
