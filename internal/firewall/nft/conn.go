@@ -18,7 +18,8 @@ const (
 	// acknowledgements. It is a limit, and takes no memory by itself.
 	requestBuffer = 512 << 20
 	// replyTimeout ends the wait for an acknowledgement that the kernel left out.
-	replyTimeout = 20 * time.Second
+	// It covers the request too, during which the kernel may load modules.
+	replyTimeout = time.Minute
 )
 
 // A Conn is a process's way to nftables, in the network namespace that it was
