@@ -88,7 +88,6 @@ func TestCheckNoticesDamage(t *testing.T) {
 		{inPod: "ip -6 route del default", want: "no route to ::/0"},
 		{inPod: "ip route replace default via 10.244.1.9", want: "no route to 0.0.0.0/0 via 10.244.1.1"},
 		{inPod: "ip link set eth0 address 02:00:00:00:00:07", want: "has the MAC 02:00:00:00:00:07"},
-		{inPod: "ip link set eth0 mtu 1400", want: "has the MTU 1400"},
 		{inPod: "ip link set eth0 down", want: "eth0 is down"},
 		{onNode: "ip link set VETH nomaster", want: "not a port of bridge cni0"},
 		{onNode: "bridge link set dev VETH hairpin off", want: "hairpin"},
