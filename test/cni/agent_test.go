@@ -20,7 +20,7 @@ func withHostPort(number int) lab.PodOptions {
 
 func TestAgentRestoresThePluginsRules(t *testing.T) {
 	t.Parallel()
-	c := lab.New(t, lab.Options{Families: lab.DualStack, Flags: []string{"--ip-masq=false"}})
+	c := lab.New(t, lab.Options{Etcd: true, Families: lab.DualStack, Flags: []string{"--ip-masq=false"}})
 	n := c.AddNode()
 	p := n.AddPod(withHostPort(8080))
 	works := func() {

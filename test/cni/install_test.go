@@ -74,10 +74,10 @@ func TestInstallChecksTheConflist(t *testing.T) {
 	wantText(t, output, "/run/conflist: line 2")
 	wantEqual(t, "the number of files", len(n.files("/opt/cni", "/etc/cni")), 0)
 
-	const tutorial = `{"name": "cbr0", "version": "0.3.1", "plugins": [{"type": "flannel", "delegate": {"harpinMode": true}}]}`
+	const tutorial = `{"name": "cbr0", "version": "0.3.1", "plugins": [{"type": "flannel", "delegate": {"harpinMode": true}}, {"type": "Portmap"}]}`
 	n.WriteFile("/run/conflist", "\uFEFF"+tutorial)
 	wantText(t, n.mustInstall("--conflist=/run/conflist", "--skip-plugin"),
-		`"version" is ignored; the nearest known key is "cniVersion"`, `"plugins[0].delegate.harpinMode" is ignored; the nearest known key is "hairpinMode"`)
+		`write "portmap"`, `"version" is ignored; the nearest known key is "cniVersion"`, `"plugins[0].delegate.harpinMode" is ignored; the nearest known key is "hairpinMode"`)
 	wantEqual(t, "the files", strings.Join(n.files("/opt/cni", "/etc/cni"), " "), lab.ConflistPath)
 	wantEqual(t, "the conflist", n.Sh("cat %s", lab.ConflistPath), tutorial)
 }

@@ -3,6 +3,7 @@ package cni_test
 import (
 	"encoding/json"
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -91,9 +92,11 @@ func TestBridgeDetectsADuplicateIfAsked(t *testing.T) {
 	n.addPod().Sh("ip address add fd09::3/64 dev eth0 nodad")
 	n.use(bridgeWith(`"enabledad": true, ` + bothRanges))
 	p := n.newPod()
-	// This halves the wait.
+	// Probing starts at once, and goes on in case a busy machine loses the first.
 	p.Sysctl("net/ipv6/conf/default/router_solicitation_delay", "0")
+	p.Sysctl("net/ipv6/conf/default/dad_transmits", "8")
 	wantError(t, p.add(), types.ErrInternal, "another machine on the link has the address fd09::3")
+	p.Sysctl("net/ipv6/conf/default/dad_transmits", "1")
 	must(t, p.add())
 	wantNoText(t, p.Sh("ip address show scope global"), "tentative")
 }
@@ -138,10 +141,18 @@ func TestHostLocalGivesARequestedAddress(t *testing.T) {
 		other.CapabilityArgs["ips"] = []string{requested}
 		wantText(t, fmt.Sprint(other.add()), want)
 	}
-	// With no link on the node to go by, a pod is gone once its namespace is.
+	// With no link on the node to go by, a pod is gone once its namespace has no path and no process.
+	// Holding the namespace keeps another test's from taking its number.
+	holder, err := os.Open(p.Path())
+	must(t, err)
+	defer holder.Close()
+	inside := p.Process("sleep", "600")
+	inside.Launch()
 	p.Close()
 	other.CapabilityArgs["ips"] = []string{"10.9.0.66/24"}
-	must(t, other.add())
+	wantText(t, fmt.Sprint(other.add()), "is taken")
+	inside.Kill()
+	lab.Eventually(t, other.add)
 	must(t, other.del())
 	n.wantClean()
 }

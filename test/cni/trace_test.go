@@ -35,6 +35,7 @@ func runUntil(cmd *exec.Cmd, nth int) (steps int, err error) {
 	pid := cmd.Process.Pid
 	defer func() { _ = cmd.Process.Release() }()
 
+	var last syscallInfo
 	for first := true; ; first = false {
 		var status unix.WaitStatus
 		thread, err := unix.Wait4(-pid, &status, unix.WALL, nil)
@@ -55,7 +56,9 @@ func runUntil(cmd *exec.Cmd, nth int) (steps int, err error) {
 			}
 		}
 		signal := status.StopSignal()
-		if signal == unix.SIGTRAP|0x80 && isStep(thread) {
+		// The kernel restarts some calls for as long as it is busy, and they count once.
+		if call := entering(thread); call.isStep(thread) && call != last {
+			last = call
 			if steps++; steps == nth {
 				if err := unix.Kill(pid, unix.SIGKILL); err != nil {
 					return steps, err
@@ -78,12 +81,16 @@ type syscallInfo struct {
 	args   [6]uint64
 }
 
-func isStep(thread int) bool {
-	var info syscallInfo
+// entering returns the system call that a stopped thread is about to make, or the zero value.
+func entering(thread int) (info syscallInfo) {
 	_, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GET_SYSCALL_INFO, uintptr(thread), unsafe.Sizeof(info), uintptr(unsafe.Pointer(&info)), 0, 0)
 	if errno != 0 || info.op != unix.PTRACE_SYSCALL_INFO_ENTRY {
-		return false
+		return syscallInfo{}
 	}
+	return info
+}
+
+func (info syscallInfo) isStep(thread int) bool {
 	peek := func(address uint64) uint64 {
 		var word [8]byte
 		_, _ = unix.PtracePeekData(thread, uintptr(address), word[:])

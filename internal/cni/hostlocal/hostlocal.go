@@ -161,7 +161,11 @@ func inAny(sets []RangeSet, addr netip.Addr) bool {
 // GC implements cni.Plugin.
 func (Plugin) GC(call *cni.Call) error {
 	return withStore(call, func(s store) error {
-		return s.releaseWhere(call, func(_ netip.Addr, o owner) (bool, error) { return call.Stale(o.id(s.network)), nil })
+		owners, err := s.owners()
+		if err != nil {
+			return err
+		}
+		return s.releaseWhere(call, owners, func(_ netip.Addr, o owner) (bool, error) { return call.Stale(o.id(s.network)), nil })
 	})
 }
 

@@ -89,17 +89,17 @@ func linkGone(name string) bool {
 	return link == nil && err == nil
 }
 
-// reclaim frees the addresses in sets whose pods are provably gone.
+// reclaim frees the addresses whose pods are provably gone.
 func (p Plugin) reclaim(s store, call *cni.Call, sets []RangeSet) error {
-	var inUse map[netip.Addr]bool
-	var complete bool
-	if p.Census != nil {
-		var err error
-		if inUse, complete, err = p.Census(); err != nil {
-			return err
-		}
+	owners, err := s.owners()
+	if err != nil {
+		return err
 	}
-	return s.releaseWhere(call, func(addr netip.Addr, o owner) (bool, error) {
+	absent, err := p.absentFromCensus(owners)
+	if err != nil {
+		return err
+	}
+	return s.releaseWhere(call, owners, func(addr netip.Addr, o owner) (bool, error) {
 		if o == "" {
 			// Both plugins write under the lock, so its writer died.
 			return true, nil
@@ -112,22 +112,34 @@ func (p Plugin) reclaim(s store, call *cni.Call, sets []RangeSet) error {
 		if slices.Contains(c.Addresses, addr) {
 			return c.gone(), nil
 		}
-		// A file that names no interface may be an operator's reservation.
-		if !complete || inUse[addr] || id.IfName == "" || !inAny(sets, addr) {
-			return false, nil
-		}
-		// The census passes over twill's own pods, and this may be one whose claim was lost.
-		return linkGone(id.HostVeth()), nil
+		// A file that names no interface may be an operator's reservation. And the
+		// census passes over twill's own pods, of which this may be one without its claim.
+		return absent[o] && id.IfName != "" && inAny(sets, addr) && linkGone(id.HostVeth()), nil
 	})
+}
+
+// absentFromCensus returns the owners of whose addresses none is in use, if that can be known.
+func (p Plugin) absentFromCensus(owners map[netip.Addr]owner) (map[owner]bool, error) {
+	if p.Census == nil {
+		return nil, nil
+	}
+	inUse, complete, err := p.Census()
+	if !complete {
+		return nil, err
+	}
+	absent := map[owner]bool{}
+	for _, o := range owners {
+		absent[o] = true
+	}
+	for addr := range inUse {
+		delete(absent, owners[addr])
+	}
+	return absent, err
 }
 
 // releaseWhere frees each address that is doomed. It first removes what else
 // their owners left, so that no host port leads to the next pod at an address.
-func (s store) releaseWhere(call *cni.Call, doomed func(netip.Addr, owner) (bool, error)) error {
-	owners, err := s.owners()
-	if err != nil {
-		return err
-	}
+func (s store) releaseWhere(call *cni.Call, owners map[netip.Addr]owner, doomed func(netip.Addr, owner) (bool, error)) error {
 	var addresses []netip.Addr
 	var ids []attachment.ID
 	for addr, o := range owners {

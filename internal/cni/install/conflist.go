@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
@@ -76,8 +77,8 @@ func ParseConflist(text []byte) (Conflist, error) {
 			c.text = list.Bytes()
 		}
 	}
-	if err := utils.ValidateNetworkName(list.Text("name")); err != nil {
-		return c, fmt.Errorf("name: %w; Flannel's is \"cbr0\"", err)
+	if name := list.Text("name"); utils.ValidateNetworkName(name) != nil {
+		return c, fmt.Errorf(`name: %q is not a network's name; use letters, digits, "_", "." and "-", as in "cbr0"`, name)
 	}
 	switch given, known := list.Text("cniVersion"), version.All.SupportedVersions(); {
 	case list["cniVersion"] != nil && !slices.Contains(known, given):
@@ -108,6 +109,8 @@ func (c *Conflist) inspect(path string, plugin cni.Object, defaultType string) {
 	kind := cmp.Or(plugin.Text("type"), defaultType)
 	if check := unknownKeys[kind]; check != nil {
 		c.Warnings = append(c.Warnings, check(path, plugin.Bytes())...)
+	} else if tidy := strings.ToLower(strings.Trim(kind, " .")); unknownKeys[tidy] != nil {
+		c.Warnings = append(c.Warnings, fmt.Sprintf("%s.type: %q must match a plugin's file name exactly; write %q", path, kind, tidy))
 	}
 	for _, inner := range []struct{ key, underFlannel string }{{"delegate", bridge.Name}, {"ipam", hostlocal.Name}} {
 		var object cni.Object
