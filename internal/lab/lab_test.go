@@ -104,7 +104,9 @@ func TestTrafficHelpersNoticeFaults(t *testing.T) {
 	c := lab.New(t, lab.Options{Etcd: true, Families: lab.DualStack})
 	client := c.Underlay.AddHost("client")
 	for _, family := range lab.DualStack {
-		lab.Eventually(t, func() error { return client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1500, DontFragment: true}) })
+		lab.Eventually(t, func() error {
+			return client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1500, DontFragment: true})
+		})
 		if err := client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1501, DontFragment: true}); !errors.Is(err, unix.EMSGSIZE) {
 			t.Errorf("a ping over the MTU: %v", err)
 		}

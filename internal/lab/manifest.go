@@ -2,7 +2,6 @@ package lab
 
 import (
 	"context"
-	"encoding/json"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -49,9 +48,7 @@ func readManifest(t T) (s shipped) {
 		case "ConfigMap":
 			var config corev1.ConfigMap
 			must(t, runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &config))
-			if conflist := config.Data["cni-conf.json"]; json.Valid([]byte(conflist)) {
-				s.conflist = conflist
-			}
+			s.conflist = config.Data["cni-conf.json"]
 		}
 	}
 	return s

@@ -85,13 +85,13 @@ func TestFilesGoWhereFlagsSay(t *testing.T) {
 	n := c.AddNode(lab.NodeOptions{
 		Stopped: true, Flags: []string{"--net-config-path=/etc/other.json"}, Env: []string{"FLANNELD_SUBNET_FILE=/run/other/env"},
 	})
-	n.WriteFile("/etc/other.json", "\ufeff{\r\n\"network\": \"10.244.0.0/17\",\r\n\"Netwrok\": 1}\r\n")
+	n.WriteFile("/etc/other.json", "\ufeff{\r\n\"network\": \"10.244.0.0/17\",\r\n\"Netvork\": 1}\r\n")
 	n.Agent.Start()
 	if env := n.Run("cat", "/run/other/env"); !strings.Contains(env, "FLANNEL_NETWORK=10.244.0.0/17\n") {
 		t.Errorf("it wrote:\n%s", env)
 	}
 	want(t, "the number of variables at the default path", len(n.SubnetEnv()), 0)
-	if log := n.Agent.Log(); !lineWith(log, "WARN", "Netwrok", "Network") {
+	if log := n.Agent.Log(); !lineWith(log, "WARN", "Netvork", "Network") {
 		t.Errorf("no warning names the unknown key and the nearest known one:\n%s", log)
 	}
 }
