@@ -1,6 +1,16 @@
 package agent
 
-func (a *Agent) fastPathStage() (stage, error) { return nil, nil }
+import (
+	"context"
+
+	"twill/internal/fastpath"
+)
 
 // FastPathOptions configures the fast path.
-type FastPathOptions struct{ Enabled bool }
+type FastPathOptions = fastpath.Options
+
+func (a *Agent) fastPathStage() (stage, error) {
+	path := fastpath.New(a.options.FastPath, a.options.Log, a.journal)
+	fastpath.ReportEndpoint.Handle(a.control, func(context.Context, struct{}) (fastpath.Report, error) { return path.Report() })
+	return path, nil
+}

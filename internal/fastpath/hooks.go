@@ -1,0 +1,227 @@
+package fastpath
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/prometheus/procfs"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// A pod gets its programs once it is busy, and not before. Attaching them and
+// taking them away holds up every change to the node's links, so a pod that is
+// starting, or that has nothing to gain, is left alone.
+const (
+	lookPeriod = 500 * time.Millisecond
+	// These count packets in a lookPeriod. A pod receives all that the bridge
+	// floods while its neighbours start.
+	busySent     = 25
+	busyReceived = 1000
+)
+
+// hooks keeps the programs on the interfaces that should have them.
+type hooks struct {
+	programs *programs
+	attacher attacher
+	log      *slog.Logger
+	publish  func([]Interface)
+	events   linkEvents
+
+	layout layout
+	ports  map[int]*port
+}
+
+// A port is an interface with a role.
+type port struct {
+	Interface
+	wanted bool
+	// These are the pod's counts of packets at the last look.
+	sent, received uint64
+}
+
+func newHooks(programs *programs, bpfDir string, log *slog.Logger, publish func([]Interface)) (*hooks, error) {
+	attacher, err := newAttacher(bpfDir)
+	if err != nil {
+		return nil, err
+	}
+	return &hooks{programs: programs, attacher: attacher, log: log, publish: publish, ports: map[int]*port{}}, nil
+}
+
+func (h *hooks) close() { h.attacher.netlink.Close() }
+
+func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return h.events.watch(ctx, h.programs.relearn) })
+	group.Go(func() error {
+		ticker := time.NewTicker(lookPeriod)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ctx.Done():
+				return nil
+			case l := <-layouts:
+				h.lay(l)
+			case <-ticker.C:
+				h.findBusyPods()
+				h.update(ctx)
+			}
+		}
+	})
+	return group.Wait()
+}
+
+func (h *hooks) lay(l layout) {
+	if err := h.programs.configure(l); err != nil {
+		h.log.Warn("configuring the fast path", "error", err)
+	}
+	if !slices.Equal(l.underlays, h.layout.underlays) || !slices.Equal(l.bridges, h.layout.bridges) {
+		h.events.doubtAll()
+	}
+	h.layout = l
+}
+
+func (h *hooks) findBusyPods() {
+	var counts procfs.NetDev
+	for index, p := range h.ports {
+		if p.wanted {
+			continue
+		}
+		if counts == nil {
+			// One read covers every link, at a tenth of the cost of a netlink dump.
+			self, err := procfs.Self()
+			if err == nil {
+				counts, err = self.NetDev()
+			}
+			if err != nil {
+				return
+			}
+		}
+		count, found := counts[p.Name]
+		if found && (count.RxPackets >= p.sent+busySent || count.TxPackets >= p.received+busyReceived) {
+			p.wanted = true
+			h.events.doubt(index)
+		}
+		p.sent, p.received = count.RxPackets, count.TxPackets
+	}
+}
+
+// update looks again at the interfaces that are in doubt.
+func (h *hooks) update(ctx context.Context) {
+	doubted, all := h.events.take()
+	if len(doubted) == 0 && !all {
+		return
+	}
+	found, err := h.attacher.read(doubted, all)
+	if err != nil {
+		h.events.doubtAll() // Links came and went during the dump.
+		return
+	}
+	if all {
+		doubted = slices.Concat(h.attacher.pinned(), slices.Collect(maps.Keys(h.ports)))
+	}
+	for _, index := range doubted {
+		if _, exists := found[index]; !exists {
+			h.forget(index)
+		}
+	}
+	for index, d := range found {
+		if ctx.Err() == nil {
+			h.updatePort(index, d)
+		}
+	}
+
+	var interfaces []Interface
+	for _, p := range h.ports {
+		if p.wanted {
+			interfaces = append(interfaces, p.Interface)
+		}
+	}
+	slices.SortFunc(interfaces, func(a, b Interface) int { return cmp.Compare(a.Name, b.Name) })
+	h.publish(interfaces)
+}
+
+func (h *hooks) forget(index int) {
+	_ = h.programs.Pods.Delete(uint32(index)) // Most links were never in it.
+	_ = h.attacher.unpin(index)               // A pin that is left holds nothing up.
+	delete(h.ports, index)
+}
+
+func (h *hooks) updatePort(index int, d device) {
+	attrs, role := d.link.Attrs(), h.layout.roleOf(d.link)
+	if role == bystander {
+		_ = h.attacher.detach(d) // The programs find no pod's packets there.
+		h.forget(index)
+		return
+	}
+	p := h.ports[index]
+	if p == nil {
+		p = &port{wanted: role == underlayRole || h.attacher.attached(d)}
+		if attrs.Statistics != nil {
+			p.sent, p.received = attrs.Statistics.RxPackets, attrs.Statistics.TxPackets
+		}
+		h.ports[index] = p
+	}
+	p.Name = attrs.Name
+	if !p.wanted {
+		return
+	}
+
+	var err error
+	if role == podRole {
+		err = h.hookPod(d)
+	} else {
+		err = h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromUnderlay, h.programs.ToUnderlay})
+	}
+	h.programs.relearn()
+	var obstacle string
+	if err != nil {
+		obstacle = err.Error()
+		_ = h.attacher.detach(d) // One program without the other does nothing.
+	}
+	if obstacle != "" && obstacle != p.Obstacle && !errors.Is(err, unix.ENODEV) {
+		h.log.Info("an interface stays on the slow path", "interface", p.Name, "reason", obstacle)
+	}
+	p.Obstacle = obstacle
+}
+
+func (h *hooks) hookPod(d device) error {
+	index := uint32(d.link.Attrs().Index)
+	var known bpfPod
+	missing := h.programs.Pods.Lookup(index, &known) != nil
+
+	// Delivering straight to the pod would skip its bandwidth limit and others' filters.
+	pod := bpfPod{Delivery: uint32(bpfDeliveryDELIVERY_PEER), Mac: known.Mac}
+	if d.queued || h.attacher.sharesEgress(d) {
+		pod.Delivery = uint32(bpfDeliveryDELIVERY_TRANSMIT)
+	}
+	if missing {
+		pod.Mac = h.learnedMAC(int(index))
+	}
+	if missing || pod != known {
+		if err := h.programs.Pods.Put(index, pod); err != nil {
+			return fmt.Errorf("adding it to the table of pods: %w", err)
+		}
+	}
+	return h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromPod, h.programs.ToPod})
+}
+
+// learnedMAC returns what the bridge has seen behind a port, if anything. The
+// programs see it for themselves, but only once the pod sends.
+func (h *hooks) learnedMAC(index int) [6]byte {
+	entries, _ := h.attacher.netlink.NeighList(index, unix.AF_BRIDGE)
+	for _, entry := range entries {
+		if entry.State&netlink.NUD_PERMANENT == 0 && len(entry.HardwareAddr) == 6 {
+			return [6]byte(entry.HardwareAddr)
+		}
+	}
+	return [6]byte{}
+}

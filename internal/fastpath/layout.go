@@ -1,0 +1,68 @@
+package fastpath
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"twill/backend"
+	"twill/subnet"
+)
+
+// A layout is all that the fast path knows of the node. Peers are not in it.
+type layout struct {
+	// These are indexed by family.
+	subnets [2]netip.Prefix
+	tunnels [2]tunnel
+	// These are interface indexes.
+	underlays, bridges []int
+}
+
+// A tunnel is a VXLAN device, or zero.
+type tunnel struct {
+	index int
+	port  uint16
+}
+
+// A role is what an interface is to the fast path.
+type role int
+
+const (
+	bystander role = iota
+	underlayRole
+	podRole
+)
+
+func layoutOf(pass *backend.Pass) layout {
+	l := layout{subnets: pass.Node.Subnets}
+	for _, t := range pass.Plan.Tunnels {
+		if device, found := pass.Host.Interface(t.Device); found && t.VXLAN {
+			l.tunnels[t.Family] = tunnel{device.Index, t.Port}
+		}
+	}
+	for _, u := range pass.Node.Underlay {
+		if u.Valid() {
+			l.underlays = append(l.underlays, u.Index)
+		}
+	}
+	// Pods are known by their bridge, whichever plugin made them.
+	isGateway := func(address netip.Prefix) bool { return subnet.Networks(l.subnets[:]).Contains(address.Addr()) }
+	for _, candidate := range pass.Host.Interfaces {
+		if candidate.Link.Type() == "bridge" && slices.ContainsFunc(candidate.Addresses, isGateway) {
+			l.bridges = append(l.bridges, candidate.Index)
+		}
+	}
+	return l
+}
+
+func (l layout) roleOf(link netlink.Link) role {
+	attrs := link.Attrs()
+	switch {
+	case slices.Contains(l.underlays, attrs.Index):
+		return underlayRole
+	case link.Type() == "veth" && attrs.NetNsID >= 0 && slices.Contains(l.bridges, attrs.MasterIndex):
+		return podRole
+	}
+	return bystander
+}

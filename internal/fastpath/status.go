@@ -1,0 +1,130 @@
+package fastpath
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/control"
+)
+
+// ReportEndpoint asks the agent for its fast path's status and flows.
+var ReportEndpoint = control.Endpoint[struct{}, Report]("/fast-path")
+
+// A Report is the fast path's status, with its flows.
+type Report struct {
+	Status
+	Flows []Flow `json:"flows"`
+}
+
+// Status sums up the fast path. Its counters start at zero with each agent.
+type Status struct {
+	On bool `json:"on"`
+	// Reason says why it is not on.
+	Reason string `json:"reason,omitempty"`
+	// Interfaces holds the underlay, and the veths of pods that have been busy.
+	Interfaces []Interface `json:"interfaces,omitempty"`
+	// Packets and Bytes count what took the fast path, in either direction. A
+	// large packet that the NIC cuts into segments is one.
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
+	// Admitted counts the flows that were let onto it.
+	Admitted uint64 `json:"admitted"`
+	// TableFull counts the times that a flow found no room.
+	TableFull uint64 `json:"tableFull"`
+}
+
+// An Interface is one that should have the programs.
+type Interface struct {
+	Name string `json:"name"`
+	// Obstacle says why it does not.
+	Obstacle string `json:"obstacle,omitempty"`
+}
+
+// A Flow is one direction of a connection on the fast path.
+type Flow struct {
+	Protocol string `json:"protocol"`
+	In       Leg    `json:"in"`
+	Out      Leg    `json:"out"`
+	Packets  uint64 `json:"packets"`
+	Bytes    uint64 `json:"bytes"`
+	// Idle is the time since its last packet.
+	Idle time.Duration `json:"idleNanoseconds"`
+}
+
+// A Leg is how a flow's packets enter the node, or leave it.
+type Leg struct {
+	Interface   int            `json:"interface"`
+	Source      netip.AddrPort `json:"source"`
+	Destination netip.AddrPort `json:"destination"`
+	// Peer is the other end of the tunnel, if they are in one.
+	Peer netip.Addr `json:"peer,omitzero"`
+}
+
+// String is one line for people.
+func (s Status) String() string {
+	if !s.On {
+		return "off: " + s.Reason
+	}
+	return fmt.Sprintf("on: %d flows admitted, %d packets and %d bytes carried", s.Admitted, s.Packets, s.Bytes)
+}
+
+// Status is cheap, and any goroutine may call it.
+func (f *FastPath) Status() Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	status := Status{On: f.programs != nil, Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
+	var perCPU []bpfCounters
+	if status.On && f.programs.Totals.Lookup(uint32(0), &perCPU) == nil {
+		for _, counters := range perCPU {
+			status.Packets += counters.Packets
+			status.Bytes += counters.Bytes
+			status.TableFull += counters.TableFull
+		}
+	}
+	return status
+}
+
+// Report lists the admitted flows, the largest first.
+func (f *FastPath) Report() (Report, error) {
+	report := Report{Status: f.Status(), Flows: []Flow{}}
+	f.mu.Lock()
+	programs := f.programs
+	f.mu.Unlock()
+	if programs == nil {
+		return report, nil
+	}
+	now := uptime()
+	err := programs.eachFlow(func(key *bpfFlowKey, flow *bpfFlow) {
+		if flow.Admitted {
+			report.Flows = append(report.Flows, describe(key, flow, now))
+		}
+	})
+	slices.SortFunc(report.Flows, func(a, b Flow) int { return cmp.Compare(b.Bytes, a.Bytes) })
+	return report, err
+}
+
+func describe(key *bpfFlowKey, flow *bpfFlow, now time.Duration) Flow {
+	raw := bpfTuple(key.Tuple)
+	in, out := raw.decode(), bpfTuple(flow.Departure.Tuple).decode()
+	described := Flow{
+		Protocol: "udp",
+		In:       Leg{Interface: int(key.Ifindex), Source: in.src, Destination: in.dst},
+		Out:      Leg{Interface: int(flow.Departure.Ifindex), Source: out.src, Destination: out.dst},
+		Packets:  flow.Packets, Bytes: flow.Bytes, Idle: max(0, now-time.Duration(flow.Seen)),
+	}
+	if in.protocol == unix.IPPROTO_TCP {
+		described.Protocol = "tcp"
+	}
+	if flow.Arrival.Tunnelled {
+		described.In.Peer = raw.addr(flow.Arrival.OuterSrc.Bytes)
+	}
+	if flow.Departure.Envelope.Tunnelled {
+		described.Out.Peer = raw.addr(flow.Departure.Envelope.OuterDst.Bytes)
+	}
+	return described
+}
