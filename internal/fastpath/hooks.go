@@ -199,9 +199,9 @@ func (h *hooks) hookPod(d device) error {
 	missing := h.programs.Pods.Lookup(index, &known) != nil
 
 	// Delivering straight to the pod would skip its bandwidth limit and others' filters.
-	pod := bpfPod{Delivery: uint32(bpfDeliveryDELIVERY_PEER), Mac: known.Mac}
+	pod := bpfPod{Delivery: bpfDeliveryDELIVERY_PEER, Mac: known.Mac}
 	if d.queued || h.attacher.sharesEgress(d) {
-		pod.Delivery = uint32(bpfDeliveryDELIVERY_TRANSMIT)
+		pod.Delivery = bpfDeliveryDELIVERY_TRANSMIT
 	}
 	if missing {
 		pod.Mac = h.learnedMAC(int(index))

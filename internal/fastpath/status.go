@@ -109,8 +109,8 @@ func (f *FastPath) Report() (Report, error) {
 }
 
 func describe(key *bpfFlowKey, flow *bpfFlow, now time.Duration) Flow {
-	raw := bpfTuple(key.Tuple)
-	in, out := raw.decode(), bpfTuple(flow.Departure.Tuple).decode()
+	raw := key.Tuple
+	in, out := raw.decode(), flow.Departure.Tuple.decode()
 	described := Flow{
 		Protocol: "udp",
 		In:       Leg{Interface: int(key.Ifindex), Source: in.src, Destination: in.dst},

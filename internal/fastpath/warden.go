@@ -152,7 +152,7 @@ func (w *warden) answer(request []byte) error {
 
 // tend reports whether conntrack can do without a flow's packets, after making it so.
 func (w *warden) tend(key *bpfFlowKey, flow *bpfFlow) (fit bool, err error) {
-	from, to := bpfTuple(key.Tuple).decode(), bpfTuple(flow.Departure.Tuple).decode()
+	from, to := key.Tuple.decode(), flow.Departure.Tuple.decode()
 	c, err := w.conntrack.get(from)
 	if err != nil || !c.established() || !c.translates(from, to) {
 		return false, err

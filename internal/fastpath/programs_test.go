@@ -1,0 +1,31 @@
+package fastpath
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+// Each release of the verifier refuses something that the others accept.
+func TestDebiansKernelsAcceptThePrograms(t *testing.T) {
+	for _, kernel := range vm.Kernels {
+		t.Run(string(kernel), func(t *testing.T) {
+			t.Parallel()
+			if vm.Rerun(t, kernel) {
+				return
+			}
+			start := time.Now()
+			p, err := loadPrograms()
+			if err != nil {
+				t.Fatalf("%+v", err)
+			}
+			t.Log(time.Since(start), os.Getpid())
+			p.Close()
+		})
+	}
+}

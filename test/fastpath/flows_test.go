@@ -1,0 +1,236 @@
+package fastpath_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/fastpath"
+	"twill/internal/lab"
+)
+
+func TestEstablishedFlowsSkipNetfilter(t *testing.T) {
+	t.Parallel()
+	for name, options := range map[string]lab.Options{
+		"vxlan":         {},
+		"clsact":        {Flags: []string{withoutPins}},
+		"host-gw":       {Backend: "host-gw"},
+		"DirectRouting": {Backend: `{"Type": "vxlan", "DirectRouting": true}`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			options.Families = lab.DualStack
+			p := newPair(t, options)
+			var chats []*chat
+			for _, family := range lab.DualStack {
+				chats = append(chats, startChats(t, p.client, p.server.Echo(family), p.service(p.server.Echo(family)))...)
+			}
+			waitAllFast(chats, p.nodes...)
+
+			for _, n := range p.nodes {
+				lab.Eventually(t, func() error {
+					before := counter(n, "forwarded")
+					chats[0].waitEchoes(30)
+					if seen := counter(n, "forwarded") - before; seen > 60 {
+						return fmt.Errorf("netfilter on %s saw %d packets while 8 flows had about 30 echoes each", n, seen)
+					}
+					return nil
+				})
+			}
+			for _, c := range chats {
+				c.wantNoLoss()
+			}
+			p.wantNothingInvalid()
+		})
+	}
+}
+
+func TestFlowsWithinANodeAndMasqueradedOnes(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{Families: lab.DualStack})
+	node, neighbour := p.nodes[0], p.nodes[0].AddPod()
+	// As kube-proxy does with --masquerade-all, and for a pod that reaches itself.
+	node.Sh("nft add rule inet test masquerading ct status dnat masquerade fully-random")
+	chats := slices.Concat(
+		startChats(t, p.client, neighbour.Echo(lab.IPv4), neighbour.Echo(lab.IPv6)),
+		startChats(t, p.client, p.service(p.server.Echo(lab.IPv4)), p.service(p.server.Echo(lab.IPv6))),
+		startChats(t, p.client, p.service(p.client.Echo(lab.IPv4))))
+	waitAllFast(chats, node)
+	for _, c := range chats {
+		c.waitEchoes(20)
+		c.wantNoLoss()
+	}
+	p.wantNothingInvalid()
+}
+
+func TestTheOtherEndMayBeFlannel(t *testing.T) {
+	t.Parallel()
+	lab.NeedFlannel(t)
+	c := newCluster(t, lab.Options{Families: lab.DualStack})
+	// The client's veth is upstream's work too.
+	node := c.AddNode()
+	node.InstallPlugins(lab.Flannel)
+	p := pairOf(t, c, node, c.AddNode(lab.NodeOptions{Flannel: true}))
+	for _, c := range startChats(t, p.client, p.server.Echo(lab.IPv4), p.server.Echo(lab.IPv6)) {
+		c.waitFast(node)
+		c.waitEchoes(20)
+		c.wantNoLoss()
+	}
+}
+
+func TestOnlyWhatConntrackCanSpareIsAdmitted(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	const unanswered, untracked, helped = 1001, 1002, 1003
+	for _, port := range []uint16{unanswered, untracked, helped} {
+		p.server.Serve(port)
+	}
+	to := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(p.server.IP(lab.IPv4), port) }
+	oneWay := dial(t, p.client.Host, "udp", to(unanswered))
+	p.server.Sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; }; add rule ip test in udp dport %d drop'", unanswered)
+	p.nodes[0].Sh(`nft -f - <<END
+table inet special {
+	ct helper ftp { type "ftp" protocol tcp; }
+	chain raw {
+		type filter hook prerouting priority raw
+		udp dport %[1]d notrack
+		udp sport %[1]d notrack
+	}
+	chain helpers {
+		type filter hook prerouting priority filter
+		tcp dport %[2]d ct helper set "ftp"
+	}
+}
+END`, untracked, helped)
+	refused := map[string]*chat{
+		"an unanswered flow":   chatOn(t, oneWay),
+		"an untracked flow":    startChat(t, p.client, "udp", to(untracked)),
+		"a flow with a helper": startChat(t, p.client, "tcp", to(helped)),
+	}
+
+	// Two that start later, one after the other, give these ample time.
+	for range 2 {
+		startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4)).waitFast(p.nodes...)
+	}
+	for name, c := range refused {
+		if flows := flowsOf(t, p.nodes[0], c.LocalAddr()); len(flows) > 0 {
+			t.Errorf("%s was admitted: %+v", name, flows)
+		}
+	}
+}
+
+// What the tunnel leaves on a large packet would mislead a NIC further on.
+func TestAPodThatForwardsGetsItsTCPFromTheSlowPath(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	router, behind := p.server, p.nodes[1].AddPod()
+	router.Sysctl("net/ipv4/ip_forward", "1")
+	router.Sh(`nft -f - <<END
+table ip test {
+	chain in { type nat hook prerouting priority -100; tcp dport 1000 dnat to %s; }
+	chain out { type nat hook postrouting priority 100; ct status dnat masquerade; }
+}
+END`, behind.Echo(lab.IPv4))
+	c := startChat(t, p.client, "tcp", netip.AddrPortFrom(router.IP(lab.IPv4), 1000))
+	c.waitFast(p.nodes[0])
+	waitFast(t, c.LocalAddr(), 1, p.nodes[1])
+	c.waitEchoes(100)
+	for _, flow := range flowsOf(t, p.nodes[1], c.LocalAddr()) {
+		if flow.In.Peer.IsValid() {
+			t.Errorf("the tunnel is stripped for a pod that forwards: %+v", flow)
+		}
+	}
+	c.wantNoLoss()
+}
+
+func TestAFullTableMeansTheSlowPath(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node, early := p.nodes[0], startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4))
+	early.waitFast(node)
+
+	// The node drops these at once, after the fast path has seen them.
+	sink := netip.MustParseAddr("10.244.255.1")
+	node.Sh("nft 'add table bridge test; add chain bridge test in { type filter hook prerouting priority -400; }; add rule bridge test in ip daddr %s drop'", sink)
+	var socket *net.UDPConn
+	p.client.Must(func() (err error) { socket, err = net.ListenUDP("udp4", nil); return err })
+	defer socket.Close()
+	for full := false; !full; {
+		for port := range uint16(1<<16 - 1) {
+			_, err := socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(sink, port+1))
+			must(t, err)
+		}
+		r, err := report(node)
+		must(t, err)
+		full = r.TableFull > 0
+	}
+
+	early.waitFast(node)
+	for _, c := range append(startChats(t, p.client, p.server.Echo(lab.IPv4)), early) {
+		c.waitEchoes(50)
+		c.wantNoLoss()
+	}
+}
+
+func TestBatchedDatagramsArriveOneByOne(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{Families: lab.DualStack})
+	for _, family := range lab.DualStack {
+		c := startChat(t, p.client, "udp", p.service(p.server.Echo(family)))
+		c.waitFast(p.nodes...)
+		c.wantNoLoss()
+
+		const segment, segments = 50, 10
+		setOption(t, c.Conn, unix.SOL_UDP, unix.UDP_SEGMENT, segment)
+		for range 20 {
+			_, err := c.Write(make([]byte, segment*segments))
+			must(t, err)
+			for range segments {
+				if n := len(receive(t, c.Conn)); n != segment {
+					t.Fatalf("an echo of %d bytes, not %d", n, segment)
+				}
+			}
+		}
+	}
+}
+
+func TestFlowsCommand(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node, service := p.nodes[0], p.service(p.server.Echo(lab.IPv4))
+	c := startChat(t, p.client, "tcp", service)
+	c.waitFast(node)
+
+	text, err := node.Twill("flows")
+	must(t, err)
+	veth, tunnel := vethOf(t, p.client), "eth0 vxlan "+p.nodes[1].IP(lab.IPv4).String()
+	for _, want := range []string{
+		"The fast path is on",
+		fmt.Sprintf("tcp %s %s to %s %s %s", c.LocalAddr(), service, p.server.Echo(lab.IPv4), veth, tunnel),
+		fmt.Sprintf("tcp %s %s from %s %s %s", p.server.Echo(lab.IPv4), c.LocalAddr(), service, tunnel, veth),
+	} {
+		if !strings.Contains(strings.Join(strings.Fields(text), " "), want) {
+			t.Errorf("no %q in:\n%s", want, text)
+		}
+	}
+
+	// A closed connection leaves at once.
+	c.stop()
+	must(t, c.Close())
+	lab.Eventually(t, func() error {
+		var r fastpath.Report
+		text, err := node.Twill("flows", "--json")
+		must(t, err)
+		must(t, json.Unmarshal([]byte(text), &r))
+		if !r.On || r.Packets == 0 || r.Admitted != 2 || len(r.Flows) != 0 {
+			return fmt.Errorf("got %s", text)
+		}
+		return nil
+	})
+}

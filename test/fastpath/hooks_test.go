@@ -1,0 +1,209 @@
+package fastpath_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/asm"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/fastpath"
+	"twill/internal/lab"
+	"twill/internal/lab/sandbox"
+)
+
+// restartWith restarts the agents with more flags, and waits until their fast
+// paths are on, or off.
+func (p *pair) restartWith(flags ...string) {
+	for _, n := range p.nodes {
+		n.Agent.Args = append(n.Agent.Args, flags...)
+		n.Agent.Restart()
+	}
+	for _, n := range p.nodes {
+		n.Agent.WaitLog("the fast path is o")
+	}
+}
+
+func bothAttachments(t *testing.T, test func(t *testing.T, flags ...string)) {
+	t.Parallel()
+	t.Run("default", func(t *testing.T) { t.Parallel(); test(t) })
+	t.Run("clsact", func(t *testing.T) { t.Parallel(); test(t, withoutPins) })
+}
+
+func remove(t *testing.T, n *lab.Node, dryRun bool) (removed []string) {
+	t.Helper()
+	n.Must(func() (err error) { removed, err = fastpath.Remove(fastpath.DefaultBPFDir, dryRun); return err })
+	return removed
+}
+
+// Each agent brings its own programs and maps, so a restart is an upgrade.
+func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
+	bothAttachments(t, func(t *testing.T, flags ...string) {
+		p := newPair(t, lab.Options{Flags: flags})
+		node, service := p.nodes[0], p.service(p.server.Echo(lab.IPv4))
+		startChat(t, p.client, "udp", service).waitFast(p.nodes...)
+		chats := startChats(t, p.client, service)
+		waitAllFast(chats, p.nodes...)
+
+		for _, stop := range []func(){node.Agent.Stop, node.Agent.Kill} {
+			stop()
+			chats[0].waitEchoes(10)
+			node.Agent.Start()
+			waitAllFast(chats, node)
+		}
+		listed := strings.Join(remove(t, node, true), "\n")
+		if !strings.Contains(listed, "on eth0") || !strings.Contains(listed, "on "+vethOf(t, p.client)) {
+			t.Errorf("a dry run lists:\n%s", listed)
+		}
+		waitAllFast(chats, node)
+
+		// An interface drops what it sends in the instant that a qdisc is removed.
+		if len(flags) > 0 || strings.Contains(node.Sh("tc qdisc"), "clsact") {
+			chats[1].wantNoLoss()
+			chats = chats[:1]
+		}
+		p.restartWith("--fast-path=off")
+		before := counter(node, "forwarded")
+		chats[0].waitEchoes(20)
+		if seen := counter(node, "forwarded") - before; seen < 38 {
+			t.Errorf("netfilter saw %d packets of 20 echoes", seen)
+		}
+		if left := node.Sh("tc qdisc; ls /sys/fs/bpf"); strings.Contains(left, "clsact") || strings.Contains(left, "twill") || remove(t, node, true) != nil {
+			t.Errorf("something is left:\n%s", left)
+		}
+		for _, c := range chats {
+			c.wantNoLoss()
+		}
+		p.wantNothingInvalid()
+	})
+}
+
+func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
+	bothAttachments(t, func(t *testing.T, flags ...string) {
+		p := newPair(t, lab.Options{Flags: flags})
+		node, idle := p.nodes[0], p.nodes[0].AddPod()
+		c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+		c.waitFast(node)
+		if listed := strings.Join(remove(t, node, true), "\n"); strings.Contains(listed, vethOf(t, idle)) {
+			t.Errorf("an idle pod has programs:\n%s", listed)
+		}
+
+		node.Sh("ip link delete eth0")
+		p.Underlay.Connect(node)
+		c.waitEchoes(10)
+		c.waitFast(node)
+
+		c.stop()
+		p.client.Remove()
+		lab.Eventually(t, func() error {
+			r, err := report(node)
+			pins := node.Sh("find /sys/fs/bpf -name '*gress'")
+			if err != nil || !slices.Equal(r.Interfaces, []fastpath.Interface{{Name: "eth0"}}) || strings.Count(pins, "\n") > 2 {
+				return fmt.Errorf("it has %+v, %v and the pins:\n%s", r.Interfaces, err, pins)
+			}
+			return nil
+		})
+	})
+}
+
+// The qdiscs are those that the bandwidth plugin adds.
+func TestBandwidthLimitsSeeEveryPacket(t *testing.T) {
+	bothAttachments(t, func(t *testing.T, flags ...string) {
+		p := newPair(t, lab.Options{Flags: flags})
+		shaped, policed := vethOf(t, p.server), vethOf(t, p.client)
+		p.nodes[1].Sh("tc qdisc add dev %s root tbf rate 100mbit burst 64k latency 1s", shaped)
+		p.nodes[0].Sh("tc qdisc add dev %s ingress", policed)
+		fromClient := countingFilter(t, p.nodes[0], policed, netlink.MakeHandle(0xffff, 0))
+
+		c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+		c.waitFast(p.nodes[1])
+		p.nodes[0].Agent.WaitLog("it has an ingress qdisc")
+		c.waitEchoes(100)
+		c.stop()
+
+		var bytes, packets int64
+		_, statistics, _ := strings.Cut(p.nodes[1].Sh("tc -s qdisc show dev %s root", shaped), "Sent")
+		_, err := fmt.Sscanf(statistics, "%d bytes %d", &bytes, &packets)
+		must(t, err)
+		if echoed := c.echoed.Load(); packets < echoed || fromClient() < echoed {
+			t.Errorf("of %d packets, the ingress qdisc saw %d and the root qdisc %d", echoed, fromClient(), packets)
+		}
+	})
+}
+
+func TestOtherProgramsSeeEveryPacket(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node := p.nodes[0]
+	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	c.waitFast(node)
+
+	var counts []func() int64
+	for _, name := range []string{"eth0", vethOf(t, p.client)} {
+		node.Sh("tc qdisc show dev %[1]s | grep -q clsact || tc qdisc add dev %[1]s clsact", name)
+		counts = append(counts, countingFilter(t, node, name, netlink.HANDLE_MIN_INGRESS), countingFilter(t, node, name, netlink.HANDLE_MIN_EGRESS))
+	}
+	wantAllSeen := func() {
+		for i, count := range counts {
+			lab.Eventually(t, func() error {
+				before := count()
+				c.waitEchoes(20)
+				if seen := count() - before; seen < 18 {
+					return fmt.Errorf("filter %d saw %d of 20 packets", i, seen)
+				}
+				return nil
+			})
+		}
+	}
+	wantAllSeen()
+	c.waitFast(node)
+	wantAllSeen()
+	p.restartWith("--fast-path=off")
+	wantAllSeen()
+}
+
+// countingFilter adds a filter that counts packets and passes them on.
+func countingFilter(t *testing.T, n *lab.Node, device string, parent uint32) (count func() int64) {
+	counter, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
+	must(t, err)
+	t.Cleanup(func() { _ = counter.Close() })
+	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{
+		asm.LoadMapValue(asm.R1, counter.FD(), 0),
+		asm.Mov.Imm(asm.R2, 1),
+		asm.StoreXAdd(asm.R1, asm.R2, asm.DWord),
+		asm.Mov.Imm(asm.R0, int32(netlink.TC_ACT_UNSPEC)),
+		asm.Return(),
+	}})
+	must(t, err)
+	defer program.Close()
+	link, err := n.Netlink().LinkByName(device)
+	must(t, err)
+	must(t, n.Netlink().FilterAdd(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: link.Attrs().Index, Parent: parent, Protocol: unix.ETH_P_ALL},
+		Fd:          program.FD(), Name: "counter", DirectAction: true,
+	}))
+	return func() (packets int64) {
+		must(t, counter.Lookup(uint32(0), &packets))
+		return packets
+	}
+}
+
+func TestWithoutItsCapabilitiesTheNodeSaysWhyOnce(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, lab.Options{Etcd: true})
+	node := c.AddNode(lab.NodeOptions{Stopped: true})
+	agent := node.Agent
+	agent.Path, agent.Args = sandbox.Tool(t, "setpriv"), append([]string{"--bounding-set=-bpf,-perfmon,-sys_admin", agent.Path}, agent.Args...)
+	agent.Start()
+	pairOf(t, c, node, c.AddNode())
+
+	const reason = "lacks the capabilities BPF and PERFMON"
+	agent.WaitLog(reason)
+	if text, err := node.Twill("flows"); err != nil || !strings.Contains(text, reason) || strings.Count(agent.Log(), reason) != 1 {
+		t.Errorf("twill flows says %q, %v, and the log:\n%s", text, err, agent.Log())
+	}
+}
