@@ -24,6 +24,9 @@ import (
 // DefaultBPFDir is where hosts mount the BPF file system.
 const DefaultBPFDir = "/sys/fs/bpf"
 
+// subject is the fast path's in the journal.
+const subject = "fast path flows"
+
 // Options configures the fast path.
 type Options struct {
 	// Off removes the fast path, where it would otherwise run wherever it can.
@@ -41,6 +44,7 @@ type FastPath struct {
 
 	// These belong to Sync. The channel holds the latest layout, until Run takes it.
 	host    *kernel.Host
+	useful  bool
 	layouts chan layout
 
 	admitted atomic.Uint64
@@ -59,17 +63,19 @@ func New(options Options, log *slog.Logger, journal *journal.Journal) *FastPath 
 // Sync hands the node's layout to Run, and has every flow learned again after
 // a change that may have moved it.
 func (f *FastPath) Sync(pass *backend.Pass) error {
+	wasUseful := f.useful
+	f.useful = f.useful || useful(pass)
 	if !pass.Listed && f.host == nil {
 		return nil // Routes come first.
 	}
-	relaid := pass.Replanned || pass.Host != f.host
+	relaid := pass.Replanned || pass.Host != f.host || f.useful != wasUseful
 	if relaid {
 		f.host = pass.Host
 		select {
 		case <-f.layouts:
 		default:
 		}
-		f.layouts <- layoutOf(pass)
+		f.layouts <- layoutOf(pass, f.useful)
 	}
 	if relaid || slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool { return c.Old != nil }) {
 		f.mu.Lock()
@@ -85,31 +91,41 @@ func (f *FastPath) Sync(pass *backend.Pass) error {
 // stages it writes to the kernel itself: attaching a program can block for tens
 // of milliseconds, and nothing else touches its hooks and maps.
 func (f *FastPath) Run(ctx context.Context, _ func()) error {
-	reason := "turned off by --fast-path"
-	if !f.options.Off {
-		err := f.run(ctx)
-		if ctx.Err() != nil {
+	if f.options.Off {
+		f.turnOff("turned off by --fast-path")
+		return nil
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case l := <-f.layouts:
+			if !l.useful {
+				f.turnOff("the backend reaches its peers by neither VXLAN nor plain routes")
+				continue
+			}
+			if err := f.run(ctx, l); err != nil && ctx.Err() == nil {
+				f.turnOff(err.Error())
+			}
 			return nil
 		}
-		reason = err.Error()
 	}
-	_, err := Remove(f.options.BPFDir, false)
-	f.journal.Report("fast path", err)
-	f.log.Info("the fast path is off", "reason", reason)
-
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.reason, f.interfaces = reason, nil
-	return nil
 }
 
-func (f *FastPath) run(ctx context.Context) error {
-	var first layout
-	select {
-	case first = <-f.layouts:
-	case <-ctx.Done():
-		return ctx.Err()
+// turnOff removes what any agent has attached, and says why, once.
+func (f *FastPath) turnOff(reason string) {
+	if f.Status().Reason == reason {
+		return
 	}
+	_, err := Remove(f.options.BPFDir, false)
+	f.journal.Report(subject, err)
+	f.mu.Lock()
+	f.reason, f.interfaces = reason, nil
+	f.mu.Unlock()
+	f.log.Info("the fast path is off", "reason", reason)
+}
+
+func (f *FastPath) run(ctx context.Context, first layout) error {
 	programs, err := loadPrograms()
 	if err != nil {
 		return err
@@ -141,6 +157,9 @@ func (f *FastPath) setPrograms(p *programs) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.programs, f.reason = p, ""
+	if p == nil {
+		f.reason = "stopping"
+	}
 }
 
 func (f *FastPath) setInterfaces(interfaces []Interface) {

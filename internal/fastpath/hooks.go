@@ -65,6 +65,7 @@ func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
 		ticker := time.NewTicker(lookPeriod)
 		defer ticker.Stop()
 		for {
+			h.update(ctx)
 			select {
 			case <-ctx.Done():
 				return nil
@@ -72,7 +73,6 @@ func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
 				h.lay(l)
 			case <-ticker.C:
 				h.findBusyPods()
-				h.update(ctx)
 			}
 		}
 	})

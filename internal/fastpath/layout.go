@@ -7,11 +7,13 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/backend"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
 // A layout is all that the fast path knows of the node. Peers are not in it.
 type layout struct {
+	useful bool
 	// These are indexed by family.
 	subnets [2]netip.Prefix
 	tunnels [2]tunnel
@@ -34,8 +36,19 @@ const (
 	podRole
 )
 
-func layoutOf(pass *backend.Pass) layout {
-	l := layout{subnets: pass.Node.Subnets}
+// useful reports whether the plan, or a peer that is new in this pass, has pods'
+// packets cross the underlay in VXLAN or in no tunnel at all.
+func useful(pass *backend.Pass) bool {
+	tunnels := pass.Plan.Tunnels
+	isDirect := func(r kernel.Route) bool { return r.Link != "" && !kernel.IsOverlay(r.Link) }
+	return !slices.ContainsFunc(tunnels, func(t backend.Tunnel) bool { return !t.VXLAN }) ||
+		slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool {
+			return c.New != nil && slices.ContainsFunc(c.New.Plan.Routes, isDirect)
+		})
+}
+
+func layoutOf(pass *backend.Pass, useful bool) layout {
+	l := layout{useful: useful, subnets: pass.Node.Subnets}
 	for _, t := range pass.Plan.Tunnels {
 		if device, found := pass.Host.Interface(t.Device); found && t.VXLAN {
 			l.tunnels[t.Family] = tunnel{device.Index, t.Port}

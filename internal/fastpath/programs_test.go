@@ -1,9 +1,7 @@
 package fastpath
 
 import (
-	"os"
 	"testing"
-	"time"
 
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
@@ -19,12 +17,10 @@ func TestDebiansKernelsAcceptThePrograms(t *testing.T) {
 			if vm.Rerun(t, kernel) {
 				return
 			}
-			start := time.Now()
 			p, err := loadPrograms()
 			if err != nil {
 				t.Fatalf("%+v", err)
 			}
-			t.Log(time.Since(start), os.Getpid())
 			p.Close()
 		})
 	}

@@ -190,7 +190,7 @@ func (w *warden) sweep(openUntil time.Duration) {
 		}
 	}))
 	w.lastSweep, w.crowded = now, kept > w.programs.Flows.MaxEntries()/2
-	w.journal.Report("fast path", w.trouble)
+	w.journal.Report(subject, w.trouble)
 	w.trouble = nil
 }
 

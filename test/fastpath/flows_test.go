@@ -55,6 +55,7 @@ func TestFlowsWithinANodeAndMasqueradedOnes(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{Families: lab.DualStack})
 	node, neighbour := p.nodes[0], p.nodes[0].AddPod()
+	p.warmUp(neighbour, node)
 	// As kube-proxy does with --masquerade-all, and for a pod that reaches itself.
 	node.Sh("nft add rule inet test masquerading ct status dnat masquerade fully-random")
 	chats := slices.Concat(
@@ -76,7 +77,8 @@ func TestTheOtherEndMayBeFlannel(t *testing.T) {
 	// The client's veth is upstream's work too.
 	node := c.AddNode()
 	node.InstallPlugins(lab.Flannel)
-	p := pairOf(t, c, node, c.AddNode(lab.NodeOptions{Flannel: true}))
+	p := coldPairOf(t, c, node, c.AddNode(lab.NodeOptions{Flannel: true}))
+	p.warmUp(p.server, node)
 	for _, c := range startChats(t, p.client, p.server.Echo(lab.IPv4), p.server.Echo(lab.IPv6)) {
 		c.waitFast(node)
 		c.waitEchoes(20)
@@ -228,7 +230,7 @@ func TestFlowsCommand(t *testing.T) {
 		text, err := node.Twill("flows", "--json")
 		must(t, err)
 		must(t, json.Unmarshal([]byte(text), &r))
-		if !r.On || r.Packets == 0 || r.Admitted != 2 || len(r.Flows) != 0 {
+		if !r.On || r.Packets == 0 || r.Admitted < 2 || len(r.Flows) != 0 {
 			return fmt.Errorf("got %s", text)
 		}
 		return nil

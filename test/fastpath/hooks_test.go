@@ -45,7 +45,6 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 	bothAttachments(t, func(t *testing.T, flags ...string) {
 		p := newPair(t, lab.Options{Flags: flags})
 		node, service := p.nodes[0], p.service(p.server.Echo(lab.IPv4))
-		startChat(t, p.client, "udp", service).waitFast(p.nodes...)
 		chats := startChats(t, p.client, service)
 		waitAllFast(chats, p.nodes...)
 
@@ -113,7 +112,8 @@ func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 // The qdiscs are those that the bandwidth plugin adds.
 func TestBandwidthLimitsSeeEveryPacket(t *testing.T) {
 	bothAttachments(t, func(t *testing.T, flags ...string) {
-		p := newPair(t, lab.Options{Flags: flags})
+		cluster := newCluster(t, lab.Options{Etcd: true, Flags: flags})
+		p := coldPairOf(t, cluster, cluster.AddNodes(2)...)
 		shaped, policed := vethOf(t, p.server), vethOf(t, p.client)
 		p.nodes[1].Sh("tc qdisc add dev %s root tbf rate 100mbit burst 64k latency 1s", shaped)
 		p.nodes[0].Sh("tc qdisc add dev %s ingress", policed)
@@ -192,6 +192,12 @@ func countingFilter(t *testing.T, n *lab.Node, device string, parent uint32) (co
 	}
 }
 
+func TestAnotherKindOfTunnelGetsNoPrograms(t *testing.T) {
+	t.Parallel()
+	node := newCluster(t, lab.Options{Etcd: true, Backend: "udp"}).AddNode()
+	node.Agent.WaitLog("neither VXLAN nor plain routes")
+}
+
 func TestWithoutItsCapabilitiesTheNodeSaysWhyOnce(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, lab.Options{Etcd: true})
@@ -199,7 +205,7 @@ func TestWithoutItsCapabilitiesTheNodeSaysWhyOnce(t *testing.T) {
 	agent := node.Agent
 	agent.Path, agent.Args = sandbox.Tool(t, "setpriv"), append([]string{"--bounding-set=-bpf,-perfmon,-sys_admin", agent.Path}, agent.Args...)
 	agent.Start()
-	pairOf(t, c, node, c.AddNode())
+	coldPairOf(t, c, node, c.AddNode())
 
 	const reason = "lacks the capabilities BPF and PERFMON"
 	agent.WaitLog(reason)

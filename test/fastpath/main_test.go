@@ -15,6 +15,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+
 	"twill/internal/control"
 	"twill/internal/fastpath"
 	"twill/internal/lab"
@@ -55,6 +58,26 @@ func newCluster(t *testing.T, options lab.Options) *lab.Cluster {
 }
 
 func pairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
+	t.Helper()
+	p := coldPairOf(t, c, nodes...)
+	p.warmUp(p.server, nodes...)
+	return p
+}
+
+// warmUp gets the client and a pod their programs, if those come with a qdisc:
+// adding one can cost a packet. With tcx the tests allow no such loss.
+func (p *pair) warmUp(pod *lab.Pod, nodes ...*lab.Node) {
+	p.t.Helper()
+	_, noTCX := link.QueryPrograms(link.QueryOptions{Target: 1, Attach: ebpf.AttachTCXIngress})
+	if noTCX != nil || slices.Contains(p.Options.Flags, withoutPins) {
+		c := startChat(p.t, p.client, "tcp", pod.Echo(lab.IPv4))
+		c.waitFast(nodes...)
+		c.stop()
+		must(p.t, c.Close())
+	}
+}
+
+func coldPairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
 	t.Helper()
 	p := &pair{Cluster: c, t: t, nodes: nodes, client: nodes[0].AddPod(), server: nodes[1].AddPod()}
 	for _, n := range nodes {
