@@ -22,10 +22,11 @@ import (
 // starting, or that has nothing to gain, is left alone.
 const (
 	lookPeriod = 500 * time.Millisecond
-	// These count packets in a lookPeriod. A pod receives all that the bridge
-	// floods while its neighbours start.
-	busySent     = 25
-	busyReceived = 1000
+	// A pod is busy if it sends or receives so many packets within busyLooks.
+	// It receives all that the bridge floods while its neighbours start.
+	busyLooks    = 10
+	busySent     = 50
+	busyReceived = 5000
 )
 
 // hooks keeps the programs on the interfaces that should have them.
@@ -38,13 +39,14 @@ type hooks struct {
 
 	layout layout
 	ports  map[int]*port
+	looks  int
 }
 
 // A port is an interface with a role.
 type port struct {
 	Interface
 	wanted bool
-	// These are the pod's counts of packets at the last look.
+	// These are the pod's counts of packets when the present run of looks began.
 	sent, received uint64
 }
 
@@ -90,6 +92,7 @@ func (h *hooks) lay(l layout) {
 }
 
 func (h *hooks) findBusyPods() {
+	h.looks++
 	var counts procfs.NetDev
 	for index, p := range h.ports {
 		if p.wanted {
@@ -110,7 +113,9 @@ func (h *hooks) findBusyPods() {
 			p.wanted = true
 			h.events.doubt(index)
 		}
-		p.sent, p.received = count.RxPackets, count.TxPackets
+		if found && h.looks%busyLooks == 0 {
+			p.sent, p.received = count.RxPackets, count.TxPackets
+		}
 	}
 }
 

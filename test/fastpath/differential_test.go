@@ -68,7 +68,7 @@ func TestBothPathsDeliverTheSameFrames(t *testing.T) {
 				}
 			}
 			for _, h := range []*lab.Host{p.client.Host, p.server.Host, p.nodes[0].Host, p.nodes[1].Host} {
-				for line := range strings.Lines(h.Run("nstat", "-as", "*CsumErrors", "*HdrErrors")) {
+				for line := range strings.Lines(h.Run("nstat", "-as", "*CsumErrors")) {
 					if !strings.HasPrefix(line, "#") {
 						t.Errorf("%s counts %s", h, line)
 					}

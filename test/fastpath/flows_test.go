@@ -1,14 +1,15 @@
 package fastpath_test
 
 import (
+	"encoding/binary"
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/fastpath"
@@ -157,27 +158,44 @@ func TestAFullTableMeansTheSlowPath(t *testing.T) {
 	node, early := p.nodes[0], startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4))
 	early.waitFast(node)
 
-	// The node drops these at once, after the fast path has seen them.
-	sink := netip.MustParseAddr("10.244.255.1")
-	node.Sh("nft 'add table bridge test; add chain bridge test in { type filter hook prerouting priority -400; }; add rule bridge test in ip daddr %s drop'", sink)
-	var socket *net.UDPConn
-	p.client.Must(func() (err error) { socket, err = net.ListenUDP("udp4", nil); return err })
-	defer socket.Close()
-	for full := false; !full; {
-		for port := range uint16(1<<16 - 1) {
-			_, err := socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(sink, port+1))
-			must(t, err)
+	table := flowTableOf(t, node)
+	var late []*chat
+	key, value := make([]byte, table.KeySize()), make([]byte, table.ValueSize())
+	lab.Eventually(t, func() error {
+		// The agent sweeps these out again, sooner or later.
+		for i := uint32(0); table.Put(binary.BigEndian.AppendUint32(key[:0], i)[:len(key)], value) == nil; {
+			i++
 		}
-		r, err := report(node)
-		must(t, err)
-		full = r.TableFull > 0
-	}
+		late = append(late, startChat(t, p.client, "udp", p.server.Echo(lab.IPv4)))
+		late[len(late)-1].waitEchoes(50)
+		if r, err := report(node); err != nil || r.TableFull == 0 {
+			return fmt.Errorf("the status is %+v, %v", r.Status, err)
+		}
+		return nil
+	})
 
 	early.waitFast(node)
-	for _, c := range append(startChats(t, p.client, p.server.Echo(lab.IPv4)), early) {
+	for _, c := range append(late, early) {
 		c.waitEchoes(50)
 		c.wantNoLoss()
 	}
+}
+
+func flowTableOf(t *testing.T, n *lab.Node) *ebpf.Map {
+	descriptors := n.Sh("grep -hs map_id /proc/%d/fdinfo/* || true", n.Agent.Pid())
+	for line := range strings.Lines(descriptors) {
+		var id ebpf.MapID
+		_, err := fmt.Sscanf(line, "map_id: %d", &id)
+		must(t, err)
+		table, err := ebpf.NewMapFromID(id)
+		must(t, err)
+		t.Cleanup(func() { _ = table.Close() })
+		if info, err := table.Info(); err == nil && info.Name == "flows" {
+			return table
+		}
+	}
+	t.Fatal("the agent has no flow table open")
+	return nil
 }
 
 func TestBatchedDatagramsArriveOneByOne(t *testing.T) {

@@ -168,7 +168,9 @@ func waitFast(t *testing.T, socket net.Addr, directions int, nodes ...*lab.Node)
 		lab.Eventually(t, func() error {
 			flows := flowsOf(t, n, socket)
 			if moving := slices.DeleteFunc(slices.Clone(flows), func(f fastpath.Flow) bool { return f.Packets == before[f.In] }); len(moving) < directions {
-				return fmt.Errorf("%s has %d of %d directions of %s %s on the fast path: %+v", n, len(moving), directions, socket.Network(), socket, flows)
+				r, _ := report(n)
+				return fmt.Errorf("%s has %d of %d directions of %s %s on the fast path, on %v:\n%+v\nconntrack: %s",
+					n, len(moving), directions, socket.Network(), socket, r.Interfaces, flows, entry(n, socket))
 			}
 			return nil
 		})
