@@ -19,7 +19,6 @@ import (
 )
 
 func bindFastPath(flags *pflag.FlagSet, options *agent.FastPathOptions) {
-	options.Off = true
 	flags.Func("fast-path", "the eBPF fast path's `mode`: auto runs it wherever it can, and off removes it (default auto)", func(text string) error {
 		mode := strings.ToLower(strings.TrimSpace(text))
 		if mode != "auto" && mode != "off" {

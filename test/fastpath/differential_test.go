@@ -83,15 +83,7 @@ func TestCongestionMarksOnTheTunnelReachThePod(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, lab.Options{Families: lab.DualStack, Etcd: true})
 	p := pairOf(t, c, c.AddNode(), c.AddNode(lab.NodeOptions{Segment: c.AddSegment()}))
-	c.Outside.Sh(`nft -f - <<END
-table inet congested {
-	chain forward {
-		type filter hook forward priority 0
-		ip ecn ect0 ip ecn set ce
-		ip6 ecn ect0 ip6 ecn set ce
-	}
-}
-END`)
+	c.Outside.Sh("for tool in iptables ip6tables; do $tool -t mangle -A FORWARD -m tos --tos 2/3 -j TOS --set-tos 3/3; done")
 	p.server.Sh(`nft -f - <<END
 table inet test {
 	chain in {
