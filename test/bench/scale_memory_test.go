@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"net/netip"
 	"testing"
 	"time"
 
@@ -21,25 +22,29 @@ const figureOwnCPU = "of that, outside the kernel"
 // Nodes served from memory, to show how the cost of a start grows.
 func BenchmarkScaleFromMemory(b *testing.B) {
 	const small, large = "5,000 peers", "50,000 peers"
-	results := Compare(b, 1, Subject{small, startFromMemory(b, 5000)}, Subject{large, startFromMemory(b, 50000)})
-	// Linear is 10×; the rest is for noise. The kernel's share is not linear: it
-	// compares each new IPv4 route with every other on the same device.
+	// Linear is 10×; the rest is for noise. In IPv4 the kernel's share is not
+	// linear: it compares each new route with every other on the same device.
 	linear := AtMost(15, small).For(large)
-	results.Report(figureStart, "ms")
-	results.Report(figureStartCPU, "ms", linear)
-	results.Report(figureOwnCPU, "ms", linear)
-	results.Report(figureStartMemory, "MiB", linear)
+	for _, family := range lab.DualStack {
+		b.Run(family.String(), func(b *testing.B) {
+			results := Compare(b, 1, Subject{small, startFromMemory(b, family, 5000)}, Subject{large, startFromMemory(b, family, 50000)})
+			results.Report(figureStart, "ms")
+			results.Report(figureStartCPU, "ms", linear)
+			results.Report(figureOwnCPU, "ms", linear)
+			results.Report(figureStartMemory, "MiB", linear)
+		})
+	}
 }
 
-func startFromMemory(b *testing.B, size int) func() Sample {
-	c := lab.New(b, wideCluster)
+func startFromMemory(b *testing.B, family lab.Family, size int) func() Sample {
+	c := newWideCluster(b, family)
 	node := c.AddNode()
 	node.Agent.Kill()
 	list := corev1.NodeList{ListMeta: metav1.ListMeta{ResourceVersion: "1"}, Items: []corev1.Node{*node.Object()}}
 	for i := range size {
 		list.Items = append(list.Items, *barePeer(c, i))
 	}
-	node.Agent.Args = append(node.Agent.Args, "--kubeconfig-file=", "--kube-api-url="+serveList(b, c.Outside, &list))
+	node.Agent.Args = append(node.Agent.Args, "--kubeconfig-file=", "--kube-api-url="+serveList(b, c.Outside, family, &list))
 	return func() Sample {
 		defer node.Agent.Kill()
 		sample := launchAmong(b, node, size)
@@ -49,13 +54,13 @@ func startFromMemory(b *testing.B, size int) func() Sample {
 }
 
 // serveList plays an API server that holds only these Nodes, which never change.
-func serveList(b *testing.B, host *lab.Host, list *corev1.NodeList) (url string) {
+func serveList(b *testing.B, host *lab.Host, family lab.Family, list *corev1.NodeList) (url string) {
 	var nodes, empty bytes.Buffer
 	encoder := protobuf.NewSerializer(nil, nil)
 	stopOn(b, errors.Join(encoder.Encode(list, &nodes), encoder.Encode(&metav1.List{ListMeta: list.ListMeta}, &empty)))
 	var listener net.Listener
 	host.Must(func() (err error) {
-		listener, err = net.Listen("tcp", host.IP(lab.IPv4).String()+":0")
+		listener, err = net.Listen("tcp", netip.AddrPortFrom(host.IP(family), 0).String())
 		return err
 	})
 	server := &http.Server{ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/netip"
+	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -13,32 +14,33 @@ import (
 	"twill/subnet/kube"
 )
 
-// wideCluster has room for 65,000 subnets. The first few go to real nodes.
-var wideCluster = lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}}
-
+// firstPeer leaves the first few subnets to real nodes.
 const firstPeer = 16
+
+// newWideCluster makes a cluster of one family, with room for 65,000 subnets.
+func newWideCluster(b *testing.B, family lab.Family) *lab.Cluster {
+	return lab.New(b, lab.Options{Families: []lab.Family{family}, Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}})
+}
 
 func peerName(i int) string { return fmt.Sprintf("worker-%05d.eu-central-1.compute.internal", i) }
 
-func peerAddress(i int) string { return fmt.Sprintf("172.16.%d.%d", i>>8, i&0xff) }
-
-// peerLease returns the annotations that the ith peer's agent would publish.
-func peerLease(i int) map[string]string {
-	const prefix = kube.DefaultAnnotationPrefix + "/"
-	return map[string]string{
-		prefix + "kube-subnet-manager": "true", prefix + "backend-type": "vxlan", prefix + "public-ip": peerAddress(i),
-		prefix + "backend-data": fmt.Sprintf(`{"VNI":1,"VtepMAC":"02:00:00:00:%02x:%02x"}`, i>>8, i&0xff),
-	}
-}
-
-// barePeer returns a Node with a lease and little else.
+// barePeer returns a Node with the lease that its agent would publish, and little else.
 func barePeer(c *lab.Cluster, i int) *corev1.Node {
-	cidr := c.Subnet(lab.IPv4, firstPeer+i).String()
+	const prefix = kube.DefaultAnnotationPrefix + "/"
+	family := c.Options.Families[0]
+	cidr, address := c.Subnet(family, firstPeer+i).String(), fmt.Sprintf("172.16.%d.%d", i>>8, i&0xff)
+	addressKey, dataKey := "public-ip", "backend-data"
+	if family == lab.IPv6 {
+		address, addressKey, dataKey = fmt.Sprintf("fd00:16::%x", i+1), "public-ipv6", "backend-v6-data"
+	}
 	return &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: peerName(i), Annotations: peerLease(i)},
-		Spec:       corev1.NodeSpec{PodCIDR: cidr, PodCIDRs: []string{cidr}},
+		ObjectMeta: metav1.ObjectMeta{Name: peerName(i), Annotations: map[string]string{
+			prefix + "kube-subnet-manager": "true", prefix + "backend-type": "vxlan", prefix + addressKey: address,
+			prefix + dataKey: fmt.Sprintf(`{"VNI":1,"VtepMAC":"02:00:00:00:%02x:%02x"}`, i>>8, i&0xff),
+		}},
+		Spec: corev1.NodeSpec{PodCIDR: cidr, PodCIDRs: []string{cidr}},
 		Status: corev1.NodeStatus{Addresses: []corev1.NodeAddress{
-			{Type: corev1.NodeInternalIP, Address: peerAddress(i)}, {Type: corev1.NodeHostName, Address: peerName(i)},
+			{Type: corev1.NodeInternalIP, Address: address}, {Type: corev1.NodeHostName, Address: peerName(i)},
 		}},
 	}
 }

@@ -37,7 +37,7 @@ func millisToRoutes(b *testing.B, node *lab.Node, count int, cause func()) float
 	}()
 	began := time.Now()
 	cause()
-	const patience = 5 * time.Minute
+	const patience = 10 * time.Minute
 	select {
 	case at := <-arrived:
 		return at.Sub(began).Seconds() * 1000

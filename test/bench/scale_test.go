@@ -73,7 +73,7 @@ func BenchmarkScale(b *testing.B) {
 }
 
 func newCrowd(b *testing.B, size int) *crowd {
-	c := &crowd{Cluster: lab.New(b, wideCluster), b: b, size: size}
+	c := &crowd{Cluster: newWideCluster(b, lab.IPv4), b: b, size: size}
 	c.nodes = map[string]*lab.Node{Twill: c.AddNode()}
 	if lab.HasFlannel() {
 		c.nodes[Flannel] = c.AddNode(lab.NodeOptions{Flannel: true})
@@ -102,7 +102,7 @@ func (c *crowd) launch(node *lab.Node) Sample { return launchAmong(c.b, node, c.
 
 // launchAmong starts an agent on a node with no tunnel yet, and leaves it running.
 func launchAmong(b *testing.B, node *lab.Node, peers int) Sample {
-	node.Sh("ip link del flannel.1")
+	node.Sh("ip link del flannel.1 || ip link del flannel-v6.1")
 	took := millisToRoutes(b, node, peers, node.Agent.Launch)
 	node.Agent.WaitReady()
 	pid := node.Agent.Pid()
