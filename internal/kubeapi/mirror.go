@@ -33,6 +33,9 @@ type Mirror[T any] struct {
 	Equal func(a, b *T) bool
 	// Notify is called, from Run's goroutine, with each piece of news.
 	Notify func(Update[T])
+	// Strict lists at once after any failure, and reports Trouble until that list.
+	// It is for a small collection whose reader must know when it may be behind.
+	Strict bool
 }
 
 // An Update is news from a Mirror.
@@ -113,6 +116,9 @@ func (f *follower[T]) follow(ctx context.Context) (err error) {
 // recover decides how to go on after an attempt that ended with err.
 func (f *follower[T]) recover(err error) {
 	switch code := StatusCode(err); {
+	case err != nil && f.Strict:
+		f.version, f.complete = "", false
+		f.tell(nil, err)
 	// The version is older than the server's history or, after a restore from
 	// a backup, newer.
 	case code == http.StatusGone, code == http.StatusGatewayTimeout && f.version != "0" && f.version != "":

@@ -45,13 +45,16 @@ func (s *script) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 // play mirrors each Node's podCIDR.
-func play(t *testing.T, scene func(*script)) {
+func play(t *testing.T, scene func(*script)) { playMirror(t, false, scene) }
+
+func playMirror(t *testing.T, strict bool, scene func(*script)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &script{t: t, requests: make(chan *exchange, 1), updates: make(chan Update[string], 16)}
 		go Mirror[string]{
 			Collection: Collection{Path: "/api/v1/nodes"},
 			Decode:     func(o Object) *string { return new(o.Spec().Text(1)) },
 			Equal:      func(a, b *string) bool { return *a == *b },
+			Strict:     strict,
 			Notify:     func(u Update[string]) { s.updates <- u },
 		}.Run(t.Context(), &Client{http: &http.Client{Transport: s}, server: &url.URL{Scheme: "https", Host: "api.invalid"}})
 		scene(s)
@@ -171,6 +174,18 @@ func TestALostHistoryIsMadeUpForByAList(t *testing.T) {
 		s.answer("limit=500", http.StatusOK).send(nodeList("20", "", "a=1", "b=9")).end()
 		s.expect("b=9 c=gone")
 		s.watch("20")
+	})
+}
+
+func TestAStrictMirrorIsInTroubleUntilItHasListedAgain(t *testing.T) {
+	playMirror(t, true, func(s *script) {
+		s.answer(firstList, http.StatusOK).send(nodeList("5", "", "a=1")).end()
+		s.expect("a=1")
+		s.watch("5").CloseWithError(io.ErrUnexpectedEOF)
+		list := s.answer("limit=500", http.StatusOK)
+		s.expect("trouble")
+		list.send(nodeList("6", "", "a=1")).end()
+		s.expect("well")
 	})
 }
 
