@@ -113,6 +113,11 @@ func (c *Conn) Delete(id ID) error {
 	if exists, err := c.Exists(id); err != nil || !exists {
 		return err
 	}
+	// The rules go first: a packet that is still on its way through them would
+	// find a deleted map empty.
+	if err := c.transact(id, (*transaction).flushTable); err != nil {
+		return err
+	}
 	return c.transact(id, (*transaction).deleteTable)
 }
 

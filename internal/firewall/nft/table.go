@@ -201,7 +201,7 @@ func (t *Table) rewrite() error {
 	// Hooks that stay registered see every packet under the old rules or the
 	// new. A packet can slip between an old table's hooks and a new one's.
 	err := t.conn.transact(t.id, func(tx *transaction) {
-		tx.emptyTable(t.chains, countersOf(t.chains))
+		tx.emptyTable(t.chains, t.sets, countersOf(t.chains))
 		t.writeAll(tx)
 	})
 	if err == nil {

@@ -38,9 +38,15 @@ func (tx *transaction) deleteTable() {
 	tx.conn.DelTable(tx.table)
 }
 
+// flushTable removes every rule. It succeeds whether or not the table exists.
+func (tx *transaction) flushTable() {
+	tx.addTable()
+	tx.conn.FlushTable(tx.table)
+}
+
 // emptyTable leaves a table that holds at most the given chains, without
-// rules, and the given counters.
-func (tx *transaction) emptyTable(chains map[string]Chain, counters map[string]int) {
+// rules, the maps among the given sets, without elements, and the given counters.
+func (tx *transaction) emptyTable(chains map[string]Chain, sets map[string]*members, counters map[string]int) {
 	tx.addTable()
 	tables, err := tx.conn.ListTablesOfFamily(tx.table.Family)
 	tx.check(err)
@@ -52,7 +58,11 @@ func (tx *transaction) emptyTable(chains map[string]Chain, counters map[string]i
 	foundSets, err := tx.conn.GetSets(tx.table)
 	tx.check(err)
 	for _, set := range foundSets {
-		if !set.Anonymous {
+		// A packet that is still on its way through the old rules would find a
+		// deleted map empty, and finds the new elements in one that is kept.
+		if set.IsMap && sets[set.Name] != nil {
+			tx.flushSet(set.Name)
+		} else if !set.Anonymous {
 			tx.deleteSet(set.Name, set.IsMap)
 		}
 	}
