@@ -18,10 +18,12 @@ LABTEST = TWILL_BIN=$(CURDIR)/bin CGO_ENABLED=0 go test -trimpath -exec '$(SUDO)
 PKG   ?= ./...
 RUN   ?= .
 BENCH ?= .
-RAPID_SEED ?= 1
+
+export RAPID_SEED ?= 1
+export RAPID_NOFAILFILE = true
 
 .DEFAULT_GOAL := build
-.PHONY: build native test bench demo lint lab-tools test-tools kernels clean
+.PHONY: build native test test-slow-path bench demo lint lab-tools test-tools kernels clean
 
 build: native $(ARCHES:%=build-%)
 
@@ -36,8 +38,12 @@ build-%:
 # The agent runs under the race detector too; the plugin runs as it ships.
 test: test-tools native
 	go build -trimpath -race -o bin/twill-race ./cmd/agent
-	TWILL_BIN=$(CURDIR)/bin RAPID_SEED=$(RAPID_SEED) RAPID_NOFAILFILE=true \
-		go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+	TWILL_BIN=$(CURDIR)/bin go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+
+# The fast path changes nothing but speed, so the same traffic passes without it.
+test-slow-path: test-tools native
+	TWILL_AGENT_FLAGS=--fast-path=off $(LABTEST) -timeout=20m -run '$(RUN)' $(TESTFLAGS) \
+		./test/overlay ./test/firewall ./test/policy ./test/repair
 
 bench: test-tools native
 	@tools/provide.sh iperf3 sockperf
@@ -54,7 +60,7 @@ lab-tools:
 	@tools/provide.sh /proc/sys/net/bridge
 
 test-tools: lab-tools
-	@tools/provide.sh gcc conntrack ethtool tcpdump /usr/lib/cni helm
+	@tools/provide.sh gcc conntrack ethtool ipvsadm /usr/lib/cni helm
 	@$(MAKE) -s kernels || echo "The tests that need a virtual machine will be skipped, or fail in CI."
 
 kernels:
