@@ -122,10 +122,10 @@ func TestRestartsLoseNoPacket(t *testing.T) {
 
 	agent := nodes[0].Agent
 	agent.Restart()
-	for _, lifetime := range []time.Duration{0, 30, 60, 120} {
+	for _, lifetime := range []int{0, 30, 60, 120} {
 		agent.Kill()
 		agent.Launch()
-		time.Sleep(lifetime * time.Millisecond) // To be killed at different points of its start.
+		time.Sleep(time.Duration(lifetime) * time.Millisecond) // To be killed at different points of its start.
 	}
 	agent.Kill()
 	agent.Start()

@@ -74,7 +74,7 @@ func ruleEvent(table string) []byte {
 	binary.NativeEndian.PutUint32(header, uint32(len(header)+len(attributes)))
 	binary.NativeEndian.PutUint16(header[4:], unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_NEWRULE)
 	header[unix.NLMSG_HDRLEN] = byte(Inet)
-	return append(header, attributes...)
+	return slices.Concat(header, attributes)
 }
 
 func TestOtherTablesEventsAllocateNothing(t *testing.T) {

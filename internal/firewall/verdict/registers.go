@@ -41,11 +41,12 @@ func (r *registers) load(register uint32, size int) []byte {
 // within compares a concatenation with its bounds, field by field.
 func (r *registers) within(register uint32, low, high []byte) bool {
 	key := r.load(register, len(low))
-	for at, end := 0, 0; at < len(key); at = end {
-		end = min(at+max(r.widths[offset(register)+at], 4), len(key))
+	for at := 0; at < len(key); {
+		end := min(at+max(r.widths[offset(register)+at], 4), len(key))
 		if !between(low[at:end], key[at:end], high[at:end]) {
 			return false
 		}
+		at = end
 	}
 	return true
 }
