@@ -4,6 +4,7 @@ package backend
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"net/netip"
 
@@ -81,17 +82,25 @@ type NodePlan struct {
 // A Tunnel is one kind of outer packet.
 type Tunnel struct {
 	// Family is the outer packet's.
-	Family subnet.Family
+	Family subnet.Family `json:"family"`
 	// Device is where its content comes out.
-	Device string
+	Device string `json:"device"`
 	// Protocol is an IP protocol number, and Port is for UDP only.
-	Protocol uint8
-	Port     uint16
+	Protocol uint8  `json:"protocol"`
+	Port     uint16 `json:"port,omitempty"`
 	// VXLAN says that only packets with this VNI are twill's.
-	VXLAN bool
-	VNI   uint32
+	VXLAN bool   `json:"vxlan,omitempty"`
+	VNI   uint32 `json:"vni,omitempty"`
 	// Authenticated says that the tunnel checks its senders by itself.
-	Authenticated bool
+	Authenticated bool `json:"authenticated,omitempty"`
+}
+
+// String names the outer packets as a firewall's rule would.
+func (t Tunnel) String() string {
+	if t.Port != 0 {
+		return fmt.Sprintf("UDP port %d", t.Port)
+	}
+	return fmt.Sprintf("IP protocol %d", t.Protocol)
 }
 
 // PeerPlan is the way to one peer's subnet.
@@ -153,6 +162,23 @@ type Driver interface {
 	// the routes. It must not block, and must cost next to nothing when
 	// nothing changed. It returns routes that it has learned, if they changed.
 	Sync(pass *Pass) (Learned, error)
+}
+
+// A Speaker is a backend that holds sessions with routers.
+type Speaker interface {
+	// Sessions is called between passes, and must not block.
+	Sessions() []Session
+}
+
+// A Session is the state of the exchange with one router.
+type Session struct {
+	Address netip.Addr `json:"address"`
+	ASN     uint32     `json:"asn"`
+	// State is the protocol's word for it, and Up says that it is established.
+	State string `json:"state"`
+	Up    bool   `json:"up"`
+	// Accepted counts the routes taken from the router.
+	Accepted int `json:"accepted"`
 }
 
 // Learned is a change to the routes that a Driver adds to the plan.

@@ -3,7 +3,10 @@
 // subnet.env file through which the agent speaks to the CNI plugin.
 package subnet
 
-import "net/netip"
+import (
+	"fmt"
+	"net/netip"
+)
 
 // Family is an IP version. It indexes the two-element arrays that hold one
 // value for each.
@@ -27,6 +30,19 @@ func FamilyOf(addr netip.Addr) Family {
 }
 
 func (f Family) String() string { return [...]string{"IPv4", "IPv6"}[f] }
+
+// MarshalText gives the family's name.
+func (f Family) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
+
+// UnmarshalText reads the family's name.
+func (f *Family) UnmarshalText(text []byte) error {
+	for _, *f = range Families {
+		if f.String() == string(text) {
+			return nil
+		}
+	}
+	return fmt.Errorf("%q is not an IP version", text)
+}
 
 // HeaderLen is the size in bytes of the family's IP header.
 func (f Family) HeaderLen() int { return [...]int{20, 40}[f] }

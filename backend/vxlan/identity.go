@@ -50,7 +50,7 @@ func (v *vxlan) identity(family subnet.Family, found backend.Found) (kernel.MAC,
 	published, err := parseLeaseData(found.Lease.Endpoints[family].Data)
 	switch {
 	case err != nil:
-		return mac, nil //nolint:nilerr // The node has published nothing that binds it.
+		return mac, nil // The node has published nothing that binds it.
 	case v.allowChange:
 	case published.VNI != 0 && published.VNI != v.vni:
 		return mac, backend.RefuseChange("VNI", fmt.Sprint(published.VNI), fmt.Sprint(v.vni))

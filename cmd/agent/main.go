@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"runtime"
 	"strings"
 	"syscall"
 
@@ -36,12 +37,20 @@ func rootCommand() *cobra.Command {
 	root.InitDefaultHelpFlag()
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(explainFlagError)
-	for _, command := range []*cobra.Command{
-		installCommand(), policyCommand(), fastPathCommand(), dockerOptsCommand(),
-	} {
-		if command != nil {
-			root.AddCommand(command)
-		}
-	}
+	root.AddCommand(
+		statusCommand(), doctorCommand(), policyCommand(), fastPathCommand(),
+		installCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
+	)
 	return root
+}
+
+func versionCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		Run: func(command *cobra.Command, _ []string) {
+			fmt.Fprintf(command.OutOrStdout(), "twill %s (%s, %s/%s)\n", version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		},
+	}
 }

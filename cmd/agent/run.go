@@ -72,9 +72,7 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 	bindFastPath(flags, &f.FastPath)
 	flags.BoolVar(&f.AllowBackendChange, "allow-backend-change", false, "leave the backend, VNI or port that the running network uses")
 
-	flags.StringVar(&f.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
-	flags.StringVar(&f.StateDir, "state-dir", agent.DefaultStateDir, "`folder` for what must outlive a reboot")
-	flags.StringVar(&f.SysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
+	bindPaths(flags, &f.SubnetFile, &f.StateDir, &f.SysctlDir)
 	flags.Func("healthz-ip", "`address` of the health server (default all)", addressFlag(&f.healthIP, subnet.Families[:]...))
 	flags.Uint16Var(&f.healthPort, "healthz-port", 0, "`port` for /healthz, /readyz and /metrics; 0 for none")
 	flags.IntVarP(&f.verbosity, "v", "v", 0, "log `level`; 1 or more adds detail")
@@ -86,6 +84,12 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 	for _, name := range []string{"iptables-resync", "vmodule", "log_backtrace_at"} {
 		flags.Lookup(name).Hidden = true
 	}
+}
+
+func bindPaths(flags *pflag.FlagSet, subnetFile, stateDir, sysctlDir *string) {
+	flags.StringVar(subnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
+	flags.StringVar(stateDir, "state-dir", agent.DefaultStateDir, "`folder` for what must outlive a reboot")
+	flags.StringVar(sysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
 }
 
 func (f *agentFlags) run(ctx context.Context) error {

@@ -12,7 +12,9 @@ import (
 	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/kernel"
+	"twill/internal/metrics"
 	"twill/internal/peers"
+	"twill/internal/status"
 	"twill/subnet"
 )
 
@@ -27,6 +29,7 @@ type Agent struct {
 	// control is served on the root-only socket, and web on the health port.
 	control, web *http.ServeMux
 	health       *health
+	metrics      *metrics.Metrics
 	wakeups      chan struct{}
 	errands      chan func()
 	// spawn runs background work until the agent stops, or the work is cancelled.
@@ -55,6 +58,7 @@ func Run(ctx context.Context, options Options) error {
 		wakeups: make(chan struct{}, 1), errands: make(chan func()),
 	}
 	a.peers = peers.NewTable(a.journal)
+	a.metrics = metrics.New(func(ctx context.Context) (status.Status, error) { return a.status(ctx, status.Request{}) })
 	a.memory = recall(options.StateDir, options.Log)
 
 	var err error
@@ -78,6 +82,9 @@ func Run(ctx context.Context, options Options) error {
 		return err
 	}
 	a.spawn(a.kernel.Watch)
+	if options.Kubernetes != nil {
+		a.spawn(a.postEvents)
+	}
 	a.spawn(func(ctx context.Context, wake func()) error { options.Store.Run(ctx, wake); return nil })
 	for _, s := range a.stages {
 		a.spawn(s.Run)

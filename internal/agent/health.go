@@ -13,6 +13,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"twill/internal/control"
+	"twill/internal/status"
 )
 
 // stuckAfter is how long the loop may go without a pass before the agent
@@ -81,12 +82,14 @@ func (a *Agent) serve(ctx context.Context) error {
 	if address := a.options.HealthAddress; address != "" {
 		a.web.Handle("/healthz", probe(a.health.alive))
 		a.web.Handle("/readyz", probe(a.health.ready))
+		a.web.Handle("/metrics", a.metrics.Handler())
 		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 		if err != nil {
 			return fmt.Errorf("--healthz-port: %w; choose another --healthz-port or --healthz-ip", err)
 		}
 		a.serveOn(listener, a.web)
 	}
+	status.Endpoint.Handle(a.control, a.status)
 	listener, err := control.Listen(ctx)
 	if err != nil {
 		return err

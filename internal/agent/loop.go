@@ -75,7 +75,7 @@ func (a *Agent) converge() error {
 
 // apply makes the kernel, and all that follows the plan, agree with it.
 func (a *Agent) apply() error {
-	pass := &a.pass
+	pass, start := &a.pass, time.Now()
 	pass.Listed = a.view.Listed
 	pass.Peers, pass.Changed = a.peers.Settle()
 	for _, change := range pass.Changed {
@@ -100,6 +100,9 @@ func (a *Agent) apply() error {
 
 	for _, s := range a.stages {
 		fault = cmp.Or(fault, a.report(s.name, s.Sync(pass)))
+	}
+	if pass.Replanned || len(pass.Changed) > 0 {
+		a.metrics.ObserveConvergence(time.Since(start))
 	}
 	pass.Replanned, pass.Changed = false, nil
 	return fault

@@ -70,6 +70,9 @@ func (m *memory) load() error {
 	return nil
 }
 
+// SavedLease returns the last lease of the agent that kept its state in dir, if any.
+func SavedLease(dir string) subnet.Lease { return recall(dir, slog.Default()).saved.Lease }
+
 // lease returns the last lease, unless it was another node's: disks get cloned.
 // An empty name is that of a node that doesn't know its name yet.
 func (m *memory) lease(name string) subnet.Lease {

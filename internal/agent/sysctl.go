@@ -12,15 +12,11 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
-// By family: the switch that lets the node route for its pods, and the one
-// that lets Services and policy see traffic between pods on one bridge.
-var (
-	forwarding     = [2]string{"net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"}
-	bridgeFiltered = [2]string{"net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"}
-)
+var bridgeFiltered = kernel.BridgeFiltering
 
 // sysctls keeps on the kernel's switches that pods depend on.
 type sysctls struct {
@@ -37,14 +33,13 @@ func (a *Agent) sysctlStage() stage {
 func (s *sysctls) sync(pass *backend.Pass) error {
 	var err error
 	for _, family := range pass.Node.Families() {
-		if family == subnet.IPv6 && !s.seenOn[forwarding[family]] {
+		if family == subnet.IPv6 && !s.seenOn[kernel.Forwarding[family]] {
 			s.keepAdvertisedRoutes(pass)
 		}
-		err = cmp.Or(err, s.turnOn(forwarding[family]))
-		bridgeErr := s.turnOn(bridgeFiltered[family])
+		err = cmp.Or(err, s.turnOn(kernel.Forwarding[family]))
+		bridgeErr := s.turnOn(kernel.BridgeFiltering[family])
 		if errors.Is(bridgeErr, fs.ErrNotExist) {
-			bridgeErr = errors.New("the br_netfilter module is not loaded, so Services fail between pods on one node; " +
-				"run `modprobe br_netfilter` on the node, and list it in /etc/modules-load.d")
+			bridgeErr = kernel.ErrNoBridgeFiltering
 		}
 		err = cmp.Or(err, bridgeErr)
 	}
@@ -54,7 +49,7 @@ func (s *sysctls) sync(pass *backend.Pass) error {
 // keepAdvertisedRoutes runs before IPv6 forwarding is turned on, because that
 // drops default routes learned from routers unless accept_ra is 2.
 func (s *sysctls) keepAdvertisedRoutes(pass *backend.Pass) {
-	if on, err := s.read(forwarding[subnet.IPv6]); err != nil || on != "0" {
+	if on, err := s.read(kernel.Forwarding[subnet.IPv6]); err != nil || on != "0" {
 		return
 	}
 	for _, route := range pass.Host.Routes {
@@ -78,7 +73,7 @@ func (s *sysctls) turnOn(name string) error {
 			return journal.ErrBackingOff
 		}
 		if err := s.write(name, "1"); err != nil {
-			return fmt.Errorf("%s is off, and twill cannot turn it on (%w); run `sysctl -w %[1]s=1` on the node, and keep it in /etc/sysctl.d", dotted, err)
+			return fmt.Errorf("%w (twill tried: %w)", kernel.SwitchedOff(name), err)
 		}
 		if s.seenOn[name] {
 			s.journal.Repaired("sysctl", dotted, "turned off")

@@ -30,22 +30,33 @@ const (
 // ErrNoAgent says that no agent is running on this node.
 var ErrNoAgent = errors.New("no twill agent is running on this node")
 
-// Listen opens the socket. It fails while another agent has it, since two
-// agents on one node would undo each other's work.
-func Listen(ctx context.Context) (net.Listener, error) {
+// ErrAgentRunning says that an agent holds the node's lock.
+var ErrAgentRunning = errors.New("a twill agent is already running on this node; stop it first")
+
+// Lock makes the caller the only one to manage the node, until ctx ends. Two
+// would undo each other's work.
+func Lock(ctx context.Context) error {
 	if err := os.MkdirAll(filepath.Dir(Dir), 0o755); err != nil {
-		return nil, fmt.Errorf("%w; run twill as root", err)
+		return fmt.Errorf("%w; run twill as root", err)
 	}
 	if err := os.MkdirAll(Dir, 0o700); err != nil {
-		return nil, fmt.Errorf("%w; run twill as root", err)
+		return fmt.Errorf("%w; run twill as root", err)
 	}
 	lock, err := os.Open(Dir)
 	if err != nil {
-		return nil, fmt.Errorf("%w; run twill as root", err)
+		return fmt.Errorf("%w; run twill as root", err)
 	}
 	context.AfterFunc(ctx, func() { _ = lock.Close() })
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		return nil, fmt.Errorf("another twill agent is running on this node, and holds %s; stop it first", Dir)
+	if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
+		return ErrAgentRunning
+	}
+	return nil
+}
+
+// Listen takes the node's lock, and opens the socket.
+func Listen(ctx context.Context) (net.Listener, error) {
+	if err := Lock(ctx); err != nil {
+		return nil, err
 	}
 	if err := os.Remove(socketPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err

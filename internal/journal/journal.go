@@ -18,13 +18,13 @@ var ErrWaiting = errors.New("waiting")
 
 // A Journal is safe for concurrent use.
 type Journal struct {
-	log *slog.Logger
+	log  *slog.Logger
+	news chan struct{}
 
 	mu       sync.Mutex
 	problems map[string]Problem
 	raised   uint64
 	repairs  repairLog
-	onRaise  func(Problem)
 }
 
 // A Problem is something wrong that twill cannot mend by itself, or not yet.
@@ -37,16 +37,11 @@ type Problem struct {
 
 // New returns an empty journal that logs to log.
 func New(log *slog.Logger) *Journal {
-	return &Journal{log: log, problems: map[string]Problem{}, repairs: newRepairLog(), onRaise: func(Problem) {}}
+	return &Journal{log: log, problems: map[string]Problem{}, repairs: newRepairLog(), news: make(chan struct{}, 1)}
 }
 
-// OnRaise has notify called with each new problem. It must not block, nor call
-// the journal.
-func (j *Journal) OnRaise(notify func(Problem)) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.onRaise = notify
-}
+// News gets a value when a problem has been raised since it was last read.
+func (j *Journal) News() <-chan struct{} { return j.news }
 
 // Report sets what is wrong with a subject; nil means nothing. Only a change
 // is logged, so callers report on every pass.
@@ -73,7 +68,10 @@ func (j *Journal) report(subject string, err error) {
 		j.problems[subject] = problem
 		j.raised++
 		j.log.Warn("problem", "subject", subject, "error", problem.Message)
-		j.onRaise(problem)
+		select {
+		case j.news <- struct{}{}:
+		default:
+		}
 	}
 }
 

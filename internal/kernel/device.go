@@ -52,6 +52,10 @@ func (d *devices) plans(name string) bool {
 	return slices.ContainsFunc(d.want, func(device Device) bool { return device.Name == name })
 }
 
+func (d *devices) surplus(link Interface) bool {
+	return link.Link.Attrs().Alias == OwnerAlias && !d.plans(link.Name)
+}
+
 // WantDevices replaces the planned devices.
 func (k *Kernel) WantDevices(devices []Device) {
 	if !reflect.DeepEqual(devices, k.devices.want) {
@@ -69,7 +73,7 @@ func (k *Kernel) SyncDevices(prune bool) error {
 	var errs []error
 	repairing := false
 	for _, link := range k.host.Interfaces {
-		if prune && link.Link.Attrs().Alias == OwnerAlias && !d.plans(link.Name) {
+		if prune && d.surplus(link) {
 			k.stale = staleAll
 			delete(d.settled, link.Name)
 			if err := ignoreGone(k.netlink.LinkDel(link.Link)); err != nil {

@@ -42,9 +42,12 @@ func (h *Host) Interface(name string) (Interface, bool) {
 	return Interface{}, false
 }
 
+// PodBridge is the bridge that the plugin puts pods on, unless told otherwise.
+const PodBridge = "cni0"
+
 // IsOverlay reports whether a link carries pods' traffic alone, and so cannot
 // be the way to other nodes.
-func IsOverlay(link string) bool { return strings.HasPrefix(link, "flannel") || link == "cni0" }
+func IsOverlay(link string) bool { return strings.HasPrefix(link, "flannel") || link == PodBridge }
 
 // linkState is what matters of a link's settings that can change.
 type linkState struct {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -172,6 +173,23 @@ func (k *Kernel) Check(entries Entries) error {
 		err = cmp.Or(err, k.routes.check(planned(r)))
 	}
 	return err
+}
+
+// Surplus names what a pruning pass would remove now.
+func (k *Kernel) Surplus() []string {
+	var names []string
+	for _, link := range k.host.Interfaces {
+		if k.devices.surplus(link) {
+			names = append(names, "device "+link.Name)
+		}
+	}
+	for key, d := range k.routes.drift {
+		if _, wanted := k.routes.want[key]; !wanted {
+			names = append(names, "route "+d.found.String())
+		}
+	}
+	slices.Sort(names)
+	return names
 }
 
 // linkIndex returns the index of a link that can take entries.

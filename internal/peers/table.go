@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"twill/backend"
 	"twill/internal/journal"
@@ -24,6 +25,7 @@ type Table struct {
 	// candidates are the peers that are sound in themselves. Those that lose
 	// no claim to a rival are also in accepted.
 	candidates, accepted map[backend.PeerKey]*backend.Peer
+	skipped              map[backend.PeerKey]error
 	// claimants lists the candidates behind each claim, oldest first.
 	claimants map[claim][]*subnet.Lease
 }
@@ -32,15 +34,23 @@ type Table struct {
 func NewTable(j *journal.Journal) *Table {
 	return &Table{
 		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]*subnet.Lease{},
-		candidates: map[backend.PeerKey]*backend.Peer{}, accepted: map[backend.PeerKey]*backend.Peer{},
+		candidates: map[backend.PeerKey]*backend.Peer{}, accepted: map[backend.PeerKey]*backend.Peer{}, skipped: map[backend.PeerKey]error{},
 	}
 }
 
 // Subject is the name under which the journal holds a peer's problem.
-func Subject(key backend.PeerKey) string { return fmt.Sprintf("peer %s %s", key.Name, key.Family) }
+func Subject(key backend.PeerKey) string { return subjectPrefix + key.Name + " " + key.Family.String() }
+
+const subjectPrefix = "peer "
+
+// IsSubject reports whether a problem's subject is a peer, rather than this node.
+func IsSubject(subject string) bool { return strings.HasPrefix(subject, subjectPrefix) }
 
 // Leases returns every lease by name, accepted or not. The caller must not change it.
 func (t *Table) Leases() map[string]*subnet.Lease { return t.leases }
+
+// Skipped returns why each peer that is not accepted is not. The caller must not change it.
+func (t *Table) Skipped() map[backend.PeerKey]error { return t.skipped }
 
 // Record takes in a store's changes.
 func (t *Table) Record(changes subnet.Changes) {
@@ -95,7 +105,8 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 		if peer != nil {
 			defect = t.lostClaim(key, peer)
 		}
-		if defect != nil {
+		if delete(t.skipped, key); defect != nil {
+			t.skipped[key] = defect
 			peer, defect = nil, fmt.Errorf("skipped: %w", defect)
 		}
 		t.journal.Report(Subject(key), defect)

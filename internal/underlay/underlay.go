@@ -11,12 +11,13 @@ import (
 
 // An Underlay is the node's way to its peers in one family.
 type Underlay struct {
-	Interface string
-	Index     int
-	MTU       int
+	Interface string `json:"interface"`
+	Index     int    `json:"index"`
+	MTU       int    `json:"mtu"`
 	// Address is the node's own, and Public the one that peers send to. They
 	// differ behind NAT.
-	Address, Public netip.Addr
+	Address netip.Addr `json:"address"`
+	Public  netip.Addr `json:"public"`
 }
 
 // Valid reports whether the node has an underlay in this family.

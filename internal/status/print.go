@@ -1,0 +1,146 @@
+package status
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"twill/backend"
+	"twill/internal/journal"
+	"twill/internal/peers"
+	"twill/internal/policy/enforcer"
+)
+
+// How many of each list fit on one screen.
+const (
+	shownProblems = 5
+	shownPeers    = 10
+	shownRepairs  = 3
+)
+
+// Print writes the status for people, in tab-separated columns: problems first
+// and, unless all is set, on one screen however large the cluster.
+func (s Status) Print(w io.Writer, all bool) {
+	state := "ready"
+	if s.Unready != "" {
+		state = "NOT READY: " + s.Unready
+	}
+	fmt.Fprintf(w, "%s is %s\n", cmp.Or(s.Node, "This node"), state)
+
+	// The node's own come first: there may be thousands about peers.
+	problems := slices.Clone(s.Problems)
+	slices.SortStableFunc(problems, func(a, b journal.Problem) int { return order(peers.IsSubject(a.Subject), peers.IsSubject(b.Subject)) })
+	section(w, "Problems", problems, shownProblems, all, func(p journal.Problem) string {
+		return fmt.Sprintf("%s, for %s: %s", p.Subject, since(p.Since), p.Message)
+	})
+	if s.Backend == "" {
+		return
+	}
+	s.printNode(w)
+	section(w, "BGP sessions", s.Sessions, shownPeers, all, func(session backend.Session) string {
+		return fmt.Sprintf("%s\tAS %d\t%s\t%d routes", session.Address, session.ASN, session.State, session.Accepted)
+	})
+	section(w, "Peers: "+s.peerSummary(), s.Peers, shownPeers, all, func(p Peer) string {
+		return fmt.Sprintf("%s\t%s\t%s\t%s", p.Name, orDash(p.Subnet.IsValid(), p.Subnet), orDash(p.Address.IsValid(), p.Address), p.State)
+	})
+	repairs := slices.Clone(s.Repairs)
+	slices.Reverse(repairs)
+	section(w, "Latest repairs", repairs, shownRepairs, all, func(r journal.Repair) string {
+		line := fmt.Sprintf("%s ago\t%s %s: %s", since(r.Time), r.Kind, r.Object, r.Fault)
+		if r.Count > 1 {
+			line += fmt.Sprintf(" (and %d more)", r.Count-1)
+		}
+		return line
+	})
+}
+
+func (s Status) printNode(w io.Writer) {
+	fmt.Fprintf(w, "\nversion\t%s\n", s.Version)
+	for _, own := range s.Subnets {
+		fmt.Fprintf(w, "lease\t%s, %d of %d addresses in use\n", own.Range, own.Used, own.Size)
+	}
+	for _, u := range s.Underlay {
+		public := ""
+		if u.Public != u.Address {
+			public = ", published as " + u.Public.String()
+		}
+		fmt.Fprintf(w, "interface\t%s %s, MTU %d%s\n", u.Interface, u.Address, u.MTU, public)
+	}
+	via := ""
+	if len(s.Tunnels) > 0 {
+		via = " on " + s.Tunnels[0].String()
+	}
+	fmt.Fprintf(w, "backend\t%s%s for %s, pod MTU %d\n", s.Backend, via, s.Networks, s.MTU)
+	if filter := s.TunnelFilter; len(s.Tunnels) > 0 {
+		fmt.Fprintf(w, "tunnel filter\t%s, %d packets from strangers, %d from pods", filter.Mode, filter.Strangers.Packets+filter.Audited.Packets, filter.Pods.Packets)
+		if len(filter.Senders) > 0 {
+			fmt.Fprintf(w, "; most from %s", filter.Senders[0].Addr)
+		}
+		fmt.Fprintln(w)
+	}
+	fmt.Fprintf(w, "policy\t%s\n", describePolicy(s.Policy))
+	fmt.Fprintf(w, "fast path\t%s\n", s.FastPath)
+}
+
+func describePolicy(p enforcer.Status) string {
+	if p.State == "" {
+		return p.Mode
+	}
+	return fmt.Sprintf("%s, %s, %d policies, %d packets denied", p.Mode, p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
+}
+
+func (s Status) peerSummary() string {
+	var parts []string
+	for _, state := range []PeerState{Skipped, Pending, Programmed} {
+		if count := s.PeerCounts[state]; count > 0 {
+			parts = append(parts, fmt.Sprintf("%d %s", count, state))
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+// section prints a title and the first rows of a list, unless it is empty.
+func section[Row journal.Problem | backend.Session | Peer | journal.Repair](w io.Writer, title string, rows []Row, limit int, all bool, format func(Row) string) {
+	if len(rows) == 0 {
+		return
+	}
+	fmt.Fprintf(w, "\n%s\n", title)
+	for i, row := range rows {
+		if i == limit && !all {
+			fmt.Fprintf(w, "  and %d more; --all lists them\n", len(rows)-i)
+			return
+		}
+		fmt.Fprintf(w, "  %s\n", strings.ReplaceAll(format(row), "\n", "; "))
+	}
+}
+
+// SortPeers puts peers with a problem first, and the rest in order of name.
+func SortPeers(list []Peer) {
+	slices.SortFunc(list, func(a, b Peer) int {
+		return cmp.Or(order(a.State == Programmed, b.State == Programmed), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Family, b.Family))
+	})
+}
+
+// order sorts false before true.
+func order(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
+	default:
+		return 1
+	}
+}
+
+func since(t time.Time) time.Duration { return time.Since(t).Round(time.Second) }
+
+func orDash(valid bool, value fmt.Stringer) string {
+	if !valid {
+		return "-"
+	}
+	return value.String()
+}

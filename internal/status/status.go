@@ -1,0 +1,113 @@
+// Package status is the agent's account of its node, as `twill status`,
+// `twill doctor` and the metrics read it.
+package status
+
+import (
+	"net/netip"
+	"os"
+
+	"twill/backend"
+	"twill/internal/cni/hostlocal"
+	"twill/internal/control"
+	"twill/internal/fastpath"
+	"twill/internal/firewall"
+	"twill/internal/journal"
+	"twill/internal/policy/enforcer"
+	"twill/internal/underlay"
+	"twill/subnet"
+)
+
+// Endpoint asks the running agent.
+var Endpoint = control.Endpoint[Request, Status]("/status")
+
+// A Request says how much is wanted.
+type Request struct {
+	// Peers asks for each peer, which costs as much as the cluster is large.
+	Peers bool
+}
+
+// Status is how a node stands. It holds no secret. Until the node has a lease,
+// most of it is empty.
+type Status struct {
+	Version string `json:"version"`
+	Node    string `json:"node"`
+	// Unready says why the node has not converged. It is empty when it has.
+	Unready  string            `json:"unready,omitempty"`
+	Problems []journal.Problem `json:"problems"`
+	// ProblemsRaised counts all that there have been.
+	ProblemsRaised uint64 `json:"problemsRaised"`
+
+	Networks subnet.Networks   `json:"networks"`
+	Subnets  []Subnet          `json:"subnets"`
+	Underlay []Underlay        `json:"underlay"`
+	Backend  string            `json:"backend"`
+	MTU      int               `json:"mtu"`
+	Tunnels  []backend.Tunnel  `json:"tunnels"`
+	Sessions []backend.Session `json:"sessions,omitempty"`
+
+	TunnelFilter Filter          `json:"tunnelFilter"`
+	Policy       enforcer.Status `json:"policy"`
+	FastPath     fastpath.Status `json:"fastPath"`
+
+	// PeerCounts counts each peer once in each family.
+	PeerCounts map[PeerState]int `json:"peerCounts"`
+	// Peers has those with a problem first, and is then sorted by name.
+	Peers []Peer `json:"peers"`
+
+	Repairs      []journal.Repair  `json:"repairs"`
+	RepairTotals map[string]uint64 `json:"repairTotals"`
+}
+
+// A Subnet is one of the node's own, with how many of its addresses pods hold.
+type Subnet struct {
+	Range netip.Prefix `json:"range"`
+	Used  int          `json:"used"`
+	Size  int          `json:"size"`
+}
+
+// An Underlay is the node's way to its peers in one family.
+type Underlay struct {
+	Family subnet.Family `json:"family"`
+	underlay.Underlay
+}
+
+// Filter is how the tunnel's source filter stands.
+type Filter struct {
+	Mode string `json:"mode"`
+	firewall.Drops
+}
+
+// PeerState is what became of a peer's lease.
+type PeerState string
+
+// The states of a peer.
+const (
+	// Programmed has all its entries in the kernel, and Pending has not.
+	Programmed PeerState = "programmed"
+	Pending    PeerState = "pending"
+	// Skipped has a lease that is unsound, or lost a claim to another's.
+	Skipped PeerState = "skipped"
+)
+
+// A Peer is another node, in one family.
+type Peer struct {
+	Name    string        `json:"name"`
+	Family  subnet.Family `json:"family"`
+	Subnet  netip.Prefix  `json:"subnet"`
+	Address netip.Addr    `json:"address"`
+	State   PeerState     `json:"state"`
+	Problem string        `json:"problem,omitempty"`
+}
+
+// SubnetOf counts the addresses that pods hold in a subnet, on any CNI network.
+func SubnetOf(own netip.Prefix) Subnet {
+	// A node with no pods has no records, and an unreadable one counts for nothing.
+	s := Subnet{Range: own}
+	_, s.Size, _ = hostlocal.Usage("", "cbr0", own)
+	networks, _ := os.ReadDir(hostlocal.DefaultDataDir)
+	for _, network := range networks {
+		used, _, _ := hostlocal.Usage("", network.Name(), own)
+		s.Used += used
+	}
+	return s
+}
