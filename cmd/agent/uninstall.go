@@ -3,14 +3,18 @@ package main
 import (
 	"context"
 	"fmt"
-	"log/slog"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"twill/internal/agent"
 	"twill/internal/cni/install"
 	"twill/internal/fastpath"
+	"twill/internal/kubeapi"
 	"twill/internal/uninstall"
+	"twill/subnet/etcd"
+	"twill/subnet/kube"
 )
 
 func uninstallCommand() *cobra.Command {
@@ -40,7 +44,7 @@ agent finds its store, or else --keep-lease.`,
 				if keepLease || name == "" {
 					return nil, nil
 				}
-				found, err := store.release(ctx, name, dryRun, slog.Default())
+				found, err := store.release(ctx, name, dryRun)
 				if err != nil {
 					return nil, fmt.Errorf("the lease %s is left: %w; give the agent's flags for its store, or --keep-lease", name, err)
 				}
@@ -60,4 +64,26 @@ agent finds its store, or else --keep-lease.`,
 	bindPaths(flags, &options.SubnetFile, &options.StateDir, &options.SysctlDir)
 	store.bind(flags)
 	return command
+}
+
+// release gives up a lease in the store that the flags describe.
+func (f *storeFlags) release(ctx context.Context, name string, dryRun bool) ([]string, error) {
+	if !f.useKubernetes {
+		f.etcd.Server.Endpoints = strings.Fields(strings.ReplaceAll(f.etcdEndpoints, ",", " "))
+		f.etcd.RenewMargin = time.Duration(f.renewMinutes) * time.Minute
+		store, err := etcd.New(f.etcd)
+		if err != nil {
+			return nil, err
+		}
+		return store.Release(ctx, name, dryRun)
+	}
+	server, err := kubeapi.LoadConfig(f.apiURL, f.kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	client, err := kubeapi.New(server)
+	if err != nil {
+		return nil, err
+	}
+	return kube.Release(ctx, client, f.kube.AnnotationPrefix, name, dryRun)
 }

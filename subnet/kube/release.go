@@ -10,6 +10,8 @@ import (
 	"twill/internal/kubeapi"
 )
 
+const conditionReason = 5 // A protobuf field number.
+
 // Release takes the lease off a Node, with the condition that says that its
 // network is up, and names each thing. With dryRun it only names them.
 func Release(ctx context.Context, client *kubeapi.Client, prefixFlag, name string, dryRun bool) ([]string, error) {
@@ -37,8 +39,8 @@ func Release(ctx context.Context, client *kubeapi.Client, prefixFlag, name strin
 			patch.Metadata.Annotations[string(key)] = nil
 		}
 	}
-	for condition := range object.Status().All(nodeStatusConditions) {
-		if condition.Is(conditionType, networkUnavailable) && condition.Is(conditionReason, conditionReasonUp) {
+	for condition := range object.Status().All(statusConditions) {
+		if condition.Is(conditionType, networkUnavailable) && condition.Is(conditionReason, "TwillIsUp") {
 			found = append(found, "condition "+networkUnavailable+" of the Node "+name)
 			patch.Status.Conditions = []map[string]string{{"type": networkUnavailable, "$patch": "delete"}}
 		}
