@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"runtime/debug"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -16,6 +17,10 @@ import (
 	"twill/internal/journal"
 	"twill/subnet"
 )
+
+// gcPercent trades a little CPU at the start for memory on every node: once its
+// peers are in place, the agent allocates next to nothing.
+const gcPercent = 25
 
 // agentFlags is the command line of the agent.
 type agentFlags struct {
@@ -109,6 +114,9 @@ func (f *agentFlags) run(ctx context.Context) error {
 	}
 	if err := f.store.open(&f.Options, checkBackend); err != nil {
 		return err
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(gcPercent)
 	}
 	f.Log.Info("starting twill", "version", version)
 	return agent.Run(ctx, f.Options)

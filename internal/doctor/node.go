@@ -109,7 +109,7 @@ func checkConntrack() Result {
 func (p *patient) checkAddresses() Result {
 	var found, faults []string
 	for _, own := range p.Subnets {
-		found = append(found, fmt.Sprintf("%d of %d in %s", own.Used, own.Size, own.Range))
+		found = append(found, own.Range.String()+" has "+own.Usage())
 		if nearlyFull(own.Used, own.Size) {
 			faults = append(faults, fmt.Sprintf("the range %s is nearly full (%d of %d addresses), and then no pod can start; "+
 				"lower the kubelet's maxPods, or give nodes larger podCIDRs", own.Range, own.Used, own.Size))

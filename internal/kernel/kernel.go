@@ -184,7 +184,7 @@ func (k *Kernel) Surplus() []string {
 		}
 	}
 	for key, d := range k.routes.drift {
-		if _, wanted := k.routes.want[key]; !wanted {
+		if _, wanted := k.routes.want[key]; !wanted && d != nil {
 			names = append(names, "route "+d.found.String())
 		}
 	}

@@ -33,7 +33,7 @@ type table[K comparable, E entry[K]] struct {
 	ours func(E) bool
 
 	want  map[K]E
-	drift map[K]drift[E]
+	drift drifts[K, E]
 	// pruned says that what earlier agents left is gone, so that any further
 	// surplus is somebody's doing.
 	pruned bool
@@ -51,13 +51,31 @@ type drift[E comparable] struct {
 	retryAt time.Time
 }
 
+// drifts holds nil for an entry that is simply not written yet. At the start
+// that is every entry, and the agent's memory peaks then.
+type drifts[K, E comparable] map[K]*drift[E]
+
+func (m drifts[K, E]) get(key K) (d drift[E], differs bool) {
+	held, differs := m[key]
+	if held != nil {
+		d = *held
+	}
+	return d, differs
+}
+
+func (m drifts[K, E]) put(key K, d drift[E]) {
+	if m[key] = nil; d.present || d.fault != "" || d.refusal != nil {
+		m[key] = new(d)
+	}
+}
+
 func newTable[K comparable, E entry[K]](kind string, put, remove func(E) error, ours func(E) bool) *table[K, E] {
-	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]E{}, drift: map[K]drift[E]{}}
+	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]E{}, drift: drifts[K, E]{}}
 }
 
 // held returns what the kernel is believed to hold under a key.
 func (t *table[K, E]) held(key K) (E, bool) {
-	if d, differs := t.drift[key]; differs {
+	if d, differs := t.drift.get(key); differs {
 		return d.found, d.present
 	}
 	e, wanted := t.want[key]
@@ -74,7 +92,7 @@ func (t *table[K, E]) set(e E) {
 	if present && found == e {
 		delete(t.drift, key)
 	} else {
-		t.drift[key] = drift[E]{found: found, present: present}
+		t.drift.put(key, drift[E]{found: found, present: present})
 	}
 }
 
@@ -83,7 +101,7 @@ func (t *table[K, E]) unset(e E) {
 	found, present := t.held(key)
 	delete(t.want, key)
 	if present && t.ours(found) {
-		t.drift[key] = drift[E]{found: found, present: true}
+		t.drift.put(key, drift[E]{found: found, present: true})
 	} else {
 		delete(t.drift, key)
 	}
@@ -108,15 +126,15 @@ func (t *table[K, E]) contradicts(e E, deleted bool) bool {
 // each new difference is somebody else's doing.
 func (t *table[K, E]) observe(reading map[K]E, blame bool) {
 	known := t.drift
-	t.drift = map[K]drift[E]{}
+	t.drift = drifts[K, E]{}
 	note := func(key K, fault string) {
-		d, old := known[key]
+		d, old := known.get(key)
 		d.found, d.present = reading[key]
 		if blame && !old {
 			d.fault = fault
 		}
 		d.retryAt = time.Time{} // What changed may be what it was waiting for.
-		t.drift[key] = d
+		t.drift.put(key, d)
 	}
 	for key, wanted := range t.want {
 		if found, present := reading[key]; !present {
@@ -153,7 +171,8 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 		return
 	}
 	now := time.Now()
-	for key, d := range t.drift {
+	for key := range t.drift {
+		d, _ := t.drift.get(key)
 		e, wanted := t.want[key]
 		if wanted == surplus || now.Before(d.retryAt) {
 			continue
@@ -175,7 +194,7 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 			d.refusal = fmt.Errorf("the kernel refuses the %s %s: %w", t.kind, e, err)
 			d.pause = min(max(2*d.pause, firstRetry), lastRetry)
 			d.retryAt = now.Add(d.pause)
-			t.drift[key] = d
+			t.drift.put(key, d)
 			continue
 		}
 		delete(t.drift, key)
@@ -184,7 +203,7 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 		}
 	}
 	if len(t.drift) == 0 {
-		t.drift = map[K]drift[E]{} // A map never shrinks, and this one held every entry at the start.
+		t.drift = drifts[K, E]{} // A map never shrinks, and this one held every entry at the start.
 	}
 }
 
@@ -193,7 +212,7 @@ var ErrPending = errors.New("not in the kernel yet")
 
 // check returns nil if the kernel holds a wanted entry, and otherwise why not.
 func (t *table[K, E]) check(e E) error {
-	d, differs := t.drift[e.key()]
+	d, differs := t.drift.get(e.key())
 	switch {
 	case !differs:
 		return nil

@@ -60,7 +60,7 @@ func (s Status) Print(w io.Writer, all bool) {
 func (s Status) printNode(w io.Writer) {
 	fmt.Fprintf(w, "\nversion\t%s\n", s.Version)
 	for _, own := range s.Subnets {
-		fmt.Fprintf(w, "lease\t%s, %d of %d addresses in use\n", own.Range, own.Used, own.Size)
+		fmt.Fprintf(w, "lease\t%s, %s\n", own.Range, own.Usage())
 	}
 	for _, u := range s.Underlay {
 		public := ""

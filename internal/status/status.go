@@ -3,6 +3,8 @@
 package status
 
 import (
+	"fmt"
+	"math"
 	"net/netip"
 	"os"
 
@@ -63,6 +65,14 @@ type Subnet struct {
 	Range netip.Prefix `json:"range"`
 	Used  int          `json:"used"`
 	Size  int          `json:"size"`
+}
+
+// Usage says how many of the addresses pods hold.
+func (s Subnet) Usage() string {
+	if s.Size == math.MaxInt32 { // Too many to count.
+		return fmt.Sprintf("%d addresses in use", s.Used)
+	}
+	return fmt.Sprintf("%d of %d addresses in use", s.Used, s.Size)
 }
 
 // An Underlay is the node's way to its peers in one family.

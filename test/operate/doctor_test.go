@@ -97,8 +97,8 @@ func TestTheDoctorTellsABlockedPortFromABlackHoleFromADeadPeer(t *testing.T) {
 	diagnoses(t, p.a, nil, "node2 answers at "+p.b.IP(lab.IPv4).String(), "UDP port 8472 is blocked")
 	lift()
 
-	lift = dropOnSwitch(p.Cluster, "ip length > 1400")
-	if output := diagnoses(t, p.a, nil, "MTU black hole on the way to node2 (IPv4)", "by 100 bytes"); strings.Contains(output, "(IPv6)") {
+	lift = dropOnSwitch(p.Cluster, "ip length > 1400") // Pods' 1430 bytes are 1480 there.
+	if output := diagnoses(t, p.a, nil, "MTU black hole on the way to node2 (IPv4)", "by 80 bytes"); strings.Contains(output, "(IPv6)") {
 		t.Errorf("IPv6 is fine, yet:\n%s", output)
 	}
 	lift()

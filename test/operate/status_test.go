@@ -98,6 +98,7 @@ func TestSecretsStayOutOfLogsStatusAndMetrics(t *testing.T) {
 
 func TestALastingProblemBecomesOneEventAndAHealthyNodeIsSilent(t *testing.T) {
 	p := newPair(t)
+	p.b.Agent.WaitLog("the fast path is")
 	quiet := p.b.Agent.Log()
 	p.a.Sh("kill -STOP %d; ip link del flannel.1; ip link add rival type vxlan id 1 dstport 8472; kill -CONT %[1]d", p.a.Agent.Pid())
 	lab.Eventually(t, func() error {

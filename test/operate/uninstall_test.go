@@ -24,7 +24,7 @@ func stranger(c *lab.Cluster) (n *lab.Node, before string) {
 	n.Sh(`rm /opt/cni/bin/* /etc/cni/net.d/*; echo other > /opt/cni/bin/ptp; echo '{"type": "ptp"}' > /etc/cni/net.d/99-other.conf
 mkdir -p /var/lib/cni/networks/other /var/lib/twill; touch /var/lib/cni/networks/other/10.9.0.2 /var/lib/twill/notes
 ip link add other0 type vxlan id 7 dstport 4789; ip route add blackhole 10.244.200.0/24; nft add table inet other
-for t in iptables-nft ip6tables-nft iptables-legacy; do $t -P FORWARD DROP; $t -A FORWARD -s localhost -j ACCEPT; done`)
+for t in iptables-nft ip6tables-nft iptables-legacy; do $t -P FORWARD DROP; $t -A FORWARD -i other0 -j ACCEPT; done`)
 	before = inventory(n)
 	n.Run(lab.Binary("twill"), "install", "--plugin", lab.Binary("twill-cni"))
 	n.Agent.Start()
