@@ -22,10 +22,10 @@ import (
 // Dir holds the socket. Its mode is what keeps other users out.
 const Dir = "/run/flannel/twill"
 
-const (
-	socketPath     = Dir + "/agent.sock"
-	maxRequestSize = 1 << 20
-)
+// SocketPath is the socket.
+const SocketPath = Dir + "/agent.sock"
+
+const maxRequestSize = 1 << 20
 
 // ErrNoAgent says that no agent is running on this node.
 var ErrNoAgent = errors.New("no twill agent is running on this node")
@@ -58,10 +58,10 @@ func Listen(ctx context.Context) (net.Listener, error) {
 	if err := Lock(ctx); err != nil {
 		return nil, err
 	}
-	if err := os.Remove(socketPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(SocketPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	return new(net.ListenConfig).Listen(ctx, "unix", socketPath)
+	return new(net.ListenConfig).Listen(ctx, "unix", SocketPath)
 }
 
 // An Endpoint is one question that the agent answers, such as "/status". The
@@ -97,7 +97,7 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) 
 		return response, err
 	}
 	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", socketPath)
+		return new(net.Dialer).DialContext(ctx, "unix", SocketPath)
 	}}}
 	answer, err := client.Do(question)
 	switch {
@@ -106,7 +106,7 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) 
 	case errors.Is(err, fs.ErrPermission):
 		return response, errors.New("only root may ask the agent; use sudo")
 	case err != nil:
-		return response, fmt.Errorf("asking the agent at %s: %w", socketPath, err)
+		return response, fmt.Errorf("asking the agent at %s: %w", SocketPath, err)
 	}
 	defer answer.Body.Close()
 	if answer.StatusCode != http.StatusOK {

@@ -14,12 +14,12 @@ import (
 var stateFiles = []string{"lease.json", "policy.json", "wgkey", "extension"}
 
 func (u *uninstaller) removeState(context.Context) ([]string, error) {
-	paths := []string{u.SubnetFile, control.Dir}
+	paths := []string{u.SubnetFile, control.SocketPath}
 	for _, name := range stateFiles {
 		paths = append(paths, filepath.Join(u.StateDir, name))
 	}
 	found, err := u.removePaths(paths...)
-	u.removeIfEmpty(u.StateDir, filepath.Dir(control.Dir))
+	u.removeIfEmpty(u.StateDir, control.Dir, filepath.Dir(control.Dir))
 	return found, err
 }
 

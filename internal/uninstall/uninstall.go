@@ -14,7 +14,6 @@ import (
 	"twill/internal/firewall/nft"
 	"twill/internal/journal"
 	"twill/internal/kernel"
-	"twill/internal/policy/enforcer"
 	"twill/internal/policy/ruleset"
 )
 
@@ -108,9 +107,12 @@ func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
 }
 
 func (u *uninstaller) removeFilters(context.Context) ([]string, error) {
-	found, err := u.tables(ruleset.InetTable, ruleset.BridgeTable)
-	if err == nil && !u.DryRun {
-		err = enforcer.Remove(u.nftables, u.StateDir)
+	policyTables := []nft.ID{ruleset.InetTable, ruleset.BridgeTable}
+	found, err := u.tables(policyTables...)
+	for _, table := range policyTables {
+		if err == nil && !u.DryRun {
+			err = u.nftables.Delete(table)
+		}
 	}
 	more, firewallErr := firewall.Remove(u.nftables, u.DryRun)
 	return append(found, more...), errors.Join(err, firewallErr)

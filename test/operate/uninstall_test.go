@@ -12,10 +12,11 @@ import (
 	"twill/internal/lab"
 )
 
-// inventory lists all that twill could have left on a node.
+// inventory lists all that twill could have left on a node. The CNI results
+// are the runtime's.
 func inventory(n *lab.Node) string {
 	return n.Sh(`ip -br link | cut -d' ' -f1; ip route; ip -6 route; ip rule; tc qdisc show; nft -s list ruleset; iptables-legacy -S
-find /run/flannel /var/lib /etc/cni /opt/cni /sys/fs/bpf -type f -o -type s 2>/dev/null | sort`)
+find /run/flannel /var/lib /etc/cni /opt/cni /sys/fs/bpf -type f -o -type s 2>/dev/null | grep -v /cni/results/ | sort`)
 }
 
 // stranger sets up a node on which other programs are at home, and twill is not yet.
