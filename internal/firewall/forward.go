@@ -88,7 +88,7 @@ func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
 func (o *opening) collect() error {
 	if !o.firstRun.IsZero() {
 		if o.task.wait(startPatience - time.Since(o.firstRun)); o.task.running != nil {
-			return fmt.Errorf("waiting for %s", o.flavor)
+			return fmt.Errorf("%w for %s", journal.ErrWaiting, o.flavor)
 		}
 		o.firstRun = time.Time{}
 	}
