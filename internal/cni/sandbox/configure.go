@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -69,24 +70,29 @@ func (s *Sandbox) Configure(link netlink.Link, result *current.Result, dad bool)
 	return nil
 }
 
+// prepare opens /proc/sys/net once, since finding it gets slower with each namespace on the node.
 func prepare(name string, hasIPv6, dad bool) error {
-	ipv6 := "ipv6/conf/" + name
-	err := Sysctl("ipv4/conf/"+name+"/arp_notify", "1")
-	if dad {
-		err = errors.Join(err, statefile.IgnoreAbsent(Sysctl(ipv6+"/accept_dad", "1")), statefile.IgnoreAbsent(Sysctl(ipv6+"/enhanced_dad", "1")))
-	} else {
-		// The key is absent if the kernel has no IPv6, or the MTU is too small for it.
-		err = errors.Join(err, statefile.IgnoreAbsent(Sysctl(ipv6+"/accept_dad", "0")))
-	}
-	if err != nil || !hasIPv6 {
+	sysctls, err := os.OpenRoot(sysctlDir)
+	if err != nil {
 		return err
 	}
-	return errors.Join(
-		Sysctl("ipv6/conf/lo/disable_ipv6", "0"),
-		Sysctl(ipv6+"/disable_ipv6", "0"),
-		Sysctl(ipv6+"/keep_addr_on_down", "1"),
-		Sysctl(ipv6+"/ndisc_notify", "1"),
-	)
+	defer sysctls.Close()
+	set := func(key, value string) error { return sysctls.WriteFile(key, []byte(value), 0o600) }
+	ipv6 := "ipv6/conf/" + name
+
+	// IPv6's keys are absent if the kernel has none, or the MTU is too small for it.
+	errs := []error{set("ipv4/conf/"+name+"/arp_notify", "1")}
+	if dad {
+		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "1")), statefile.IgnoreAbsent(set(ipv6+"/enhanced_dad", "1")))
+	} else {
+		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "0")))
+	}
+	if hasIPv6 {
+		// Sysctl reads first, and so spares a write that would wait for other pods' changes.
+		errs = append(errs, Sysctl("ipv6/conf/lo/disable_ipv6", "0"), Sysctl(ipv6+"/disable_ipv6", "0"),
+			set(ipv6+"/keep_addr_on_down", "1"), set(ipv6+"/ndisc_notify", "1"))
+	}
+	return errors.Join(errs...)
 }
 
 // kernelRoute converts a route. Unless it names a gateway or is on the link, it

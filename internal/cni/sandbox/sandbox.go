@@ -165,6 +165,8 @@ func Dump[T any](list func() (T, error)) (found T, err error) {
 	return found, err
 }
 
+const sysctlDir = "/proc/sys/net/"
+
 // Sysctl sets a key under /proc/sys/net, such as "ipv4/ip_forward", in the
 // calling thread's namespace. It writes only to change a value, because some
 // writes have side effects even when they change nothing.
@@ -172,11 +174,11 @@ func Sysctl(key, value string) error {
 	if SysctlIs(key, value) {
 		return nil
 	}
-	return os.WriteFile("/proc/sys/net/"+key, []byte(value), 0o600)
+	return os.WriteFile(sysctlDir+key, []byte(value), 0o600)
 }
 
 // SysctlIs reports whether a key under /proc/sys/net has a value.
 func SysctlIs(key, value string) bool {
-	current, err := os.ReadFile("/proc/sys/net/" + key)
+	current, err := os.ReadFile(sysctlDir + key)
 	return err == nil && string(current) == value+"\n"
 }
