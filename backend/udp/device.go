@@ -49,3 +49,17 @@ func attach() (tun.Device, error) {
 	}
 	return attached, nil
 }
+
+// readiness returns a function that reports whether a read would return at once.
+func readiness(attached tun.Device) func() bool {
+	raw, _ := attached.File().SyscallConn() // It fails only for a nil file.
+	request := []unix.PollFd{{Events: unix.POLLIN}}
+	poll := func(fd uintptr) {
+		request[0].Fd = int32(fd)
+		_, _ = unix.Poll(request, 0) // A failure leaves the answer at no.
+	}
+	return func() bool {
+		request[0].Revents = 0
+		return raw.Control(poll) == nil && request[0].Revents&unix.POLLIN != 0
+	}
+}

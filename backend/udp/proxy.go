@@ -19,6 +19,9 @@ const (
 	maxPacket = 1<<16 - 1
 	// headroom is for the virtio header that package tun puts before a packet.
 	headroom = 16
+	// gatherLimit is how many waiting packets are taken to be sent together.
+	// None is ever held back for others to come.
+	gatherLimit = 32
 )
 
 // A proxy moves packets between the device and the socket, with a goroutine
@@ -79,22 +82,28 @@ func makeBuffers(count int) [][]byte {
 }
 
 func (p *proxy) forwardToPeers() {
-	buffers := makeBuffers(p.device.BatchSize())
+	// Every read needs room for a whole batch of segments.
+	buffers := makeBuffers(gatherLimit + p.device.BatchSize())
 	sizes, packets := make([]int, len(buffers)), make([][]byte, len(buffers))
+	hasMore := readiness(p.device)
 	for {
-		// One read is one packet, or the segments of one, so they go the same way.
-		count, err := p.device.Read(buffers, sizes, 0)
-		if deviceGone(err) {
-			return
-		}
-		if count == 0 {
-			continue
+		count := 0
+		for count == 0 || count < gatherLimit && hasMore() {
+			read, err := p.device.Read(buffers[count:], sizes[count:], 0)
+			if deviceGone(err) {
+				return
+			}
+			count += read
 		}
 		for i := range count {
 			packets[i] = buffers[i][:sizes[i]]
 		}
-		if remote, found := p.peers.remoteFor(packets[0]); found {
-			p.socket.send(packets[:count], remote)
+		for rest := packets[:count]; len(rest) > 0; {
+			length, remote := p.peers.nextRun(rest)
+			if remote.IsValid() {
+				p.socket.send(rest[:length], remote)
+			}
+			rest = rest[length:]
 		}
 	}
 }

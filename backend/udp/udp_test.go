@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"pgregory.net/rapid"
+
 	"twill/backend"
 	"twill/internal/lab/sandbox"
 	"twill/internal/underlay"
@@ -88,8 +90,31 @@ func TestPacketsFollowASubnetsOwner(t *testing.T) {
 		if _, err := u.Sync(&pass); err != nil {
 			t.Fatal(err)
 		}
-		if remote, _ := u.peers.remoteFor(packet); remote.String() != step.want {
+		if _, remote := u.peers.nextRun([][]byte{packet}); remote.String() != step.want {
 			t.Errorf("the packet goes to %s, want %s", remote, step.want)
 		}
 	}
+}
+
+// The kernel cuts a run at multiples of its first packet's size, and sends it all one way.
+func TestRunsKeepPacketsWholeAndApart(t *testing.T) {
+	var peers peerTable
+	remotes := []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddrPort("192.0.2.2:1"), {}}
+	peers.remotes.Insert(netip.MustParsePrefix("10.244.0.0/24"), remotes[0])
+	peers.remotes.Insert(netip.MustParsePrefix("10.244.1.0/24"), remotes[1])
+	anyPacket := rapid.Custom(func(t *rapid.T) []byte {
+		header := []byte{0: 0x45, 16: 10, 244, rapid.ByteMax(2).Draw(t, "subnet"), 7}
+		return append(header, make([]byte, rapid.IntRange(0, 2).Draw(t, "payload"))...)
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		packets := rapid.SliceOfN(anyPacket, 1, 8).Draw(t, "packets")
+		length, remote := peers.nextRun(packets)
+		run := packets[:length]
+		if cut := slices.Collect(slices.Chunk(slices.Concat(run...), len(run[0]))); !slices.EqualFunc(run, cut, bytes.Equal) {
+			t.Fatalf("a run of %d is cut into other packets", length)
+		}
+		if slices.ContainsFunc(run, func(packet []byte) bool { return remotes[packet[18]] != remote }) {
+			t.Fatalf("not all of a run of %d is for %s", length, remote)
+		}
+	})
 }
