@@ -13,6 +13,7 @@ import (
 type device struct{}
 
 func (device) Template(attrs netlink.LinkAttrs) netlink.Link {
+	attrs.MTU = 0 // A tun device is made with none given, so it must be set afterwards.
 	return &netlink.Tuntap{LinkAttrs: attrs, Mode: netlink.TUNTAP_MODE_TUN, Flags: netlink.TUNTAP_NO_PI | netlink.TUNTAP_VNET_HDR}
 }
 

@@ -87,7 +87,7 @@ func (p *pair) restartsWithoutLoss() {
 		}
 	}
 	lab.Mesh(p, p.near, p.far)
-	if log := p.near.Node.Agent.Log(); strings.Contains(log, "repaired") {
+	if log := p.near.Node.Agent.FullLog(); strings.Contains(log, "repaired") {
 		p.Errorf("the agent found fault with its own work:\n%s", log)
 	}
 }

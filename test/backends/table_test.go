@@ -5,7 +5,6 @@ import (
 	"testing"
 
 	"twill/internal/lab"
-	"twill/internal/lab/vm"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -56,13 +55,10 @@ var withModules = []row{
 	{name: "gre", backend: "gre", families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true},
 }
 
-// each runs a test for every row on both stores.
+// each runs a test for every row on both stores. They take turns, so that they share one API server.
 func each(t *testing.T, rows []row, test func(*testing.T, row, lab.Options)) {
 	for _, store := range []string{"kubernetes", "etcd"} {
 		t.Run(store, func(t *testing.T) {
-			if vm.Inside() && store != "etcd" { t.Skip() } //TMP
-			// The rows take turns, so that they share one API server.
-			t.Parallel()
 			for _, r := range rows {
 				t.Run(r.name, func(t *testing.T) {
 					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Etcd: store == "etcd"})
@@ -86,7 +82,7 @@ func TestBesideFlannel(t *testing.T) {
 // One virtual machine serves all of these, where this kernel lacks their modules.
 func TestWithModules(t *testing.T) {
 	t.Parallel()
-	if vm.RerunFor(t, "wireguard", "ipip", "gre") {
+	if lab.RerunFor(t, "wireguard", "ipip", "gre") {
 		return
 	}
 	t.Run("behaviour", func(t *testing.T) { each(t, withModules, behaves) })

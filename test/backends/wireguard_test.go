@@ -1,7 +1,6 @@
 package backends
 
 import (
-	"context"
 	"fmt"
 	"net"
 	"strings"
@@ -50,7 +49,7 @@ func wireGuardModes(t *testing.T) {
 	for mode, underlay := range map[string][]lab.Family{"ipv4": lab.IPv4Only, "ipv6": lab.DualStack, "auto": lab.IPv6Only} {
 		t.Run(mode, func(t *testing.T) {
 			r := row{mtu: 1420, backend: `{"Type": "wireguard", "Mode": "` + mode + `"}`}
-			p := newPair(t, r, lab.Options{Backend: r.backend, Families: lab.DualStack, Underlay: underlay, Etcd: true}, lab.NodeOptions{})
+			p := newPair(t, r, lab.Options{Backend: r.backend, Families: lab.DualStack, Underlay: underlay}, lab.NodeOptions{})
 			p.carriesTraffic()
 			devices := wireGuardDevices(p.near.Node)
 			if len(devices) != 1 || (devices[0].Peers[0].Endpoint.IP.To4() != nil) != (mode == "ipv4") {
@@ -62,7 +61,7 @@ func wireGuardModes(t *testing.T) {
 
 // wireGuardState checks what only this backend has: settings, a key, and secrecy.
 func wireGuardState(t *testing.T) {
-	p := newPair(t, row{}, lab.Options{Backend: wireGuard, Etcd: true}, lab.NodeOptions{})
+	p := newPair(t, row{}, lab.Options{Backend: wireGuard}, lab.NodeOptions{})
 	node := p.near.Node
 	// Any pod address on the underlay is a packet in the clear.
 	node.Sh(`nft 'add table ip watch; add chain ip watch out { type filter hook postrouting priority 500; };
@@ -93,12 +92,12 @@ func wireGuardState(t *testing.T) {
 
 	t.Log("another preshared key is refused")
 	node.Agent.Stop()
-	p.setConfig(strings.Replace(p.cluster.NetConf(), presharedKey, stranger.String(), 1))
+	node.WriteFile(lab.NetConfPath, strings.Replace(p.cluster.NetConf(), presharedKey, stranger.String(), 1))
 	node.Agent.Launch()
 	node.Agent.WaitLog("Backend.PSK")
 	lab.Reach(t, p.near, p.far)
 	node.Agent.Stop()
-	p.setConfig(p.cluster.NetConf())
+	node.WriteFile(lab.NetConfPath, p.cluster.NetConf())
 
 	t.Log("the device and /run are lost, as in a reboot")
 	node.Sh("ip link del %s; rm -r /run/flannel/*", original.Name)
@@ -118,11 +117,5 @@ func wireGuardState(t *testing.T) {
 		if strings.Contains(node.Agent.FullLog(), secret) {
 			t.Error("the log holds a secret")
 		}
-	}
-}
-
-func (p *pair) setConfig(text string) {
-	if _, err := p.cluster.Etcd.Client.Put(context.Background(), lab.EtcdPrefix+"/config", text); err != nil {
-		p.Fatal(err)
 	}
 }
