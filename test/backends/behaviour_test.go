@@ -28,7 +28,8 @@ func newPair(t *testing.T, r row, options lab.Options, far lab.NodeOptions) *pai
 	if r.routed {
 		far.Segment = p.cluster.AddSegment()
 	}
-	p.near, p.far = p.cluster.AddNode().AddPod(), p.cluster.AddNode(far).AddPod()
+	p.near = p.cluster.AddNode().AddPod(lab.PodOptions{Labels: map[string]string{"side": "near"}})
+	p.far = p.cluster.AddNode(far).AddPod(lab.PodOptions{Labels: map[string]string{"side": "far"}})
 	if r.backend == "alloc" {
 		for _, node := range []*lab.Node{p.near.Node, p.far.Node} {
 			for _, family := range options.Families {
@@ -43,6 +44,7 @@ func newPair(t *testing.T, r row, options lab.Options, far lab.NodeOptions) *pai
 func behaves(t *testing.T, r row, options lab.Options) {
 	p := newPair(t, r, options, lab.NodeOptions{})
 	p.carriesTraffic()
+	p.holdsAPolicy()
 	p.restartsWithoutLoss()
 	p.repairsDamage()
 	p.forgetsAPeerThatLeaves()
