@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"slices"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -21,12 +22,14 @@ func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
 	before := p.published(node)
 	// The traffic starts at the other node, which cannot know of the change.
 	stream := p.near.Stream(p.far.Echo(lab.IPv4))
+	began := time.Now()
 	node.Agent.Stop()
 	node.InstallAgent(lab.Twill)
 	node.Agent.Start()
+	unready := time.Since(began)
 	stream.WaitFlowing()
 	loss := stream.Stop()
-	t.Logf("taking over from Flannel: %+v", loss)
+	t.Logf("from stopping Flannel to twill being ready: %s, with %+v", unready, loss)
 	// Flannel takes these two devices with it.
 	if loss.Lost > 0 && r.device != "flannel0" && r.device != "flannel-wg" {
 		t.Error("the takeover lost packets")

@@ -104,6 +104,9 @@ func wireGuardState(t *testing.T) {
 	if err := p.near.Ping(p.far.IP(lab.IPv4)); err == nil {
 		t.Error("traffic passes with no device")
 	}
+	// With the peer's requests for a handshake dropped, only this node's greeting can make a session.
+	node.Sh(`nft 'add chain ip watch in { type filter hook input priority -500; };
+		add rule ip watch in udp dport %d @th,64,8 1 drop'`, original.ListenPort)
 	node.Agent.Start()
 	lab.Reach(t, p.far, p.near)
 	if key := wireGuardDevices(node)[0].PublicKey; key != original.PublicKey {
