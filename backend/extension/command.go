@@ -28,7 +28,7 @@ const (
 type command struct{ key, script string }
 
 func readCommand(options *subnet.Keys, key string) command {
-	c := command{key: key}
+	c := command{key: "Backend." + key}
 	subnet.Get(options, key, &c.script)
 	c.script = strings.ReplaceAll(c.script, "\r\n", "\n")
 	return c
@@ -74,9 +74,9 @@ func (c command) run(ctx context.Context, networks subnet.Networks, about subjec
 	case err == nil || errors.Is(err, exec.ErrWaitDelay):
 		return &stdout, nil
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return nil, fmt.Errorf("Backend.%s was stopped after %s; have it leave slow work in the background", c.key, commandTimeout)
+		return nil, fmt.Errorf("%s was stopped after %s; have it leave slow work in the background", c.key, commandTimeout)
 	default:
-		return nil, fmt.Errorf("Backend.%s: %w, saying %.300q; correct it, and see that it can be run twice", c.key, err, stderr.String())
+		return nil, fmt.Errorf("%s: %w, saying %.300q; correct it, and see that it can be run twice", c.key, err, stderr.String())
 	}
 }
 

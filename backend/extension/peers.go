@@ -85,7 +85,8 @@ func (e *extension) startWorkers(ctx context.Context, workers *pool) {
 		if !p.busy {
 			p.busy = true
 			workers.running.Go(func() {
-				for ctx.Err() == nil && e.step(ctx, workers, key, p) {
+				for more := true; more && ctx.Err() == nil; {
+					more = e.step(ctx, workers, key, p)
 				}
 			})
 		}

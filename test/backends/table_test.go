@@ -88,8 +88,13 @@ func TestWithModules(t *testing.T) {
 	t.Run("behaviour", func(t *testing.T) { each(t, withModules, behaves) })
 	t.Run("wireguard modes", wireGuardModes)
 	t.Run("wireguard state", wireGuardState)
-	t.Run("beside Flannel", func(t *testing.T) {
-		lab.NeedFlannel(t)
-		each(t, sharedWithFlannel(withModules), worksBesideFlannel)
-	})
+}
+
+func TestWithModulesBesideFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard", "ipip") {
+		return
+	}
+	each(t, sharedWithFlannel(withModules), worksBesideFlannel)
 }

@@ -1,7 +1,6 @@
 package backends
 
 import (
-	"fmt"
 	"net"
 	"strings"
 	"testing"
@@ -116,7 +115,7 @@ func wireGuardState(t *testing.T) {
 	if rules := node.Run("nft", "list", "table", "ip", "watch"); !strings.Contains(rules, "packets 0 ") {
 		t.Errorf("pod traffic left unencrypted:\n%s", rules)
 	}
-	for _, secret := range []string{presharedKey, original.PrivateKey.String(), fmt.Sprint(original.PrivateKey[:])} {
+	for _, secret := range []string{presharedKey, original.PrivateKey.String(), stranger.String()} {
 		if strings.Contains(node.Agent.FullLog(), secret) {
 			t.Error("the log holds a secret")
 		}
