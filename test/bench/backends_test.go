@@ -25,6 +25,7 @@ func BenchmarkBackends(b *testing.B) {
 // lack. Its figures compare only with each other.
 func BenchmarkBackendsEmulated(b *testing.B) {
 	if os.Getenv(emulatedVar) != "" {
+		lab.Patience *= 4
 		compareBackends(b, 3, "host-gw", "vxlan", "ipip", "gre", "wireguard")
 		return
 	}
