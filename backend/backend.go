@@ -145,6 +145,9 @@ type Pass struct {
 	Changed []PeerChange
 	// Listed says that Peers is complete. Until then, prune nothing.
 	Listed bool
+	// Unleased says that the store has taken the node's subnets away. Node
+	// still has the last ones.
+	Unleased bool
 	// Tick says that this pass is the half-second heartbeat: the time for a
 	// cheap look at whatever sends no events.
 	Tick bool

@@ -5,4 +5,4 @@ SOAK_SEED   ?= $(shell date +%s)
 
 # The chaos test at length. A failure prints the seed that repeats it.
 soak: lab-tools native
-	go test ./test/repair -count=1 -timeout=0 -run TestChaos -chaos.rounds=$(SOAK_ROUNDS) -chaos.seed=$(SOAK_SEED)
+	cd test/repair && $(LABTEST) -timeout=0 -run TestChaos -chaos.rounds=$(SOAK_ROUNDS) -chaos.seed=$(SOAK_SEED)

@@ -76,7 +76,7 @@ func (a *Agent) converge() error {
 // apply makes the kernel, and all that follows the plan, agree with it.
 func (a *Agent) apply() error {
 	pass, start := &a.pass, time.Now()
-	pass.Listed = a.view.Listed
+	pass.Listed, pass.Unleased = a.view.Listed, a.view.Listed && !a.leased()
 	pass.Peers, pass.Changed = a.peers.Settle()
 	for _, change := range pass.Changed {
 		if change.Old != nil {

@@ -17,7 +17,7 @@ func (a *Agent) subnetEnvStage() stage {
 	path := a.options.SubnetFile
 	var written []byte
 	return polled(func(pass *backend.Pass) error {
-		if pass.Listed && !a.leased() {
+		if pass.Unleased {
 			// The subnet may be another node's by now, so new pods must wait.
 			written = nil
 			if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
