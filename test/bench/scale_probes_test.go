@@ -71,9 +71,11 @@ func cpuMillisDuring(b *testing.B, pid int, load func()) float64 {
 	return cpuMillis(b, pid) - before
 }
 
-func peakMemoryMiB(b *testing.B, pid int) float64 {
+func peakMemoryMiB(b *testing.B, pid int) float64 { return statusMiB(b, pid, "VmHWM") }
+
+func statusMiB(b *testing.B, pid int, key string) float64 {
 	var kib float64
-	_, err := fmt.Sscan(procTextAfter(b, pid, "status", "VmHWM:"), &kib)
+	_, err := fmt.Sscan(procTextAfter(b, pid, "status", key+":"), &kib)
 	stopOn(b, err)
 	return kib / 1024
 }

@@ -68,6 +68,8 @@ func BenchmarkScale(b *testing.B) {
 			})
 			report("a new node, from annotation to route", "ms", 31, AtMost(1, Flannel), c.admit)
 			report("peak memory after all that", "MiB", 1, Under(50), func(node *lab.Node) float64 { return peakMemoryMiB(b, node.Agent.Pid()) })
+			const private = "memory then, without the program's file"
+			c.compare(1, func(node *lab.Node) Sample { return Sample{private: statusMiB(b, node.Agent.Pid(), "RssAnon")} }).Report(private, "MiB")
 		})
 	}
 }
