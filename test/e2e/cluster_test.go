@@ -30,8 +30,8 @@ type cluster struct {
 	kubeconfig string
 	// reboot restarts a node, and need not wait for it. It may be nil.
 	reboot func(t *testing.T, node string)
-	// appArmor says that the nodes are known to confine their containers.
-	appArmor bool
+	// knownNodes says that they have AppArmor, and all that the fast path needs.
+	knownNodes bool
 }
 
 func (c *cluster) command(ctx context.Context, args ...string) *exec.Cmd {

@@ -45,14 +45,14 @@ func startMachines(t *testing.T, archives ...string) *cluster {
 	image := filepath.Join(*dist, "twill-image-amd64.tar")
 	archives = append(archives, image, writePauseImage(t, image))
 	machines := map[string]*machine{}
-	for _, name := range []string{"node1", "node2"} {
-		machines[name] = newMachine(t, plane, name)
+	for name, kernel := range map[string]vm.Kernel{"node1": vm.Linux61, "node2": vm.Linux612} {
+		machines[name] = newMachine(t, plane, name, kernel)
 		machines[name].boot(archives...)
 	}
 
 	c := &cluster{
 		kubeconfig: plane.API.Kubeconfig,
-		appArmor:   true,
+		knownNodes: true,
 		reboot:     func(t *testing.T, node string) { machines[node].reboot(t) },
 	}
 	eventually(t, func() error {
@@ -125,12 +125,13 @@ type machine struct {
 	stopped chan error
 }
 
-func newMachine(t *testing.T, c *lab.Cluster, name string) *machine {
+func newMachine(t *testing.T, c *lab.Cluster, name string, kernel vm.Kernel) *machine {
 	t.Helper()
 	dir, addr := t.TempDir(), c.Underlay.Reserve()[0]
 	disk := filepath.Join(dir, "disk")
 	run(t, "mkfs.ext4", "-q", "-E", "lazy_itable_init=0", disk, "4G")
 	m := &machine{t: t, name: name, addr: addr, options: vm.Options{
+		Kernel:     kernel,
 		Namespace:  c.Underlay.Switch,
 		Taps:       []string{c.Underlay.AddTap()},
 		KernelArgs: []string{"apparmor=1"},

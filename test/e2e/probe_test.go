@@ -25,6 +25,7 @@ import (
 const (
 	probeNamespace = "twill-e2e"
 	podPort        = 8080
+	echoPort       = 9000
 	hostPort       = 18080
 	servicePort    = 80
 	nodePort       = 30880
@@ -149,6 +150,23 @@ func (ask asker) expect(to netip.Addr, port uint16, want answer) error {
 // reach fails unless to answers on its own address, and sees p's.
 func (p probe) reach(to probe) error {
 	return asker(p.ask).expect(to.addr, podPort, answer{to.node, p.addr})
+}
+
+// chatter keeps a connection to the other probe busy until the test ends.
+func (p probe) chatter(t *testing.T, to probe) {
+	t.Helper()
+	nc := p.cluster.command(t.Context(), "exec", "--stdin", "--namespace", probeNamespace, p.name, "--", "nc", to.addr.String(), fmt.Sprint(echoPort))
+	stdin, err := nc.StdinPipe()
+	must(t, err)
+	must(t, nc.Start())
+	t.Cleanup(func() { _ = nc.Wait() }) // It ends only by being killed.
+	go func() {
+		for range time.Tick(30 * time.Millisecond) {
+			if _, err := fmt.Fprintln(stdin, "hello"); err != nil {
+				return
+			}
+		}
+	}()
 }
 
 // pingThrough fails the test if a ping to the other probe is lost while change runs.

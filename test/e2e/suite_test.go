@@ -32,6 +32,7 @@ func TestFreshInstall(t *testing.T) {
 		{"host port", throughHostPort},
 		{"egress", egress},
 		{"network policy", networkPolicy},
+		{"fast path", fastPath},
 		{"rolling update", rollingUpdate},
 		{"reboot", reboot},
 	} {
@@ -51,7 +52,7 @@ func agentsAreConfined(t *testing.T, c *cluster) {
 		facts := c.kubectl(t, "exec", "--namespace", agentNamespace, agent.Name, "--", "sh", "-c",
 			"cat /proc/1/attr/current; grep -E 'CapEff|Seccomp:' /proc/1/status; grep ' / ' /proc/mounts")
 		want := []string{"CapEff:\t000000c000003000", "Seccomp:\t2", " / overlay ro,"}
-		if c.appArmor {
+		if c.knownNodes {
 			want = append(want, "(enforce)")
 		}
 		for _, fact := range want {
@@ -144,6 +145,25 @@ func networkPolicy(t *testing.T, c *cluster) {
 	})
 	c.kubectl(t, "delete", "--filename=testdata/deny-ingress.yaml")
 	eventually(t, func() error { return errors.Join(a.reach(b), b.reach(a)) })
+}
+
+// fastPath shows that the container's limits leave room for eBPF.
+func fastPath(t *testing.T, c *cluster) {
+	if !c.knownNodes {
+		t.Skip("these nodes may lack what the fast path needs")
+	}
+	a, b := c.pair(t)
+	eventually(t, func() error { return a.reach(b) })
+	a.chatter(t, b)
+	for _, agent := range c.agents(t) {
+		eventually(t, func() error {
+			flows, err := c.try("exec", "--namespace", agentNamespace, agent.Name, "--", "twill", "flows")
+			if err == nil && !strings.Contains(flows, netip.AddrPortFrom(b.addr, echoPort).String()) {
+				err = fmt.Errorf("%s lists no flow to the echo server:\n%s", agent.Spec.NodeName, flows)
+			}
+			return err
+		})
+	}
 }
 
 func rollingUpdate(t *testing.T, c *cluster) {

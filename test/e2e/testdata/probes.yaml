@@ -1,5 +1,6 @@
 # On every node, a web server that answers with its node's name and the address
-# of its client. It runs in twill's own image, so a cluster needs no other.
+# of its client, and an echo server. They run in twill's own image, so a cluster
+# needs no other.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -38,6 +39,7 @@ spec:
               mkdir /tmp/cgi-bin
               printf '#!/bin/sh\necho\necho %s "$REMOTE_ADDR"\n' "$NODE" > /tmp/cgi-bin/who
               busybox chmod +x /tmp/cgi-bin/who
+              nc -ll -p 9000 -e cat &
               exec busybox httpd -f -p 8080 -h /tmp
           ports:
             - {containerPort: 8080, hostPort: 18080}
