@@ -21,6 +21,8 @@ twill:
   #     NoMasquerade: [10.0.0.0/8]
   #     Backend: {Type: bgp, ASN: 64512}
   netConf: {}
+  # The name of a Secret whose key `password` is the BGP sessions' password.
+  bgpPasswordSecret: ""
 
   # Leaves out the policy that confines each agent to its own Node.
   skipAdmissionPolicy: false

@@ -86,6 +86,16 @@ func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	}
 }
 
+func TestBGPPasswordIsMountedWhereTheConfigNamesIt(t *testing.T) {
+	t.Parallel()
+	manifest := render(t, "--set=flannel.backend=bgp,twill.bgpPasswordSecret=routers")
+	for _, want := range []string{`"PasswordFile": "/etc/twill/bgp/password"`, "mountPath: /etc/twill/bgp,", `secretName: "routers"`} {
+		if !strings.Contains(manifest, want) {
+			t.Errorf("the manifest lacks %s", want)
+		}
+	}
+}
+
 func TestChangedConfigRestartsTheAgents(t *testing.T) {
 	t.Parallel()
 	before := find[appsv1.DaemonSet](t, render(t), "DaemonSet")

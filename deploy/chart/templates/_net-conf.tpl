@@ -38,6 +38,7 @@
     {{- $_ := set $backend $option $value }}
   {{- end }}
 {{- end }}
+{{- if (.Values.twill).bgpPasswordSecret }}{{ $_ := set $backend "PasswordFile" "/etc/twill/bgp/password" }}{{ end }}
 {{- $_ := set $conf "Backend" $backend }}
 
 {{- mergeOverwrite $conf ((.Values.twill).netConf | default dict) | toPrettyJson }}

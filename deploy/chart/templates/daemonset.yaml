@@ -123,9 +123,6 @@ spec:
                 - BPF
                 - PERFMON
                 {{- end }}
-                {{- if eq $backend "bgp" }}
-                - NET_BIND_SERVICE
-                {{- end }}
           volumeMounts:
             - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
             - {name: run, mountPath: /run/flannel}
@@ -139,6 +136,9 @@ spec:
             {{- end }}
             {{- if eq $backend "udp" }}
             - {name: tun, mountPath: /dev/net/tun}
+            {{- end }}
+            {{- if (.Values.twill).bgpPasswordSecret }}
+            - {name: bgp-password, mountPath: /etc/twill/bgp, readOnly: true}
             {{- end }}
       volumes:
         - name: flannel-cfg
@@ -164,4 +164,8 @@ spec:
         {{- if eq $backend "udp" }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}
+        {{- end }}
+        {{- with (.Values.twill).bgpPasswordSecret }}
+        - name: bgp-password
+          secret: {secretName: {{ quote . }}}
         {{- end }}
