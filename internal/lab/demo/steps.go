@@ -25,7 +25,9 @@ var steps = []struct {
 	{"Send traffic from pod to pod, and out of the cluster", (*demo).sendTraffic},
 	{"Send traffic to a Service", (*demo).useService},
 	{"Add a node, and remove it", (*demo).addAndRemoveNode},
+	{"Ask a node how it is", (*demo).showStatus},
 	{"Delete a node's tunnel device under traffic", (*demo).breakTunnel},
+	{"Block the tunnel's port on the switch, and ask the doctor", (*demo).blockPort},
 }
 
 func (d *demo) startCluster() {
@@ -92,6 +94,33 @@ func (d *demo) addAndRemoveNode() {
 	})
 	say("%s has left", n)
 	showRoutes()
+}
+
+// twill shows a command at work on the first node.
+func (d *demo) twill(command string) (string, error) {
+	say("%s# twill %s", d.nodes[0], command)
+	out, err := d.nodes[0].Twill(command)
+	for line := range strings.Lines(out) {
+		say("%s", strings.TrimSuffix(line, "\n"))
+	}
+	return out, err
+}
+
+func (d *demo) showStatus() {
+	if _, err := d.twill("status"); err != nil {
+		d.t.Fatalf("%v", err)
+	}
+}
+
+func (d *demo) blockPort() {
+	wire := d.cluster.Underlay.Switch
+	wire.Sh("nft 'table bridge fault { chain c { type filter hook forward priority 0; udp dport 8472 drop; }; }'")
+	if out, err := d.twill("doctor"); err == nil || !strings.Contains(out, "8472") {
+		d.t.Fatalf("the doctor missed the blocked port")
+	}
+	wire.Sh("nft delete table bridge fault")
+	lab.Mesh(d.t, d.pods...)
+	say("with the port open, every pod reaches every other again")
 }
 
 func (d *demo) breakTunnel() {
