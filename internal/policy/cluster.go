@@ -99,6 +99,9 @@ func (c *Cluster) SetPod(namespace, name string, pod *Pod) (old *Pod) {
 	return old
 }
 
+// Touched reports whether a Roster has anything to catch up with.
+func (c *Cluster) Touched() bool { return len(c.touchedAddresses)+len(c.touchedNamespaces) > 0 }
+
 // Claimants returns the pods whose status lists an address.
 func (c *Cluster) Claimants(addr netip.Addr) []*Pod { return c.claims[addr] }
 

@@ -16,11 +16,15 @@ const (
 	// beforeIPHooks is earlier than br_netfilter, which shows frames to the inet table.
 	beforeIPHooks = -200
 
+	etherTypeOffset, vlanIDOffset = 12, 14
+
 	// The ports of all endpoints, and of those that are open to ingress.
 	portSet, openSet = "ports", "open-ports"
 	// What is taken, and by which port.
 	macSet, portMACSet         = "macs", "port-macs"
 	addressSet, portAddressSet = "addresses", "port-addresses"
+	// senderSet has all three together, so that an honest packet takes one lookup.
+	senderSet = "senders"
 	// forgeries names a chain, its counter, and the set that counts by port.
 	forgeries = "forgeries"
 )
@@ -56,6 +60,10 @@ func Bridge(plan *policy.Plan, audit bool) nft.Ruleset {
 	return d.Ruleset
 }
 
+func sender(family subnet.Family) nft.Field {
+	return nft.Concat(nft.InIndex, nft.SourceMAC, nft.Source(family))
+}
+
 func portValue(port int) nft.Value { return nft.Number(uint32(port)) }
 
 func bindingKey(port int, addr netip.Addr) nft.Element {
@@ -71,7 +79,8 @@ func (d *draft) bindings() {
 	for _, family := range d.families {
 		gateway := addressKey(subnet.Gateway(d.plan.Subnets[family]).Addr())
 		d.Sets[inFamily(addressSet, family)] = nft.Set{Key: nft.Source(family), Elements: []nft.Element{gateway}}
-		d.Sets[inFamily(portAddressSet, family)] = nft.Set{Key: nft.Concat(nft.InIndex, nft.Source(family))}
+		d.Sets[inFamily(portAddressSet, family)] = nft.Set{Key: nft.Concat(nft.InIndex, nft.Source(family)), Size: mostAddresses}
+		d.Sets[inFamily(senderSet, family)] = nft.Set{Key: sender(family), Size: mostAddresses}
 	}
 	for _, endpoint := range d.plan.Endpoints {
 		port, mac := portValue(endpoint.Port), nft.Bytes(endpoint.MAC[:]...)
@@ -85,6 +94,7 @@ func (d *draft) bindings() {
 		for _, addr := range endpoint.Addresses {
 			d.add(inFamily(addressSet, subnet.FamilyOf(addr)), addressKey(addr))
 			d.add(inFamily(portAddressSet, subnet.FamilyOf(addr)), bindingKey(endpoint.Port, addr))
+			d.add(inFamily(senderSet, subnet.FamilyOf(addr)), nft.Key(port, mac, nft.Addr(addr)))
 		}
 	}
 }
@@ -93,13 +103,17 @@ func (d *draft) bindings() {
 func (d *draft) checkSenders() {
 	const name, tagged = "senders", "tagged"
 	d.hook(name, nft.Prerouting, beforeIPHooks)
+	for _, family := range d.families {
+		untagged := frameBits(etherTypeOffset, 0xffff, [...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[family])
+		d.rule(name, untagged, sender(family).In(inFamily(senderSet, family)), nft.Accept)
+	}
 
 	// br_netfilter overlooks tagged frames, and receivers take VLAN 0 for no tag at all.
 	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
-		d.rule(name, frameBits(12, 0xffff, tag), nft.Jump(tagged))
+		d.rule(name, frameBits(etherTypeOffset, 0xffff, tag), nft.Jump(tagged))
 	}
 	d.rule(tagged, fromKnownPort, forged)
-	d.rule(tagged, fromVeth, frameBits(14, 0x0fff, 0), forged)
+	d.rule(tagged, fromVeth, frameBits(vlanIDOffset, 0x0fff, 0), forged)
 
 	// A pod may change its MAC, as the tuning plugin does, but not to another's.
 	d.rule(name, nft.Concat(nft.InIndex, nft.SourceMAC).NotIn(portMACSet), nft.SourceMAC.In(macSet), forged)
@@ -134,7 +148,7 @@ func (d *draft) checkReceivers() {
 		toOwner := nft.Concat(nft.OutIndex, nft.Dest(family)).In(inFamily(portAddressSet, family))
 		d.rule(fromNode, toOwner, nft.Accept)
 		d.rule(fromNode, nft.Dest(family).In(inFamily(addressSet, family)), nft.Drop)
-		d.rule(between, toOwner, fromKnownPort, nft.Accept)
+		d.rule(between, toOwner, nft.Accept)
 	}
 	d.rule(between, fromOtherPort, nft.OutIndex.NotIn(portSet), nft.Accept)
 	d.rule(between, isARP, nft.Accept)

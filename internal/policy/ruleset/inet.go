@@ -2,7 +2,9 @@ package ruleset
 
 import (
 	"fmt"
+	"maps"
 	"math"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -21,8 +23,7 @@ const (
 	defaultBridge = "cni0"
 	loopbackIndex = 1
 
-	bridgeSet = "bridges"
-	selfSet   = "self"
+	selfSet = "self"
 )
 
 // neverRouted matches an IPv6 packet whose hop limit is still the highest.
@@ -73,13 +74,15 @@ func peer(direction policy.Direction, family subnet.Family) nft.Field {
 // confineSubnets lets the node's subnets be a source on the pods' bridge only,
 // and nothing else be one there. This also holds a pod that has no endpoint yet.
 func (d *draft) confineSubnets() {
-	d.Sets[bridgeSet] = nft.Set{Key: nft.InName, Elements: []nft.Element{nft.Key(nft.Name(defaultBridge))}}
-	for _, endpoint := range d.plan.Endpoints {
-		d.add(bridgeSet, nft.Key(nft.Name(endpoint.Bridge)))
-	}
 	const sources, fromPods = "sources", "from-pods"
 	d.hook(sources, nft.Prerouting, beforeConntrack)
-	d.rule(sources, nft.InName.In(bridgeSet), nft.Goto(fromPods))
+	bridges := map[string]bool{defaultBridge: true}
+	for _, endpoint := range d.plan.Endpoints {
+		bridges[endpoint.Bridge] = true
+	}
+	for _, bridge := range slices.Sorted(maps.Keys(bridges)) {
+		d.rule(sources, nft.InName.Is(nft.Name(bridge)), nft.Goto(fromPods))
+	}
 	d.rule(sources, fromVeth, toReservedMAC, nft.Counter, d.refuse)
 	for _, family := range d.families {
 		local := nft.Source(family).Is(nft.Prefix(d.plan.Subnets[family]))
@@ -114,7 +117,7 @@ func (d *draft) judge(direction policy.Direction) {
 	d.rule(name, nft.CtDirection.Is(nft.Reply), nft.Accept)
 	d.rule(name, nft.CtState.Has(nft.Related), nft.Accept)
 	for _, family := range d.families {
-		d.Sets[podMap(direction, family)] = nft.Set{Key: own(direction, family), Verdicts: true}
+		d.Sets[podMap(direction, family)] = nft.Set{Key: own(direction, family), Verdicts: true, Size: mostAddresses}
 		d.rule(name, own(direction, family).Map(podMap(direction, family)))
 	}
 	d.rule(name, nft.Goto(refuseChain(direction)))
@@ -179,46 +182,57 @@ func (d *draft) policy(p *policy.Policy, direction policy.Direction) string {
 	}
 	d.Chains[name] = nft.Chain{}
 	for i, rule := range p.Rules[direction] {
-		// Ports have a chain of their own, so that rules don't multiply with peers.
-		ruleName, onPeer := fmt.Sprintf("%s/rule-%d", name, i), nft.Accept
-		if !rule.AnyPort {
-			d.ports(ruleName, rule)
-			onPeer = nft.Jump(ruleName)
-		}
-		if rule.AnyPeer {
-			d.rule(name, onPeer)
-		}
-		for _, family := range d.families {
-			for i := range rule.Peers {
-				d.rule(name, peer(direction, family).In(groupSet(&rule.Peers[i], family)), onPeer)
-			}
-			if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
-				set := inFamily(ruleName, family)
-				d.Sets[set] = nft.Set{Key: peer(direction, family), Interval: true}
-				for _, block := range blocks {
-					d.add(set, nft.Key(nft.Prefix(block)))
-				}
-				d.rule(name, peer(direction, family).In(set), onPeer)
-			}
+		// Ports come first, as they are cheaper to rule out. Peers then have a
+		// chain of their own, so that the two don't multiply.
+		ruleName := fmt.Sprintf("%s/rule-%d", name, i)
+		switch {
+		case rule.AnyPeer:
+			d.ports(name, rule, nft.Accept)
+		case rule.AnyPort:
+			d.peers(name, ruleName, rule, direction)
+		default:
+			d.ports(name, rule, nft.Jump(ruleName))
+			d.Chains[ruleName] = nft.Chain{}
+			d.peers(ruleName, ruleName, rule, direction)
 		}
 	}
 	return name
 }
 
-func (d *draft) ports(name string, rule policy.Rule) {
-	d.Chains[name] = nft.Chain{}
+// ports appends to a chain the rules that give a rule's ports a verdict.
+func (d *draft) ports(chain string, rule policy.Rule, verdict nft.Verdict) {
+	if rule.AnyPort {
+		d.rule(chain, verdict)
+	}
 	for _, ports := range rule.Ports {
 		protocol := nft.Protocol.Is(nft.Proto(uint8(ports.Protocol)))
 		if ports.First == 0 && ports.Last == math.MaxUint16 {
-			d.rule(name, protocol, nft.Accept)
+			d.rule(chain, protocol, verdict)
 		} else {
-			d.rule(name, protocol, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), nft.Accept)
+			d.rule(chain, protocol, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), verdict)
 		}
 	}
 	for i := range rule.NamedPorts {
 		group := &rule.NamedPorts[i]
 		for _, family := range d.families {
-			d.rule(name, nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), groupKey(group, family).In(groupSet(group, family)), nft.Accept)
+			d.rule(chain, nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), groupKey(group, family).In(groupSet(group, family)), verdict)
+		}
+	}
+}
+
+// peers appends to a chain the rules that accept a rule's peers.
+func (d *draft) peers(chain, ruleName string, rule policy.Rule, direction policy.Direction) {
+	for _, family := range d.families {
+		for i := range rule.Peers {
+			d.rule(chain, peer(direction, family).In(groupSet(&rule.Peers[i], family)), nft.Accept)
+		}
+		if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
+			set := inFamily(ruleName, family)
+			d.Sets[set] = nft.Set{Key: peer(direction, family), Interval: true}
+			for _, block := range blocks {
+				d.add(set, nft.Key(nft.Prefix(block)))
+			}
+			d.rule(chain, peer(direction, family).In(set), nft.Accept)
 		}
 	}
 }

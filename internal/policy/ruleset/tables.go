@@ -60,6 +60,8 @@ func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
 		t.bridge.Replace(Bridge(plan, t.audit))
 		t.replaceJudgement(Inet(plan, t.audit))
 		t.declareGroups()
+	} else if !cluster.Touched() {
+		return
 	}
 	t.roster.Update(cluster, plan.Groups, t.move)
 }
@@ -128,6 +130,10 @@ func (t *Tables) move(move policy.Move) {
 		t.inet.Remove(set, element)
 	}
 }
+
+// mostAddresses is four for each of the 1,024 ports that a bridge can have. The
+// kernel looks up faster in a set whose size it knows.
+const mostAddresses = 4096
 
 // A draft is a ruleset being written.
 type draft struct {
