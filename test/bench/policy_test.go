@@ -1,14 +1,10 @@
 package bench
 
 import (
-	"context"
 	"fmt"
-	"os"
-	"strings"
 	"testing"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -51,13 +47,6 @@ type policyCluster struct {
 	b *testing.B
 }
 
-func (c policyCluster) check(err error) {
-	c.b.Helper()
-	if err != nil {
-		c.b.Fatal(err)
-	}
-}
-
 func appPod(namespace, app int) lab.PodOptions {
 	return lab.PodOptions{Namespace: fmt.Sprint("ns-", namespace), Labels: map[string]string{"app": fmt.Sprint("app-", app)}}
 }
@@ -65,45 +54,38 @@ func appPod(namespace, app int) lab.PodOptions {
 // policy returns an app's policy, which admits another app of its namespace.
 func (c policyCluster) policy(namespace, app, admitted int) *networkingv1.NetworkPolicy {
 	policy := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: fmt.Sprint("ns-", namespace), Name: fmt.Sprint("app-", app)}}
-	c.check(yaml.UnmarshalStrict(fmt.Appendf(nil, appPolicy, app, namespace%10, admitted), &policy.Spec))
+	stopOn(c.b, yaml.UnmarshalStrict(fmt.Appendf(nil, appPolicy, app, namespace%10, admitted), &policy.Spec))
 	return policy
 }
 
 // populate makes the namespaces, the policies, and the pods of nodes that aren't there.
 func (c policyCluster) populate(pods int) {
-	ctx, core := context.Background(), c.Kube.CoreV1()
-	var group errgroup.Group
-	group.SetLimit(16)
-	for i := range policyNamespaces {
+	ctx, core := c.b.Context(), c.Kube.CoreV1()
+	eightAtATime(c.b, policyNamespaces, func(i int) error {
 		meta := metav1.ObjectMeta{Name: fmt.Sprint("ns-", i), Labels: map[string]string{"team": fmt.Sprint("team-", i/10)}}
 		_, err := core.Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: meta}, metav1.CreateOptions{})
-		c.check(err)
-		for app := range policyApps {
-			policy := c.policy(i, app, (app+1)%policyApps)
-			group.Go(func() error {
-				_, err := c.Kube.NetworkingV1().NetworkPolicies(policy.Namespace).Create(ctx, policy, metav1.CreateOptions{})
-				return err
-			})
+		return err
+	})
+	eightAtATime(c.b, policyNamespaces*policyApps, func(i int) error {
+		policy := c.policy(i/policyApps, i%policyApps, (i+1)%policyApps)
+		_, err := c.Kube.NetworkingV1().NetworkPolicies(policy.Namespace).Create(ctx, policy, metav1.CreateOptions{})
+		return err
+	})
+	eightAtATime(c.b, pods, func(i int) error {
+		options, node := appPod(i%policyNamespaces, i/policyNamespaces%policyApps), 100+i/100
+		options.Labels["pod-template-hash"] = fmt.Sprint(i % 1000)
+		pod, err := core.Pods(options.Namespace).Create(ctx, &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("remote-", i), Labels: options.Labels},
+			Spec: corev1.PodSpec{NodeName: fmt.Sprint("node", node), Containers: []corev1.Container{
+				{Name: "app", Image: "app", Ports: []corev1.ContainerPort{{Name: "metrics", ContainerPort: 9090}}},
+			}},
+		}, metav1.CreateOptions{})
+		if err == nil {
+			pod.Status.Phase, pod.Status.PodIP = corev1.PodRunning, fmt.Sprintf("10.244.%d.%d", node, 2+i%100)
+			_, err = core.Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{})
 		}
-	}
-	for i := range pods {
-		group.Go(func() error {
-			options, node := appPod(i%policyNamespaces, i/policyNamespaces%policyApps), 100+i/100
-			options.Labels["pod-template-hash"] = fmt.Sprint(i % 1000)
-			pod, err := core.Pods(options.Namespace).Create(ctx, &corev1.Pod{
-				ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("remote-", i), Labels: options.Labels},
-				Spec: corev1.PodSpec{NodeName: fmt.Sprint("node", node), Containers: []corev1.Container{
-					{Name: "app", Image: "app", Ports: []corev1.ContainerPort{{Name: "metrics", ContainerPort: 9090}}},
-				}},
-			}, metav1.CreateOptions{})
-			if err == nil {
-				pod.Status.Phase, pod.Status.PodIP = corev1.PodRunning, fmt.Sprintf("10.244.%d.%d", node, 2+i%100)
-				_, err = core.Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{})
-			}
-			return err
-		})
-	}
-	c.check(group.Wait())
+		return err
+	})
 }
 
 // BenchmarkPolicy runs a node with 110 pods among 10,000 pods and 1,000 policies.
@@ -127,14 +109,14 @@ func BenchmarkPolicy(b *testing.B) {
 			policy := c.policy(0, 0, app)
 			return func() {
 				_, err := c.Kube.NetworkingV1().NetworkPolicies(policy.Namespace).Update(b.Context(), policy, metav1.UpdateOptions{})
-				c.check(err)
+				stopOn(b, err)
 			}
 		}
 		label := func(app int) func() {
 			return func() {
 				patch := fmt.Appendf(nil, `{"metadata": {"labels": {"app": "app-%d"}}}`, app)
 				_, err := c.Kube.CoreV1().Pods("ns-0").Patch(b.Context(), stranger.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-				c.check(err)
+				stopOn(b, err)
 			}
 		}
 		return Sample{
@@ -162,7 +144,7 @@ func BenchmarkPolicy(b *testing.B) {
 	rates.Report("new connections across nodes", "1/s", AtLeast(0.9, noPolicy))
 
 	starts := Compare(b, 3, Subject{Twill, func() Sample {
-		sample := Sample{"the agent's peak memory": peakMiB(b, home.Agent.Pid())}
+		sample := Sample{"the agent's peak memory": peakMemoryMiB(b, home.Agent.Pid())}
 		home.Agent.Stop()
 		sample["start to ready"] = Millis(home.Agent.Start)
 		return sample
@@ -192,28 +174,28 @@ func (c policyCluster) timeNewPod(node *lab.Node, to *lab.Pod) float64 {
 	pod, pods := node.NewPod(appPod(0, 1)), c.Kube.CoreV1().Pods("ns-0")
 	object := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: pod.Name, Labels: pod.Options.Labels}, Spec: to.Object().Spec}
 	_, err := pods.Create(c.b.Context(), object, metav1.CreateOptions{})
-	c.check(err)
-	c.check(pod.Add())
+	stopOn(c.b, err)
+	stopOn(c.b, pod.Add())
 	waited := Millis(func() { c.waitEcho(pod, to) })
 	pod.Remove()
-	c.check(pods.Delete(c.b.Context(), pod.Name, *metav1.NewDeleteOptions(0)))
+	stopOn(c.b, pods.Delete(c.b.Context(), pod.Name, *metav1.NewDeleteOptions(0)))
 	return waited
 }
 
 // waitEcho sends a datagram every millisecond until one comes back.
 func (c policyCluster) waitEcho(from, to *lab.Pod) {
 	conn, err := from.DialContext(c.b.Context(), "udp", to.Echo(lab.IPv4).String())
-	c.check(err)
+	stopOn(c.b, err)
 	defer conn.Close()
 	for deadline := time.Now().Add(lab.Patience); time.Now().Before(deadline); {
-		c.check(conn.SetReadDeadline(time.Now().Add(time.Millisecond)))
+		stopOn(c.b, conn.SetReadDeadline(time.Now().Add(time.Millisecond)))
 		_, err = conn.Write([]byte{0})
-		c.check(err)
+		stopOn(c.b, err)
 		if _, err = conn.Read(make([]byte, 1)); err == nil {
 			return
 		}
 	}
-	c.check(err)
+	stopOn(c.b, err)
 }
 
 const ratePort = 9000
@@ -264,14 +246,4 @@ func connectOnce(address unix.Sockaddr, listener int) error {
 		return err
 	}
 	return unix.Close(server)
-}
-
-func peakMiB(b *testing.B, pid int) float64 {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
-	var kib float64
-	if _, err := fmt.Sscan(rest, &kib); err != nil {
-		b.Fatal(err)
-	}
-	return kib / 1024
 }

@@ -21,6 +21,7 @@ func (s *site) isolated(pod *lab.Pod, others ...*lab.Pod) (probes []probe) {
 }
 
 func TestANewPodIsIsolatedUntilItIsJudged(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
 	home, near, far := s.nodes[0], s.addPod(0), s.addPod(1)
 	s.putPolicy("db", onlyTrustedReachDB)
@@ -50,6 +51,7 @@ func TestANewPodIsIsolatedUntilItIsJudged(t *testing.T) {
 }
 
 func TestAReusedAddressInheritsNothing(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
 	home, old := s.nodes[0], s.addPod(0, asTrusted)
 	near, db, farDB := s.addPod(0), s.addPod(0, asDB), s.addPod(1, asDB)
@@ -99,6 +101,7 @@ func TestAReusedAddressInheritsNothing(t *testing.T) {
 }
 
 func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 1, lab.Options{})
 	node := s.nodes[0]
 	reboot := func() (first, second *lab.Pod) {
@@ -125,6 +128,7 @@ func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
 }
 
 func TestPodsThatHaveNoRecord(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 1, lab.Options{Families: lab.DualStack})
 	node := s.nodes[0]
 	if lab.HasFlannel() {

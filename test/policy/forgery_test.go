@@ -106,6 +106,7 @@ func TestForgeriesInADualStackCluster(t *testing.T) { tryForgeries(t, lab.DualSt
 func TestForgeriesInAnIPv4Cluster(t *testing.T)     { tryForgeries(t, lab.IPv4Only) }
 
 func tryForgeries(t *testing.T, families []lab.Family) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: families})
 	h := heist{thief: s.addPod(0), db: s.addPod(0, asDB), friend: s.addPod(0, asTrusted), farDB: s.addPod(1, asDB), farFriend: s.addPod(1, asTrusted)}
 	h.db.Sh("ip addr add %s/64 dev eth0 nodad", dbLinkLocal)
@@ -159,6 +160,7 @@ func (h heist) tryImpersonation(s *site) {
 }
 
 func TestAPodCannotTunnelPastAPolicy(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{})
 	thief, friend, dbs := s.addPod(0), s.addPod(1, asTrusted), []*lab.Pod{s.addPod(0, asDB), s.addPod(1, asDB)}
 	neighbour := s.addPod(0, asTrusted)

@@ -13,6 +13,7 @@ import (
 )
 
 func TestAllowedTrafficNeverNoticesPolicyComeAndGo(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
 	home := s.nodes[0]
 	db, friend, stranger, farFriend := s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0), s.addPod(1, asTrusted)
@@ -61,6 +62,7 @@ func TestAllowedTrafficNeverNoticesPolicyComeAndGo(t *testing.T) {
 }
 
 func TestAConnectionEndsWithItsPermission(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{})
 	db, friend := s.addPod(0, asDB), s.addPod(1, asTrusted)
 	s.putPolicy("db", onlyTrustedReachDB)
@@ -96,6 +98,7 @@ func exchange(conn net.Conn) error {
 }
 
 func TestRulesHeal(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 1, lab.Options{Families: lab.DualStack})
 	node, db, friend, stranger := s.nodes[0], s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
 	s.putPolicy("db", onlyTrustedReachDB)
@@ -116,6 +119,7 @@ func TestRulesHeal(t *testing.T) {
 }
 
 func TestAuditCountsAndOffRemoves(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 1, lab.Options{Flags: []string{"--network-policy=audit"}})
 	node, db, jailed := s.nodes[0], s.addPod(0, asDB), s.addPod(0, asJailed)
 	switchTo := func(mode string) {
@@ -158,6 +162,7 @@ func TestAuditCountsAndOffRemoves(t *testing.T) {
 }
 
 func TestPodsAreWatchedOnlyWhileThereArePolicies(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 1, lab.Options{})
 	watches := func() (count int) {
 		metrics, err := s.Kube.RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context())
@@ -168,19 +173,45 @@ func TestPodsAreWatchedOnlyWhileThereArePolicies(t *testing.T) {
 		s.must(err)
 		return count
 	}
-	s.putPolicy("db", onlyTrustedReachDB)
-	s.waitState(enforcer.Active, s.nodes...)
-	waitFor := func(want int) {
+	// The API server has watches of its own, and an earlier test's may linger.
+	lab.Eventually(t, func() error {
+		before := watches()
+		s.putPolicy("db", onlyTrustedReachDB)
+		s.waitState(enforcer.Active, s.nodes...)
+		during := watches()
+		s.deletePolicy("db")
+		s.waitState(enforcer.Idle, s.nodes...)
+		if after := watches(); during != before+1 || after != before {
+			return fmt.Errorf("watches on all pods: %d before a policy, %d with it, %d after it", before, during, after)
+		}
+		return nil
+	})
+}
+
+func TestANodeThatCannotFilterIsNotReady(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1, lab.Options{})
+	node := s.nodes[0]
+	unready := func(why string) {
 		t.Helper()
 		lab.Eventually(t, func() error {
-			if got := watches(); got != want {
-				return fmt.Errorf("%d watches on all pods, want %d", got, want)
+			if text, err := node.Get(lab.HealthURL + "/readyz"); err == nil || !strings.Contains(text, why) {
+				return fmt.Errorf("readiness is %q, want %q", text, why)
 			}
 			return nil
 		})
 	}
-	// One is the API server's own.
-	waitFor(2)
-	s.deletePolicy("db")
-	waitFor(1)
+	// The agent sees a kernel that can't filter IPv6 on a bridge.
+	node.Sh("mkdir -p /run/sys/net/bridge; ln -s /proc/sys/net/ipv4 /run/sys/net; ln -s /proc/sys/net/bridge/bridge-nf-call-iptables /run/sys/net/bridge")
+	node.Agent.Args = append(node.Agent.Args, "--sysctl-dir=/run/sys")
+	node.Agent.Restart()
+	s.putPolicy("db", onlyTrustedReachDB)
+	unready("modprobe br_netfilter")
+	node.Sh("ln -s /proc/sys/net/bridge/bridge-nf-call-ip6tables /run/sys/net/bridge")
+	node.Agent.WaitReady()
+
+	// As the ptp plugin would have it.
+	node.Sh("ip link add routed type veth; ip addr add %s/32 dev routed", node.Subnet(lab.IPv4).Addr().Next())
+	s.addPod(0)
+	unready("only be enforced on a bridge")
 }

@@ -46,7 +46,6 @@ type site struct {
 
 func newSite(t *testing.T, nodes int, options lab.Options) *site {
 	t.Helper()
-	t.Parallel()
 	options.Flags = append([]string{"--network-policy=enforce"}, options.Flags...)
 	s := &site{Cluster: lab.New(t, options), t: t}
 	s.nodes = s.AddNodes(nodes)

@@ -14,10 +14,12 @@ import (
 )
 
 func TestRandomPoliciesOverVXLAN(t *testing.T) {
+	t.Parallel()
 	tryRandomPolicies(newSite(t, 2, lab.Options{Families: lab.DualStack}), 1, 12)
 }
 
 func TestRandomPoliciesOverRoutes(t *testing.T) {
+	t.Parallel()
 	tryRandomPolicies(newSite(t, 2, lab.Options{Backend: "host-gw"}), 2, 6)
 }
 

@@ -16,6 +16,7 @@ func TestServicesAndHostPortsWithIPTables(t *testing.T) { tryServices(t, "iptabl
 func TestServicesAndHostPortsWithNftables(t *testing.T) { tryServices(t, "nftables") }
 
 func tryServices(t *testing.T, proxyMode string) {
+	t.Parallel()
 	const hostPort = 7007
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack, KubeProxy: proxyMode})
 	options := asDB
@@ -55,6 +56,7 @@ func tryServices(t *testing.T, proxyMode string) {
 }
 
 func TestNodesRepliesAndErrors(t *testing.T) {
+	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
 	home, other := s.nodes[0], s.nodes[1]
 	db, jailed, far := s.addPod(0, asDB), s.addPod(0, asJailed), s.addPod(1)

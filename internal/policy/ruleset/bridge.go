@@ -104,6 +104,10 @@ func (d *draft) checkSenders() {
 	const name, tagged = "senders", "tagged"
 	d.hook(name, nft.Prerouting, beforeIPHooks)
 	for _, family := range d.families {
+		if family == subnet.IPv6 {
+			d.rule(name, nft.IsFamily(family), isICMPv6, icmpType.Is(nft.Bytes(neighborAdvertisement)),
+				advertised.In(inFamily(addressSet, family)), nft.Concat(nft.InIndex, advertised).NotIn(inFamily(portAddressSet, family)), forged)
+		}
 		untagged := frameBits(etherTypeOffset, 0xffff, [...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[family])
 		d.rule(name, untagged, sender(family).In(inFamily(senderSet, family)), nft.Accept)
 	}
@@ -120,10 +124,6 @@ func (d *draft) checkSenders() {
 
 	for _, family := range d.families {
 		taken, bound := inFamily(addressSet, family), inFamily(portAddressSet, family)
-		if family == subnet.IPv6 {
-			d.rule(name, nft.IsFamily(family), isICMPv6, icmpType.Is(nft.Bytes(neighborAdvertisement)),
-				advertised.In(taken), nft.Concat(nft.InIndex, advertised).NotIn(bound), forged)
-		}
 		d.rule(name, nft.Concat(nft.InIndex, nft.Source(family)).In(bound), nft.Accept)
 		d.rule(name, nft.Source(family).In(taken), forged)
 		if family == subnet.IPv4 {
