@@ -147,7 +147,9 @@ func (d *draft) endpoint(endpoint *policy.Endpoint) {
 	for _, direction := range policy.Directions {
 		verdict := nft.Accept
 		if policies := endpoint.Policies[direction]; len(policies) > 0 {
-			verdict = nft.Goto(d.profile(policies, direction))
+			// Not Goto: to a packet that is under way during the change, a new
+			// chain looks empty, and must not count as an accept.
+			verdict = nft.Jump(d.profile(policies, direction))
 		}
 		for _, addr := range endpoint.Addresses {
 			family := subnet.FamilyOf(addr)
@@ -160,16 +162,16 @@ func (d *draft) endpoint(endpoint *policy.Endpoint) {
 	}
 }
 
-// profile returns the chain that tries each of the policies in turn.
+// profile returns the chain that tries each of the policies in turn, and returns if none accepts.
 func (d *draft) profile(policies []*policy.Policy, direction policy.Direction) string {
 	name := profileChain(policies, direction)
 	if _, written := d.Chains[name]; !written {
+		d.Chains[name] = nft.Chain{}
 		for _, p := range policies {
 			if len(p.Rules[direction]) > 0 {
 				d.rule(name, nft.Jump(d.policy(p, direction)))
 			}
 		}
-		d.rule(name, nft.Goto(refuseChain(direction)))
 	}
 	return name
 }
