@@ -139,7 +139,7 @@ func (c *Cluster) rule(direction Direction, connection Connection, fromNode bool
 	switch local := c.IsLocal(own); {
 	case fromNode && (local || direction == Egress):
 		return Ruling{true, "the node's own traffic always passes"}
-	case len(holders) == 0 && local && own.Prev() != c.subnets[subnet.FamilyOf(own)].Addr():
+	case len(holders) == 0 && local && subnet.Gateway(c.subnets[subnet.FamilyOf(own)]).Addr().Less(own):
 		return Ruling{false, fmt.Sprintf("%s is not judged, so it is isolated", own)}
 	case len(holders) == 0:
 		return Ruling{true, fmt.Sprintf("%s is not a pod", own)}

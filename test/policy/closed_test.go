@@ -1,11 +1,15 @@
 package policy_test
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"testing"
 
+	authorizationv1 "k8s.io/api/authorization/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"twill/internal/lab"
@@ -125,6 +129,50 @@ func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
 	lab.Reach(t, node, first)
 	s.API.Restore()
 	lab.Mesh(t, first, second)
+}
+
+func TestAPodIsNotJudgedAheadOfItsPolicy(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1, lab.Options{})
+	node, stranger, friend := s.nodes[0], s.addPod(0), s.addPod(0, asTrusted)
+	s.putPolicy("jail", jailedReachNothing)
+	s.waitState(enforcer.Active, node)
+
+	// Pods come back in sight after the outage, and policies don't.
+	roles := s.Kube.RbacV1().ClusterRoles()
+	role, err := roles.Get(t.Context(), "flannel", metav1.GetOptions{})
+	s.must(err)
+	role.ResourceVersion = ""
+	restore := func() {
+		_, err := roles.Update(context.Background(), role, metav1.UpdateOptions{})
+		s.must(err)
+	}
+	t.Cleanup(restore)
+	narrow := role.DeepCopy()
+	narrow.Rules = slices.DeleteFunc(narrow.Rules, func(rule rbacv1.PolicyRule) bool { return slices.Contains(rule.Resources, "networkpolicies") })
+	s.API.Cut()
+	_, err = roles.Update(t.Context(), narrow, metav1.UpdateOptions{})
+	s.must(err)
+	lab.Eventually(t, func() error {
+		review, err := s.Kube.AuthorizationV1().SubjectAccessReviews().Create(t.Context(), &authorizationv1.SubjectAccessReview{
+			Spec: authorizationv1.SubjectAccessReviewSpec{
+				User:               "system:serviceaccount:kube-flannel:flannel",
+				ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: "list", Group: "networking.k8s.io", Resource: "networkpolicies"},
+			},
+		}, metav1.CreateOptions{})
+		if err == nil && review.Status.Allowed {
+			err = errors.New("the agent may still list policies")
+		}
+		return err
+	})
+	s.putPolicy("db", onlyTrustedReachDB)
+	db := s.addPod(0, asDB)
+	s.API.Restore()
+	node.Agent.WaitLog("forbidden")
+	s.already(s.isolated(db, stranger), s.allowed(stranger, friend))
+
+	restore()
+	s.already(s.denied(stranger, db), s.allowed(friend, db))
 }
 
 func TestPodsThatHaveNoRecord(t *testing.T) {

@@ -42,14 +42,23 @@ type feed struct {
 
 	mu   sync.Mutex
 	news news
+	// listed says that the loop has taken the lists of pods and namespaces.
+	listed bool
 }
 
+// take returns the news. While policies may be missing it holds back that of
+// pods and namespaces, or a pod could be judged before its policy has arrived.
 func (f *feed) take() news {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	taken := f.news
-	f.news.restarted, f.news.attachments = false, false
-	f.news.policies.Changed, f.news.pods.Changed, f.news.namespaces.Changed = nil, nil, nil
+	f.news.restarted, f.news.attachments, f.news.policies.Changed = false, false, nil
+	if taken.policies.Trouble != nil {
+		f.listed = f.listed && !taken.restarted
+		taken.pods.Changed, taken.namespaces.Changed, taken.pods.Listed = nil, nil, f.listed
+	} else {
+		f.news.pods.Changed, f.news.namespaces.Changed, f.listed = nil, nil, taken.complete()
+	}
 	return taken
 }
 
@@ -123,5 +132,7 @@ func (f *feed) followSelected(ctx context.Context, wake func()) (stop func()) {
 
 func follow[T any](ctx context.Context, client *kubeapi.Client, path string, decode func(kubeapi.Object) *T, notify func(kubeapi.Update[T])) {
 	equal := func(a, b *T) bool { return reflect.DeepEqual(a, b) }
-	kubeapi.Mirror[T]{Collection: kubeapi.Collection{Path: path}, Decode: decode, Equal: equal, Notify: notify}.Run(ctx, client)
+	kubeapi.Mirror[T]{
+		Collection: kubeapi.Collection{Path: path}, Decode: decode, Equal: equal, Notify: notify, Strict: path == policiesPath,
+	}.Run(ctx, client)
 }
