@@ -13,7 +13,7 @@ twill:
   # enforcing could drop traffic that passes today.
   networkPolicy: ""
   tunnelFilter: ""
-  # auto or off. Off also drops the capabilities and the mount that eBPF needs.
+  # auto or off. Off also drops the capabilities that eBPF needs.
   fastPath: ""
 
   # Further keys of net-conf.json, merged over those that the values below give:

@@ -79,7 +79,7 @@ func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW"}) {
 		t.Errorf("the agent has the capabilities %s", got)
 	}
-	for _, unused := range []string{"/sys/fs/bpf", "networkpolicies", "/dev/net/tun"} {
+	for _, unused := range []string{"networkpolicies", "/dev/net/tun"} {
 		if strings.Contains(manifest, unused) {
 			t.Errorf("the manifest still asks for %s", unused)
 		}

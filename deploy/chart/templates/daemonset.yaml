@@ -1,6 +1,5 @@
 {{- $flannel := .Values.flannel }}
 {{- $modes := include "twill.modes" . | fromYaml }}
-{{- $fastPath := eq $modes.fastPath "auto" }}
 {{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
 {{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
 {{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
@@ -88,9 +87,7 @@ spec:
             # A runtime makes /proc/sys read-only, and its AppArmor profile
             # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
-            {{- if $fastPath }}
             - {name: FLANNELD_BPF_DIR, value: /host/bpf}
-            {{- end }}
           {{- if ($flannel.healthz).port }}
           ports:
             - {name: healthz, containerPort: {{ int $flannel.healthz.port }}, protocol: TCP}
@@ -119,7 +116,7 @@ spec:
               add:
                 - NET_ADMIN
                 - NET_RAW
-                {{- if $fastPath }}
+                {{- if eq $modes.fastPath "auto" }}
                 - BPF
                 - PERFMON
                 {{- end }}
@@ -131,9 +128,7 @@ spec:
             - {name: cni, mountPath: /etc/cni/net.d, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
-            {{- if $fastPath }}
             - {name: bpf, mountPath: /host/bpf}
-            {{- end }}
             {{- if eq $backend "udp" }}
             - {name: tun, mountPath: /dev/net/tun}
             {{- end }}
@@ -157,10 +152,8 @@ spec:
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: sysctl
           hostPath: {path: /proc/sys/net, type: Directory}
-        {{- if $fastPath }}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
-        {{- end }}
         {{- if eq $backend "udp" }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}
