@@ -45,6 +45,8 @@ type opening struct {
 
 	// The rest belongs to the run in progress.
 	program *xtables.Program
+	// opened says that twill's rules have been in the chain.
+	opened bool
 }
 
 func newOpening(flavor xtables.Flavor, conn *nft.Conn, repairs *journal.Journal, all *tasks) *opening {
@@ -72,11 +74,13 @@ func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
 	if o.replanned && o.task.err == nil {
 		o.firstRun = time.Now()
 	}
-	wanted, isRepair := o.networks, !o.replanned
-	o.replanned, o.drops = false, o.watch.Drops()
+	wanted, isRepair, drops := o.networks, !o.replanned, o.watch.Drops()
+	o.replanned, o.drops = false, drops
 	o.task.start(o.tasks, func() error {
+		// A chain that kube-proxy has just made lacks our rules, and harms nobody.
+		harmful := o.opened || drops
 		fault, err := o.open(wanted)
-		if err == nil && fault != "" && isRepair {
+		if err == nil && fault != "" && isRepair && harmful {
 			o.journal.Repaired(iptablesRepair, o.name(), fault)
 		}
 		return err
@@ -121,6 +125,7 @@ func (o *opening) open(networks subnet.Networks) (fault string, err error) {
 	if err != nil {
 		return "", err
 	}
+	o.opened = true
 	edit := planOpening(chain, read, networks)
 	for i, rule := range edit.insert {
 		fault = "pod traffic was not accepted"

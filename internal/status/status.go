@@ -70,7 +70,7 @@ type Subnet struct {
 // Usage says how many of the addresses pods hold.
 func (s Subnet) Usage() string {
 	if s.Size == math.MaxInt32 { // Too many to count.
-		return fmt.Sprintf("%d addresses in use", s.Used)
+		return fmt.Sprintf("%d of its addresses in use", s.Used)
 	}
 	return fmt.Sprintf("%d of %d addresses in use", s.Used, s.Size)
 }
