@@ -40,7 +40,7 @@ func (a *Agent) syncDriver() (complete bool, err error) {
 	}
 	learned, err := a.driver.Sync(&a.pass)
 	a.kernel.Withdraw(kernel.Entries{Routes: learned.Withdrawn})
-	a.kernel.Want(kernel.Entries{Routes: learned.Added})
+	a.kernel.Want(kernel.Entries{Routes: slices.Clone(learned.Added)})
 	for _, route := range learned.Withdrawn {
 		delete(a.driver.learned, route)
 	}

@@ -39,7 +39,8 @@ type Kind interface {
 }
 
 type devices struct {
-	want []Device
+	want    []Device
+	planned bool
 	// settled holds each device's plan as it last was in place, to tell a
 	// repair from a change of plan.
 	settled map[string]Device
@@ -56,11 +57,12 @@ func (d *devices) surplus(link Interface) bool {
 	return link.Link.Attrs().Alias == OwnerAlias && !d.plans(link.Name)
 }
 
-// WantDevices replaces the planned devices.
+// WantDevices replaces the planned devices. Its first call begins the plan:
+// until then, no entry counts as surplus.
 func (k *Kernel) WantDevices(devices []Device) {
-	if !reflect.DeepEqual(devices, k.devices.want) {
-		k.devices.want, k.devices.checked = devices, nil
-		k.stale |= staleRoutes | staleNeighbors // Which entries are twill's depends on the devices.
+	if !k.devices.planned || !reflect.DeepEqual(devices, k.devices.want) {
+		k.devices.want, k.devices.planned, k.devices.checked = devices, true, nil
+		k.stale |= staleAll &^ staleLinks // Which entries are twill's depends on the devices.
 	}
 }
 

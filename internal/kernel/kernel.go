@@ -32,7 +32,7 @@ type Kernel struct {
 	devices   devices
 	neighbors *table[neighborKey, Neighbor]
 	fdb       *table[fdbKey, FDBEntry]
-	routes    *table[routeKey, route]
+	routes    *table[routeKey, Route]
 
 	stale staleness
 }
@@ -42,10 +42,11 @@ type staleness uint8
 
 const (
 	staleNeighbors staleness = 1 << iota
+	staleFDB
 	staleRoutes
 	staleLinks
 	// Links take their routes and neighbours with them, often with no event.
-	staleAll = staleNeighbors | staleRoutes | staleLinks
+	staleAll = staleNeighbors | staleFDB | staleRoutes | staleLinks
 )
 
 // Open connects to the kernel of the caller's network namespace.
@@ -96,6 +97,7 @@ func (k *Kernel) read(blame bool) error {
 		{staleLinks, "links", k.readLinks},
 		{staleRoutes, "routes", k.readRoutes},
 		{staleNeighbors, "neighbours", k.readNeighbors},
+		{staleFDB, "FDB", k.readFDB},
 	} {
 		if k.stale&part.stale == 0 {
 			continue
@@ -112,31 +114,20 @@ func (k *Kernel) read(blame bool) error {
 	return nil
 }
 
-// Want adds entries to the plan, in place of any with the same keys.
+// Want adds entries to the plan, in place of any with the same keys. It keeps
+// them, so the caller must not change them afterwards.
 func (k *Kernel) Want(entries Entries) {
-	for _, n := range entries.Neighbors {
-		k.neighbors.set(n)
-	}
-	for _, e := range entries.FDB {
-		k.fdb.set(e)
-	}
-	for _, r := range entries.Routes {
-		k.routes.set(planned(r))
-	}
+	k.neighbors.set(entries.Neighbors...)
+	k.fdb.set(entries.FDB...)
+	k.routes.set(entries.Routes...)
 }
 
 // Withdraw takes entries out of the plan. One that is wanted again before
 // SyncEntries never leaves the kernel.
 func (k *Kernel) Withdraw(entries Entries) {
-	for _, n := range entries.Neighbors {
-		k.neighbors.unset(n)
-	}
-	for _, e := range entries.FDB {
-		k.fdb.unset(e)
-	}
-	for _, r := range entries.Routes {
-		k.routes.unset(planned(r))
-	}
+	k.neighbors.unset(entries.Neighbors...)
+	k.fdb.unset(entries.FDB...)
+	k.routes.unset(entries.Routes...)
 }
 
 // SyncEntries writes the planned entries that the kernel lacks and, with prune,
@@ -162,17 +153,7 @@ func (k *Kernel) SyncEntries(prune bool) (refusalsChanged bool, err error) {
 // Check returns nil if the kernel holds all these planned entries, and
 // otherwise why it lacks the first.
 func (k *Kernel) Check(entries Entries) error {
-	var err error
-	for _, n := range entries.Neighbors {
-		err = cmp.Or(err, k.neighbors.check(n))
-	}
-	for _, e := range entries.FDB {
-		err = cmp.Or(err, k.fdb.check(e))
-	}
-	for _, r := range entries.Routes {
-		err = cmp.Or(err, k.routes.check(planned(r)))
-	}
-	return err
+	return cmp.Or(k.neighbors.check(entries.Neighbors...), k.fdb.check(entries.FDB...), k.routes.check(entries.Routes...))
 }
 
 // Surplus names what a pruning pass would remove now.

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"twill/subnet"
@@ -56,32 +57,32 @@ func (f foundNeighbor) fdbEntry(link string) FDBEntry {
 	return FDBEntry{Link: link, MAC: f.mac, Remote: f.ip}
 }
 
-// readNeighbors reads the neighbours and FDB entries of twill's devices.
 func (k *Kernel) readNeighbors(blame bool) error {
-	neighbors, fdb := map[neighborKey]Neighbor{}, map[fdbKey]FDBEntry{}
-	for _, device := range k.devices.want {
-		link, exists := k.host.Interface(device.Name)
-		if !exists {
-			continue
-		}
-		for _, family := range [...]int{unix.AF_UNSPEC, unix.AF_BRIDGE} {
-			list, err := k.netlink.NeighList(link.Index, family)
-			if err != nil {
-				return err
-			}
-			for i := range list {
-				found := neighborFrom(&list[i])
-				if e := found.fdbEntry(device.Name); found.fdb && k.fdb.matters(e) {
-					fdb[e.key()] = e
-				} else if n := found.neighbor(device.Name); !found.fdb && k.neighbors.matters(n) {
-					neighbors[n.key()] = n
-				}
-			}
-		}
+	return k.neighbors.observe(blame, func(visit func(Neighbor)) error {
+		return k.dumpNeighbors(unix.AF_UNSPEC, func(found foundNeighbor, link string) { visit(found.neighbor(link)) })
+	})
+}
+
+func (k *Kernel) readFDB(blame bool) error {
+	return k.fdb.observe(blame, func(visit func(FDBEntry)) error {
+		return k.dumpNeighbors(unix.AF_BRIDGE, func(found foundNeighbor, link string) { visit(found.fdbEntry(link)) })
+	})
+}
+
+// dumpNeighbors visits the entries of twill's devices. Unlike the library's
+// NeighList, it never holds the whole table.
+func (k *Kernel) dumpNeighbors(family uint8, visit func(found foundNeighbor, link string)) error {
+	if len(k.devices.want) == 0 {
+		return nil
 	}
-	k.neighbors.observe(neighbors, blame)
-	k.fdb.observe(fdb, blame)
-	return nil
+	request := nl.NewNetlinkRequest(unix.RTM_GETNEIGH, unix.NLM_F_DUMP)
+	request.AddData(&netlink.Ndmsg{Family: family})
+	return request.ExecuteIter(unix.NETLINK_ROUTE, unix.RTM_NEWNEIGH, func(message []byte) bool {
+		if found, err := netlink.NeighDeserialize(message); err == nil && k.devices.plans(k.names[found.LinkIndex]) {
+			visit(neighborFrom(found), k.names[found.LinkIndex])
+		}
+		return true
+	})
 }
 
 func (k *Kernel) changeNeighbor(n Neighbor, change func(*netlink.Neigh) error) error {

@@ -12,20 +12,12 @@ import (
 	"twill/subnet"
 )
 
-// route is a Route with its owner's mark.
-type route struct {
-	Route
-	protocol netlink.RouteProtocol
-}
-
 type routeKey struct {
 	dst    netip.Prefix
 	metric int
 }
 
-func (r route) key() routeKey { return routeKey{r.Dst, r.Metric} }
-
-func planned(r Route) route { return route{r, RouteProtocol} }
+func (r Route) key() routeKey { return routeKey{r.Dst, r.Metric} }
 
 // defaultMetric is what the kernel gives a route that names none, by family.
 var defaultMetric = [2]int{subnet.IPv4: 0, subnet.IPv6: 1024}
@@ -36,14 +28,14 @@ var addressFamilies = [2]int{subnet.IPv4: unix.AF_INET, subnet.IPv6: unix.AF_INE
 
 // ownsRoute reports whether a route is twill's, or one that Flannel made for a
 // peer on a device that is now twill's.
-func (k *Kernel) ownsRoute(r route) bool {
-	return r.protocol == RouteProtocol ||
-		r.protocol == unix.RTPROT_BOOT && r.OnLink && r.Via == r.Dst.Addr() && k.devices.plans(r.Link)
+func (k *Kernel) ownsRoute(r Route) bool {
+	flannels := r.protocol == unix.RTPROT_BOOT && r.OnLink && r.Via == r.Dst.Addr() && k.devices.plans(r.Link)
+	return k.devices.planned && (!r.foreign || flannels)
 }
 
 // describesHost reports whether a route belongs in Host.Routes.
-func (k *Kernel) describesHost(r route) bool {
-	if r.Type != Unicast || r.protocol == RouteProtocol || IsOverlay(r.Link) {
+func (k *Kernel) describesHost(r Route) bool {
+	if r.Type != Unicast || !r.foreign || IsOverlay(r.Link) {
 		return false
 	}
 	if r.Dst.Bits() == 0 {
@@ -55,14 +47,17 @@ func (k *Kernel) describesHost(r route) bool {
 
 // A foundRoute is a route from netlink, whose link is not yet named.
 type foundRoute struct {
-	route
+	Route
 	linkIndex int
 }
 
 func routeFrom(found *netlink.Route) foundRoute {
-	r := foundRoute{linkIndex: found.LinkIndex, route: route{protocol: found.Protocol, Route: Route{
+	r := foundRoute{linkIndex: found.LinkIndex, Route: Route{
 		Dst: Prefix(found.Dst), Via: Addr(found.Gw), OnLink: found.Flags&unix.RTNH_F_ONLINK != 0, Metric: found.Priority,
-	}}}
+	}}
+	if found.Protocol != RouteProtocol {
+		r.foreign, r.protocol = true, uint8(found.Protocol)
+	}
 	if via, ok := found.Via.(*netlink.Via); ok {
 		r.Via = Addr(via.Addr)
 	}
@@ -82,39 +77,39 @@ func routeFrom(found *netlink.Route) foundRoute {
 	return r
 }
 
-func (k *Kernel) named(found foundRoute) route {
+func (k *Kernel) named(found foundRoute) Route {
 	found.Link = k.names[found.linkIndex]
-	return found.route
+	return found.Route
 }
 
 func (k *Kernel) readRoutes(blame bool) error {
-	reading := map[routeKey]route{}
 	var hostRoutes []Route
-	for _, family := range addressFamilies {
-		err := k.netlink.RouteListFilteredIter(family, &netlink.Route{}, 0, func(found netlink.Route) bool {
+	err := k.routes.observe(blame, func(visit func(Route)) error {
+		each := func(found netlink.Route) bool {
 			r := k.named(routeFrom(&found))
-			if k.describesHost(r) {
-				hostRoutes = append(hostRoutes, r.Route)
-			}
-			// Of several routes with one key, packets take the first.
-			if _, shadowed := reading[r.key()]; !shadowed && k.routes.matters(r) {
-				reading[r.key()] = r
+			if visit(r); k.describesHost(r) {
+				hostRoutes = append(hostRoutes, r)
 			}
 			return true
-		})
-		if err != nil {
-			return err
 		}
+		return errors.Join(
+			k.netlink.RouteListFilteredIter(unix.AF_INET, &netlink.Route{}, 0, each),
+			k.netlink.RouteListFilteredIter(unix.AF_INET6, &netlink.Route{}, 0, each))
+	})
+	if err != nil {
+		return err
 	}
-	k.routes.observe(reading, blame)
 	if !slices.Equal(hostRoutes, k.host.Routes) {
 		k.host = &Host{Interfaces: k.host.Interfaces, Routes: hostRoutes}
 	}
 	return nil
 }
 
-func (k *Kernel) netlinkRoute(r route) (*netlink.Route, error) {
-	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: r.protocol}
+func (k *Kernel) netlinkRoute(r Route) (*netlink.Route, error) {
+	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: RouteProtocol}
+	if r.foreign {
+		request.Protocol = netlink.RouteProtocol(r.protocol)
+	}
 	if r.OnLink {
 		request.Flags = unix.RTNH_F_ONLINK
 	}
@@ -135,7 +130,7 @@ func (k *Kernel) netlinkRoute(r route) (*netlink.Route, error) {
 	return request, err
 }
 
-func (k *Kernel) putRoute(r route) error {
+func (k *Kernel) putRoute(r Route) error {
 	request, err := k.netlinkRoute(r)
 	if err != nil {
 		return err
@@ -148,7 +143,7 @@ func (k *Kernel) putRoute(r route) error {
 	return err
 }
 
-func (k *Kernel) removeRoute(r route) error {
+func (k *Kernel) removeRoute(r Route) error {
 	request, err := k.netlinkRoute(r)
 	if err == nil {
 		request.Scope = netlink.SCOPE_NOWHERE // Matches any scope.

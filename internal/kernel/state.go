@@ -49,6 +49,10 @@ type Route struct {
 	OnLink bool
 	// Metric is zero for the family's default.
 	Metric int
+
+	// foreign marks a route that was found with another's protocol number.
+	foreign  bool
+	protocol uint8
 }
 
 // RouteType says what a route does with a packet.

@@ -32,11 +32,20 @@ type table[K comparable, E entry[K]] struct {
 	// ours reports whether an entry that nobody wants may be removed.
 	ours func(E) bool
 
-	want  map[K]E
+	want  map[K]wish[E]
 	drift drifts[K, E]
 	// pruned says that what earlier agents left is gone, so that any further
 	// surplus is somebody's doing.
 	pruned bool
+	// readings counts the readings that have begun.
+	readings int
+}
+
+// A wish points into a plan, which never changes, rather than copy from it.
+type wish[E comparable] struct {
+	entry *E
+	// seenIn is the last reading that had the entry's key.
+	seenIn int
 }
 
 // drift is what the kernel holds under a key, where that is not what is wanted.
@@ -70,7 +79,7 @@ func (m drifts[K, E]) put(key K, d drift[E]) {
 }
 
 func newTable[K comparable, E entry[K]](kind string, put, remove func(E) error, ours func(E) bool) *table[K, E] {
-	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]E{}, drift: drifts[K, E]{}}
+	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]wish[E]{}, drift: drifts[K, E]{}}
 }
 
 // held returns what the kernel is believed to hold under a key.
@@ -78,39 +87,36 @@ func (t *table[K, E]) held(key K) (E, bool) {
 	if d, differs := t.drift.get(key); differs {
 		return d.found, d.present
 	}
-	e, wanted := t.want[key]
-	return e, wanted
+	if w, wanted := t.want[key]; wanted {
+		return *w.entry, true
+	}
+	return *new(E), false
 }
 
-func (t *table[K, E]) set(e E) {
-	key := e.key()
-	if current, wanted := t.want[key]; wanted && current == e {
-		return
-	}
-	found, present := t.held(key)
-	t.want[key] = e
-	if present && found == e {
-		delete(t.drift, key)
-	} else {
-		t.drift.put(key, drift[E]{found: found, present: present})
-	}
-}
-
-func (t *table[K, E]) unset(e E) {
-	key := e.key()
-	found, present := t.held(key)
-	delete(t.want, key)
-	if present && t.ours(found) {
-		t.drift.put(key, drift[E]{found: found, present: true})
-	} else {
-		delete(t.drift, key)
+func (t *table[K, E]) set(entries ...E) {
+	for i, e := range entries {
+		key := e.key()
+		found, present := t.held(key)
+		t.want[key] = wish[E]{entry: &entries[i]}
+		if present && found == e {
+			delete(t.drift, key)
+		} else {
+			t.drift.put(key, drift[E]{found: found, present: present})
+		}
 	}
 }
 
-// matters reports whether an entry in the kernel is the table's business.
-func (t *table[K, E]) matters(e E) bool {
-	_, wanted := t.want[e.key()]
-	return wanted || t.ours(e)
+func (t *table[K, E]) unset(entries ...E) {
+	for _, e := range entries {
+		key := e.key()
+		found, present := t.held(key)
+		delete(t.want, key)
+		if present && t.ours(found) {
+			t.drift.put(key, drift[E]{found: found, present: true})
+		} else {
+			delete(t.drift, key)
+		}
+	}
 }
 
 // contradicts reports whether an event shows the kernel to be other than
@@ -119,40 +125,60 @@ func (t *table[K, E]) contradicts(e E, deleted bool) bool {
 	if found, present := t.held(e.key()); present {
 		return deleted || found != e
 	}
-	return !deleted && t.matters(e)
+	_, wanted := t.want[e.key()]
+	return !deleted && (wanted || t.ours(e))
 }
 
-// observe takes in a complete reading of the entries that matter. With blame,
-// each new difference is somebody else's doing.
-func (t *table[K, E]) observe(reading map[K]E, blame bool) {
+// observe reads the kernel's table through dump, and holds only what differs
+// meanwhile. With blame, each new difference is somebody else's doing.
+func (t *table[K, E]) observe(blame bool, dump func(visit func(E)) error) error {
+	t.readings++
+	differing := map[K]E{}
+	err := dump(func(found E) {
+		// Of several entries with one key, packets take the first.
+		key := found.key()
+		w, wanted := t.want[key]
+		if _, shadowed := differing[key]; shadowed || w.seenIn == t.readings {
+			return
+		}
+		if wanted {
+			t.want[key] = wish[E]{w.entry, t.readings}
+		}
+		if wanted && found != *w.entry || !wanted && t.ours(found) {
+			differing[key] = found
+		}
+	})
+	if err != nil {
+		return err
+	}
+
 	known := t.drift
 	t.drift = drifts[K, E]{}
 	note := func(key K, fault string) {
 		d, old := known.get(key)
-		d.found, d.present = reading[key]
+		d.found, d.present = differing[key]
 		if blame && !old {
 			d.fault = fault
 		}
 		d.retryAt = time.Time{} // What changed may be what it was waiting for.
 		t.drift.put(key, d)
 	}
-	for key, wanted := range t.want {
-		if found, present := reading[key]; !present {
+	for key, w := range t.want {
+		if w.seenIn != t.readings {
 			note(key, "missing")
-		} else if found != wanted {
-			note(key, "changed to "+found.String())
 		}
 	}
-	for key := range reading {
-		if _, wanted := t.want[key]; wanted {
-			continue
-		}
-		if t.pruned {
+	for key, found := range differing {
+		switch _, wanted := t.want[key]; {
+		case wanted:
+			note(key, "changed to "+found.String())
+		case t.pruned:
 			note(key, "not in the plan")
-		} else {
+		default:
 			note(key, "")
 		}
 	}
+	return nil
 }
 
 // An outcome sums up a round of writes.
@@ -173,13 +199,13 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 	now := time.Now()
 	for key := range t.drift {
 		d, _ := t.drift.get(key)
-		e, wanted := t.want[key]
+		w, wanted := t.want[key]
 		if wanted == surplus || now.Before(d.retryAt) {
 			continue
 		}
-		change := t.put
-		if surplus {
-			e, change = d.found, t.remove
+		e, change := d.found, t.remove
+		if wanted {
+			e, change = *w.entry, t.put
 		}
 		if d.fault != "" && !j.MayRepair(t.kind, e.String()) {
 			result.heldBack = true
@@ -210,15 +236,15 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 // ErrPending says that an entry is planned but not yet in the kernel.
 var ErrPending = errors.New("not in the kernel yet")
 
-// check returns nil if the kernel holds a wanted entry, and otherwise why not.
-func (t *table[K, E]) check(e E) error {
-	d, differs := t.drift.get(e.key())
-	switch {
-	case !differs:
-		return nil
-	case d.refusal != nil:
-		return d.refusal
-	default:
-		return fmt.Errorf("the %s %s is %w", t.kind, e, ErrPending)
+// check returns nil if the kernel holds these wanted entries, and otherwise why
+// it lacks the first.
+func (t *table[K, E]) check(entries ...E) error {
+	for _, e := range entries {
+		if d, differs := t.drift.get(e.key()); d.refusal != nil {
+			return d.refusal
+		} else if differs {
+			return fmt.Errorf("the %s %s is %w", t.kind, e, ErrPending)
+		}
 	}
+	return nil
 }

@@ -44,9 +44,12 @@ func newModel() *model {
 }
 
 func (m *model) read() {
-	reading := maps.Clone(m.kernel)
-	maps.DeleteFunc(reading, func(_ int, r row) bool { return !m.matters(r) })
-	m.observe(reading, true)
+	_ = m.observe(true, func(visit func(row)) error {
+		for _, r := range m.kernel {
+			visit(r)
+		}
+		return nil
+	})
 }
 
 func (m *model) sync() {
@@ -79,7 +82,10 @@ func TestTableConvergesWithTheFewestWrites(t *testing.T) {
 				}
 			},
 			"sync": func(t *rapid.T) {
-				want, needed := maps.Clone(m.want), 0
+				want, needed := map[int]row{}, 0
+				for id, w := range m.want {
+					want[id] = *w.entry
+				}
 				for id, r := range m.kernel {
 					if _, wanted := want[id]; !wanted && r.value < 0 {
 						want[id] = r

@@ -146,7 +146,7 @@ func routeEventOf(u netlink.RouteUpdate) event {
 
 func (e routeEvent) doubts(k *Kernel) staleness {
 	r := k.named(e.foundRoute)
-	changesHost := k.describesHost(r) && slices.Contains(k.host.Routes, r.Route) == e.deleted
+	changesHost := k.describesHost(r) && slices.Contains(k.host.Routes, r) == e.deleted
 	return when(changesHost || k.routes.contradicts(r, e.deleted), staleRoutes)
 }
 
@@ -165,7 +165,7 @@ func (e neighborEvent) doubts(k *Kernel) staleness {
 	case !k.devices.plans(link):
 		return 0
 	case e.fdb:
-		return when(k.fdb.contradicts(e.fdbEntry(link), e.deleted), staleNeighbors)
+		return when(k.fdb.contradicts(e.fdbEntry(link), e.deleted), staleFDB)
 	default:
 		return when(k.neighbors.contradicts(e.neighbor(link), e.deleted), staleNeighbors)
 	}

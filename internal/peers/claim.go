@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"iter"
-	"net/netip"
 	"slices"
 
 	"twill/backend"
@@ -16,15 +15,15 @@ const cloneCure = "remove the clone from the cluster, empty its /var/lib/twill, 
 // A claim is something that only one node can have: a subnet, or an identity
 // such as a MAC address.
 type claim struct {
-	subnet   netip.Prefix
-	identity string
-	family   subnet.Family
+	what   string
+	family subnet.Family
 }
 
+// claimsOf returns a peer's claim to its subnet, and then any to an identity.
 func claimsOf(key backend.PeerKey, peer *backend.Peer) []claim {
-	made := []claim{{family: key.Family, subnet: peer.Lease.Endpoints[key.Family].Subnet}}
+	made := []claim{{peer.Lease.Endpoints[key.Family].Subnet.String(), key.Family}}
 	if peer.Plan.Identity != "" {
-		made = append(made, claim{family: key.Family, identity: peer.Plan.Identity})
+		made = append(made, claim{peer.Plan.Identity, key.Family})
 	}
 	return made
 }
@@ -91,12 +90,12 @@ func (t *Table) concerned(contested claims) iter.Seq[backend.PeerKey] {
 // An identity stays with the oldest, because the newer one is the clone.
 func (t *Table) lostClaim(key backend.PeerKey, peer *backend.Peer) error {
 	own := peer.Lease.Endpoints[key.Family]
-	rivals := t.claimants[claim{family: key.Family, subnet: own.Subnet}]
+	rivals := t.claimants[claim{own.Subnet.String(), key.Family}]
 	if newest := rivals[len(rivals)-1]; newest != peer.Lease {
 		return fmt.Errorf("%s and %s both claim the subnet %s, and the newer, %[2]s, has it; delete the node that is gone",
 			key.Name, newest.Name, own.Subnet)
 	}
-	for _, older := range t.claimants[claim{family: key.Family, identity: peer.Plan.Identity}] {
+	for _, older := range t.claimants[claim{peer.Plan.Identity, key.Family}] {
 		if older == peer.Lease {
 			break
 		}

@@ -86,9 +86,12 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 	for name := range t.dirty {
 		for _, family := range subnet.Families {
 			key := backend.PeerKey{Name: name, Family: family}
+			known := t.candidates[key] != nil || t.skipped[key] != nil
 			t.retract(key, contested)
 			peer, defect := t.judge.plan(t.leases[name], family)
-			affected[key] = defect
+			if known || peer != nil || defect != nil {
+				affected[key] = defect
+			}
 			if peer != nil {
 				t.nominate(key, peer, contested)
 			}
@@ -99,7 +102,7 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 		affected[key] = nil
 	}
 
-	var changes []backend.PeerChange
+	changes := make([]backend.PeerChange, 0, len(affected))
 	for key, defect := range affected {
 		old, peer := t.accepted[key], t.candidates[key]
 		if peer != nil {

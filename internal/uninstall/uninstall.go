@@ -94,6 +94,7 @@ func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
 		return nil, err
 	}
 	defer k.Close()
+	k.WantDevices(nil)
 	if err := k.Refresh(); err != nil || u.DryRun {
 		return k.Surplus(), err
 	}
