@@ -148,6 +148,12 @@ func TestChaos(t *testing.T) {
 		n.Sh("%s", makeOthersState)
 		others[n], pods = n.Sh("%s", showOthersState), append(pods, n.AddPod())
 	}
+	guarded := c.nodes[1].AddPod(lab.PodOptions{Labels: map[string]string{"guarded": "yes"}})
+	c.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard", "namespace": "default"},
+		"spec": {"podSelector": {"matchLabels": {"guarded": "yes"}}}}`)
+	busy := pods[0].Stream(pods[1].Echo(lab.IPv4)) // It lives long enough for the fast path.
+	defer busy.Stop()
+
 	var sizes []size
 	for round := range *rounds {
 		for range stepsARound {
@@ -163,6 +169,14 @@ func TestChaos(t *testing.T) {
 			}
 		}
 		lab.Mesh(t, pods...)
+		busy.WaitFlowing()
+		lab.Reach(t, guarded, pods[0])
+		lab.Eventually(t, func() error {
+			if _, err := pods[0].DialWithin(200*time.Millisecond, "tcp", guarded.Echo(lab.IPv4)); err == nil {
+				return fmt.Errorf("round %d: the policy does not hold", round)
+			}
+			return nil
+		})
 		if *rounds >= soakRounds {
 			sizes = append(sizes, measure(t, c.nodes[0]))
 		}
