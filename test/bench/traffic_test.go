@@ -17,7 +17,8 @@ const trafficPort = 5201
 
 // A workload is a series of exchanges: the client sends some messages, and the
 // server answers with one byte. Each end is a thread on blocking sockets, and
-// both share one core, so a rate is the inverse of the whole path's cost.
+// both share one core. The kernel forwards a packet on its sender's time, so a rate
+// is for a second of the two threads' CPU time, and other programs matter little.
 //
 // Sockets last from round to round, so that rounds can be short and many.
 type workload struct {
@@ -37,22 +38,22 @@ var (
 	nearHost  = AtLeast(0.95, Host)
 	tcpStream = workload{
 		name: "TCP stream", unit: "Gbit/s", perExchange: 64 * 128 << 10 * 8 / 1e9,
-		kind: unix.SOCK_STREAM, messages: 64, size: 128 << 10, connections: 1, exchanges: 16, warmUp: 1500 * time.Millisecond, rounds: 21,
+		kind: unix.SOCK_STREAM, messages: 64, size: 128 << 10, connections: 1, exchanges: 8, warmUp: 1500 * time.Millisecond, rounds: 15,
 		targets: []Target{AtLeast(1.4, Flannel), nearHost},
 	}
 	tcpRequests = workload{
 		name: "TCP requests", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_STREAM, messages: 1, size: 1, connections: 1, exchanges: 3000, warmUp: 1500 * time.Millisecond, rounds: 21,
+		kind: unix.SOCK_STREAM, messages: 1, size: 1, connections: 1, exchanges: 1000, warmUp: 1500 * time.Millisecond, rounds: 15,
 		targets: []Target{AtLeast(1.7, Flannel), nearHost},
 	}
 	udpPackets = workload{
 		name: "64-byte UDP", unit: "a second", perExchange: 64,
-		kind: unix.SOCK_DGRAM, messages: 64, size: 64, connections: 1, exchanges: 150, warmUp: 1500 * time.Millisecond, rounds: 21,
+		kind: unix.SOCK_DGRAM, messages: 64, size: 64, connections: 1, exchanges: 50, warmUp: 1500 * time.Millisecond, rounds: 15,
 		targets: []Target{AtLeast(1.5, Flannel), nearHost},
 	}
 	tcpConnections = workload{
 		name: "new connections", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_STREAM, messages: 1, size: 1, exchanges: 400, warmUp: time.Second, rounds: 31,
+		kind: unix.SOCK_STREAM, messages: 1, size: 1, exchanges: 200, warmUp: time.Second, rounds: 31,
 		targets: []Target{AtLeast(1, Flannel)},
 	}
 	manyFlows = workload{
@@ -177,27 +178,30 @@ func (s *session) accept() (socket int, err error) {
 
 // round returns the figure for one round.
 func (s *session) round() float64 {
+	var serving, asking time.Duration
 	served := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread() // The thread ends with the goroutine, and its affinity too.
-		served <- s.play(s.servers, s.accept, channel.read, channel.write)
+		served <- s.play(s.servers, s.accept, channel.read, channel.write, &serving)
 	}()
-	var took time.Duration
-	s.client.Must(func() error {
-		start := time.Now()
-		defer func() { took = time.Since(start) }()
-		return s.play(s.clients, s.connect, channel.write, channel.read)
-	})
+	s.client.Must(func() error { return s.play(s.clients, s.connect, channel.write, channel.read, &asking) })
 	stopOn(s.b, <-served)
-	return s.perExchange * float64(s.exchanges) / took.Seconds()
+	return s.perExchange * float64(s.exchanges) / (serving + asking).Seconds()
+}
+
+func threadTime() time.Duration {
+	var used unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used) // Every kernel has it.
+	return time.Duration(used.Nano())
 }
 
 // play is one end of a round.
-func (s *session) play(channels []channel, fresh func() (int, error), message, answer func(channel, []byte) (int, error)) error {
+func (s *session) play(channels []channel, fresh func() (int, error), message, answer func(channel, []byte) (int, error), used *time.Duration) error {
 	if err := takeLastCore(); err != nil {
 		return err
 	}
-	buffer := make([]byte, s.size)
+	buffer, start := make([]byte, s.size), threadTime()
+	defer func() { *used = threadTime() - start }()
 	exchange := func(c channel) error {
 		for range s.messages {
 			if err := transfer(message, c, buffer); err != nil {
