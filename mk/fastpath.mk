@@ -1,4 +1,4 @@
-.PHONY: bpf check-bpf
+.PHONY: bpf check-bpf test-fastpath-kernels
 
 # Both need clang, llvm-strip and libbpf's headers. The committed objects are
 # those of Debian 12's clang 14.
@@ -9,3 +9,9 @@ check-bpf:
 	@before=$$(cksum internal/fastpath/programs_bpf*) && $(MAKE) --no-print-directory bpf && \
 	test "$$before" = "$$(cksum internal/fastpath/programs_bpf*)" || \
 	{ echo "The eBPF objects were out of date, or could not be built: run 'make bpf' and commit them." >&2; exit 1; }
+
+lint: check-bpf
+
+# The fast path's tests on each of Debian's kernels. That takes several minutes.
+test-fastpath-kernels: lab-tools native kernels
+	$(LABTEST) -tags=kernels -timeout=1h -run=TestOnDebiansKernels ./test/fastpath
