@@ -31,7 +31,7 @@ func loadPrograms() (*programs, error) {
 	}
 	var p programs
 	if err := loadBpfObjects(&p.bpfObjects, nil); err != nil {
-		return nil, fmt.Errorf("the kernel refuses its eBPF programs: %w; they need Linux 5.13 or later, outside a user namespace", err)
+		return nil, fmt.Errorf("the kernel refuses its eBPF programs: %w; they need Linux 6.1 or later, outside a user namespace", err)
 	}
 	return &p, nil
 }

@@ -181,6 +181,31 @@ func TestAFullTableMeansTheSlowPath(t *testing.T) {
 	}
 }
 
+func TestShortConnectionsTakeNoRoom(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4)).waitFast(p.nodes...)
+	table := flowTableOf(t, p.nodes[1])
+	entries := func() (count int) {
+		var key, value []byte
+		for all := table.Iterate(); all.Next(&key, &value); {
+			count++
+		}
+		return count
+	}
+	// On a stalled machine a connection is not short, so one good run will do.
+	lab.Eventually(t, func() error {
+		before := entries()
+		for range 100 {
+			p.client.WaitDial("tcp", p.server.Echo(lab.IPv4))
+		}
+		if added := entries() - before; added != 0 {
+			return fmt.Errorf("100 connections changed the table by %d entries", added)
+		}
+		return nil
+	})
+}
+
 func flowTableOf(t *testing.T, n *lab.Node) *ebpf.Map {
 	descriptors := n.Sh("grep -hs map_id /proc/%d/fdinfo/* || true", n.Agent.Pid())
 	for line := range strings.Lines(descriptors) {

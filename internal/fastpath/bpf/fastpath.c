@@ -16,7 +16,30 @@
 // it saw, so the agent has it forget that one after every 512 MiB.
 #define REMINDER_SHIFT 29
 
+#define OPENING_BITS 8
+
 static const struct flow new_flow;
+
+// The latest SYNs. This is small enough to stay in a CPU's cache, as the table is not.
+static struct opening {
+	__u64 until;
+	__u32 tag;
+} openings[1 << OPENING_BITS];
+
+// Reports whether a packet follows a recent SYN, which left its flow without an
+// entry. A wrong yes only sends a packet down the slow path.
+static __always_inline bool is_young(const struct packet *p, __u64 now)
+{
+	const __u32 golden_ratio = 0x9e3779b9;
+	__u32 tag = p->key.tuple.ports ^ p->key.ifindex;
+	struct opening *opening = &openings[tag * golden_ratio >> (32 - OPENING_BITS)];
+
+	if (!p->opens)
+		return opening->tag == tag && now < opening->until;
+	opening->tag = tag;
+	opening->until = now + MIN_AGE;
+	return false;
+}
 
 static __always_inline void request(struct flow_key *key)
 {
@@ -71,24 +94,35 @@ static __always_inline void count(struct packet *p, struct flow *flow)
 	}
 }
 
+// Lets a frame go that is of no flow. A pod that only receives still sends
+// such frames, to answer ARP or NDP.
+static __always_inline int pass_stranger(struct __sk_buff *skb, const enum hook hook)
+{
+	if (hook == FROM_POD)
+		note_sender(skb);
+	return TC_ACT_UNSPEC;
+}
+
 static __always_inline int forward(struct __sk_buff *skb, const enum hook hook, const bool v6)
 {
 	const bool from_pod = hook == FROM_POD;
 	struct packet p = {};
 
 	if (!parse(skb, &p, hook, v6))
+		return pass_stranger(skb, hook);
+
+	__u64 now = bpf_ktime_get_coarse_ns();
+
+	if (p.ip.protocol == IPPROTO_TCP && is_young(&p, now))
 		return TC_ACT_UNSPEC;
 
 	struct flow *flow = bpf_map_lookup_elem(&flows, &p.key);
 
-	if (p.boundary) {
+	if (p.opens || p.closes) {
 		if (flow)
 			forget(&p.key, flow);
 		return TC_ACT_UNSPEC;
 	}
-
-	__u64 now = bpf_ktime_get_coarse_ns();
-
 	if (now >= open_until)
 		return TC_ACT_UNSPEC;
 	if (!flow) {
@@ -128,7 +162,7 @@ static __always_inline int enter(struct __sk_buff *skb, const enum hook hook)
 		return forward(skb, hook, false);
 	if (skb->protocol == bpf_htons(ETH_P_IPV6))
 		return forward(skb, hook, true);
-	return TC_ACT_UNSPEC;
+	return pass_stranger(skb, hook);
 }
 
 static __always_inline int leave(struct __sk_buff *skb, const enum hook hook)
@@ -145,11 +179,7 @@ static __always_inline int leave(struct __sk_buff *skb, const enum hook hook)
 SEC("tc")
 int from_pod(struct __sk_buff *skb)
 {
-	int verdict = enter(skb, FROM_POD);
-
-	if (verdict == TC_ACT_UNSPEC)
-		note_sender(skb);
-	return verdict;
+	return enter(skb, FROM_POD);
 }
 
 SEC("tc")

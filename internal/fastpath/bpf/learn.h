@@ -35,6 +35,16 @@ static __always_inline struct ticket *find_ticket(__u32 number)
 	return bpf_map_lookup_elem(&tickets, &slot);
 }
 
+// Notes which MAC address is behind a pod's veth.
+static __always_inline void note_sender(struct __sk_buff *skb)
+{
+	__u32 ifindex = skb->ifindex;
+	struct pod *pod = bpf_map_lookup_elem(&pods, &ifindex);
+
+	if (pod)
+		bpf_skb_load_bytes(skb, ETH_ALEN, pod->mac, ETH_ALEN);
+}
+
 static __always_inline void issue_ticket(struct __sk_buff *skb, const struct packet *p, struct flow *flow, __u64 now,
 					 const bool from_pod)
 {
@@ -57,6 +67,7 @@ static __always_inline void issue_ticket(struct __sk_buff *skb, const struct pac
 		struct bpf_sock *sk = skb->sk;
 
 		flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
+		note_sender(skb);
 	}
 	flow->next_ticket = now + TICKET_TIME;
 	flow->ticket = number;
@@ -66,16 +77,6 @@ static __always_inline void issue_ticket(struct __sk_buff *skb, const struct pac
 static __always_inline bool lesson_holds(const struct flow *flow, __u64 now)
 {
 	return now < flow->expires && flow->epoch == epoch;
-}
-
-// Notes which MAC address is behind a pod's veth.
-static __always_inline void note_sender(struct __sk_buff *skb)
-{
-	__u32 ifindex = skb->ifindex;
-	struct pod *pod = bpf_map_lookup_elem(&pods, &ifindex);
-
-	if (pod)
-		bpf_skb_load_bytes(skb, ETH_ALEN, pod->mac, ETH_ALEN);
 }
 
 // Returns the pod that a packet is leaving for, if later ones may be sent there.

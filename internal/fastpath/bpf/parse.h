@@ -16,8 +16,8 @@ struct packet {
 	__u32 size;
 	// Something that forwarding and NAT leave alone.
 	__u32 fingerprint;
-	// The packet opens or closes a TCP connection.
-	bool boundary;
+	// What the packet does to a TCP connection.
+	bool opens, closes;
 	// Only the slow path treats the packet right.
 	bool unusual;
 };
@@ -71,7 +71,8 @@ static __always_inline bool parse_transport(struct __sk_buff *skb, __u32 offset,
 			return false;
 		p->key.tuple.ports = h.ports;
 		p->fingerprint ^= h.seq;
-		p->boundary = h.flags & (TCP_SYN | TCP_FIN | TCP_RST);
+		p->opens = h.flags & TCP_SYN;
+		p->closes = h.flags & (TCP_FIN | TCP_RST);
 		p->unusual |= (h.flags & (TCP_ACK | TCP_URG)) != TCP_ACK;
 		headers_len += (h.data_offset >> 4) * 4;
 	} else if (p->ip.protocol == IPPROTO_UDP) {

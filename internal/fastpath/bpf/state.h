@@ -108,7 +108,7 @@ struct ticket {
 struct pod {
 	// Set by the agent.
 	enum delivery delivery;
-	// The source of the pod's latest frame on the slow path.
+	// The source of one of the pod's latest frames.
 	__u8 mac[6];
 };
 
