@@ -47,7 +47,7 @@ func tryRandomPolicies(s *site, seed uint64, rounds int) {
 		world := s.shuffle(dice, namespaces)
 		probes := s.matrix(world, hosts)
 		lab.Eventually(s.t, func() error {
-			leaked, lost, uncounted := s.try(probes)
+			uncounted, leaked, lost := s.try(probes, lab.Patience/15)
 			if err := errors.Join(leaked, lost); err != nil || uncounted != 0 {
 				return fmt.Errorf("seed %d, round %d: %d probes are not accounted for: %w", seed, round, uncounted, err)
 			}

@@ -154,18 +154,20 @@ func (s *site) dropped() (sum uint64) {
 	return sum
 }
 
-// try sends each probe once. It waits until every one has arrived or was
-// counted as dropped, but only for a moment, since not every drop is counted.
-func (s *site) try(probes []probe) (leaked, lost error, uncounted int) {
-	const moment = 300 * time.Millisecond
+// moment is the limit for probes whose drops may not be counted.
+const moment = 300 * time.Millisecond
+
+// try sends each probe once, and waits up to limit until every one has arrived
+// or was counted as dropped.
+func (s *site) try(probes []probe, limit time.Duration) (uncounted int, leaked, lost error) {
 	before, ids := s.dropped(), make([]uint32, len(probes))
 	for i, p := range probes {
 		ids[i] = newID()
 		if err := p.send(ids[i]); err != nil && !errors.Is(err, unix.ENOBUFS) {
-			return nil, fmt.Errorf("%s: %w", p.name, err), 0
+			return 0, nil, fmt.Errorf("%s: %w", p.name, err)
 		}
 	}
-	for deadline := time.Now().Add(moment); ; time.Sleep(2 * time.Millisecond) {
+	for deadline := time.Now().Add(limit); ; time.Sleep(2 * time.Millisecond) {
 		leaked, lost, uncounted = nil, nil, len(probes)-int(s.dropped()-before)
 		for i, p := range probes {
 			arrived := s.arrivals.has(ids[i])
@@ -178,8 +180,8 @@ func (s *site) try(probes []probe) (leaked, lost error, uncounted int) {
 				lost = errors.Join(lost, errors.New(p.name+" did not arrive"))
 			}
 		}
-		if uncounted <= 0 && lost == nil || time.Now().After(deadline) {
-			return leaked, lost, uncounted
+		if uncounted <= 0 || time.Now().After(deadline) {
+			return uncounted, leaked, lost
 		}
 	}
 }
@@ -188,7 +190,7 @@ func (s *site) try(probes []probe) (leaked, lost error, uncounted int) {
 func (s *site) eventually(probes ...[]probe) {
 	s.t.Helper()
 	lab.Eventually(s.t, func() error {
-		leaked, lost, _ := s.try(slices.Concat(probes...))
+		_, leaked, lost := s.try(slices.Concat(probes...), moment)
 		return errors.Join(leaked, lost)
 	})
 }
@@ -198,7 +200,7 @@ func (s *site) already(probes ...[]probe) {
 	s.t.Helper()
 	lab.Eventually(s.t, func() error {
 		s.t.Helper()
-		leaked, lost, _ := s.try(slices.Concat(probes...))
+		_, leaked, lost := s.try(slices.Concat(probes...), moment)
 		s.must(leaked)
 		return lost
 	})
