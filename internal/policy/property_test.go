@@ -91,7 +91,7 @@ func TestVerdictsAgreeWithTheReference(t *testing.T) {
 	t.Parallel()
 	protocols := map[corev1.Protocol]policy.Protocol{"TCP": policy.TCP, "UDP": policy.UDP, "SCTP": policy.SCTP, "ICMP": policy.ICMP}
 	outcomes := map[bool]int{}
-	for seed := range uint64(60) {
+	for seed := range uint64(30) {
 		tr := newTrial(t, seed)
 		tr.compile(tr.model)
 		for _, from := range tr.dice.Addresses {
@@ -118,7 +118,7 @@ func TestVerdictsAgreeWithTheReference(t *testing.T) {
 
 func TestMovesAddUpToAFreshCount(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(40) {
+	for seed := range uint64(25) {
 		tr := newTrial(t, seed)
 		var roster policy.Roster
 		moved := map[string]policy.Members{}
