@@ -8,6 +8,7 @@ import (
 
 	"twill/backend"
 	"twill/backend/alloc"
+	"twill/backend/bgp"
 	"twill/backend/extension"
 	"twill/backend/gre"
 	"twill/backend/hostgw"
@@ -21,6 +22,7 @@ import (
 
 var constructors = map[string]backend.Constructor{
 	"alloc":     alloc.New,
+	"bgp":       bgp.New,
 	"extension": extension.New,
 	"gre":       gre.New,
 	"host-gw":   hostgw.New,

@@ -1,0 +1,81 @@
+package bgp
+
+import (
+	"net/netip"
+
+	"twill/backend"
+	"twill/internal/kernel"
+	"twill/internal/underlay"
+)
+
+// learnedMetric is above either family's default, which direct routes have.
+// The kernel keys routes by destination and metric, so a learned route lies
+// behind the direct one to the same peer, and never touches it.
+const learnedMetric = 2048
+
+// A routeTable turns routers' offers into the kernel's routes.
+type routeTable struct {
+	planned map[netip.Prefix]kernel.Route
+	// source is the rib that it follows. Routes from the one before are stale,
+	// and stay until source is complete or says otherwise.
+	source *rib
+	stale  map[netip.Prefix]struct{}
+	// settled says that some rib has been complete, and so that what an earlier
+	// agent left in the kernel may go.
+	settled bool
+}
+
+func newRouteTable() routeTable {
+	return routeTable{planned: map[netip.Prefix]kernel.Route{}}
+}
+
+// follow returns what changed since the last call. Replanned says that the
+// node's links may have.
+func (t *routeTable) follow(source *rib, links underlay.Segments, replanned bool) backend.Learned {
+	if source != t.source {
+		t.source, t.stale = source, map[netip.Prefix]struct{}{}
+		for prefix := range t.planned {
+			t.stale[prefix] = struct{}{}
+		}
+	}
+	offers, complete := source.take(replanned)
+	for prefix := range offers {
+		delete(t.stale, prefix)
+	}
+	if complete {
+		for prefix := range t.stale {
+			offers[prefix] = offer{}
+		}
+		t.stale, t.settled = nil, true
+	}
+
+	learned := backend.Learned{Incomplete: !t.settled}
+	for prefix, best := range offers {
+		old, had := t.planned[prefix]
+		route, usable := best.route(prefix, links)
+		if had && route != old {
+			learned.Withdrawn = append(learned.Withdrawn, old)
+			delete(t.planned, prefix)
+		}
+		if usable && route != old {
+			learned.Added = append(learned.Added, route)
+			t.planned[prefix] = route
+		}
+	}
+	return learned
+}
+
+// route returns the offer as a route. One whose next hop is on none of the
+// node's links, as a reflector passes it on, is left to the default route.
+func (o offer) route(prefix netip.Prefix, links underlay.Segments) (route kernel.Route, usable bool) {
+	neighbor := o.nextHop
+	if neighbor.IsLinkLocalUnicast() {
+		neighbor = o.router
+	}
+	link, onLink := links.Find(neighbor)
+	// The kernel takes an IPv6 next hop for IPv4, but not the reverse.
+	if !onLink || prefix.Addr().Is6() && o.nextHop.Is4() {
+		return route, false
+	}
+	return kernel.Route{Dst: prefix, Via: o.nextHop, Link: link, Metric: learnedMetric}, true
+}
