@@ -31,9 +31,22 @@ var plugins = map[string]cni.Plugin{
 }
 
 func main() {
+	growStack(false)
 	name := filepath.Base(os.Args[0])
 	if plugins[name] == nil {
 		name = flannel.Name
 	}
 	cni.Serve(plugins[name], "CNI plugin "+name+" from twill "+version)
+}
+
+// growStack has the runtime enlarge the stack once, while there is nothing on it
+// to move. The netlink library keeps 64 KiB there, and each step on the way would
+// page in the tables of every function then running.
+//
+//go:noinline
+func growStack(touch bool) {
+	if touch {
+		var frame [96 << 10]byte
+		_, _ = os.Stdin.Read(frame[:])
+	}
 }

@@ -148,7 +148,7 @@ func (c *Call) Stale(id attachment.ID) bool {
 // RequirePrevious fails unless an earlier plugin gave a result.
 func (c *Call) RequirePrevious() error {
 	if c.Previous == nil {
-		return Invalid("prevResult", "missing; %s needs the result of the plugin that makes the interface, so list this one after it", c.Command)
+		return Invalid("prevResult", "missing; list this plugin after the one that makes the interface")
 	}
 	return nil
 }

@@ -22,8 +22,8 @@ func Serve(plugin Plugin, about string) {
 		return types.PrintResult(result, call.Version)
 	}
 	check := func(call *Call) error {
-		if err := call.RequirePrevious(); err != nil {
-			return err
+		if call.Previous == nil {
+			return Invalid("prevResult", "missing; CHECK needs the result of this interface's ADD, so ADD it first")
 		}
 		return plugin.Check(call)
 	}

@@ -215,6 +215,17 @@ func TestThousandsOfHostPorts(t *testing.T) {
 	n.wantClean()
 }
 
+func TestNextPodRestoresAFlushedTable(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.addPod(hostPort(8080)...)
+	for i, flush := range []string{"table inet twill_cni", "ruleset"} {
+		n.Sh("nft flush %s", flush)
+		n.addPod(hostPort(8081 + i)...)
+		n.WaitDial("tcp", localhost(8080))
+	}
+}
+
 func TestTableSurvivesSaveAndRestore(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)

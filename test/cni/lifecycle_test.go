@@ -176,6 +176,21 @@ func TestAddressesThatTheReferencePluginLeakedAreReclaimed(t *testing.T) {
 	lab.Reach(t, next.Host, live.Host)
 }
 
+func TestLivePodOnAnotherBridgeKeepsItsAddress(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.WriteFile(lab.SubnetEnvPath, fivePodEnv)
+	n.useReference("bridge", "host-local")
+	n.use(bridgeWith(`"ipam": {"type": "host-local", "subnet": "10.244.1.0/29"}`))
+	n.version = referenceVersion
+	n.addPod()
+	n.use(flannelAlone)
+	for range 4 {
+		n.addPod()
+	}
+	wantError(t, n.newPod().add(), types.ErrInternal, "no IP addresses available")
+}
+
 func TestNeighboursLearnOfAReusedAddress(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
@@ -248,4 +263,28 @@ func TestNewPodsFollowSubnetEnv(t *testing.T) {
 	must(t, old.del())
 	must(t, p.del())
 	n.wantClean()
+}
+
+func TestOperatorsBridgeKeepsItsAddressesAndMTU(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.Sh("ip link add br0 type bridge; ip link set br0 mtu 9000; ip address add 192.168.7.2/24 dev br0; ip address add fd07::2/64 dev br0")
+	n.use(`{"type": "flannel", "delegate": {"bridge": "br0"}}`)
+	p := n.newPod()
+	wantError(t, p.add(), types.ErrInvalidNetworkConfig, "forceAddress", "192.168.7.2/24")
+	n.wantClean()
+
+	n.Sh("ip address add 10.244.1.1/24 dev br0")
+	must(t, p.add())
+	wantText(t, n.Sh("ip address show br0"), "192.168.7.2/24", "fd07::2/64", "fd00:244:0:1::1/64", "mtu 9000")
+}
+
+func TestPortHasNoAddressOfItsOwn(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.use(bridgeWith(`"isGateway": true, ` + bothRanges))
+	p := n.addPod()
+	n.WaitDial("tcp", p.Echo(lab.IPv6))
+	wantNoText(t, n.Sh("ip address show %s", p.veth()), "inet")
+	wantEqual(t, "the port's MTU in the result", p.result.Interfaces[1].Mtu, 1500)
 }

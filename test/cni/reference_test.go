@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/containernetworking/cni/pkg/types"
+
 	"twill/internal/lab"
 )
 
@@ -39,6 +41,11 @@ func TestDelegateToTheReferencePtp(t *testing.T) {
 	wantNoText(t, n.Sh("ip link"), "cni0")
 	lab.Reach(t, a.Host, b.Host)
 	n.WaitDial("tcp", localhost(8080))
+
+	// CRI-O checks each pod as it starts.
+	must(t, a.check())
+	b.Sh("ip route del 10.244.0.0/16")
+	wantError(t, b.check(), types.ErrInternal, "ptp", "10.244.0.0")
 	must(t, a.del())
 	must(t, b.del())
 	n.wantClean()

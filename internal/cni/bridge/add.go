@@ -90,6 +90,7 @@ func (a *addition) attach() error {
 	if err != nil {
 		return err
 	}
+	a.port.MTU = inner.Attrs().MTU // The kernel chose it, if the configuration did not.
 	if err := a.takeAddresses(inner); err != nil {
 		return err
 	}
@@ -132,6 +133,8 @@ func newVeth(name, peerName string, mtu int) *netlink.Veth {
 func (a *addition) createPort() error {
 	a.port = newVeth(a.call.HostVeth(), a.call.IfName, a.config.MTU)
 	a.port.PeerNamespace, a.port.MasterIndex = a.pod.Fd(), a.bridge.Index
+	// It can be up from the start, since it has no carrier until the pod's end is.
+	a.port.Flags = net.FlagUp
 	if a.config.mac != nil {
 		a.port.PeerHardwareAddr = a.config.mac
 	}
@@ -152,10 +155,7 @@ func (a *addition) createPort() error {
 			return err
 		}
 	}
-	if err := a.config.joinVLANs(a.node, a.bridge, a.port); err != nil {
-		return err
-	}
-	return a.node.LinkSetUp(a.port)
+	return a.config.joinVLANs(a.node, a.bridge, a.port)
 }
 
 // takeAddresses calls the address plugin, and builds the result around its answer.

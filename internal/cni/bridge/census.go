@@ -13,10 +13,10 @@ import (
 	"twill/internal/kernel"
 )
 
-// census finds the addresses of the pods that another plugin put on a bridge,
-// by asking the kernel what is behind each of its ports. It is not complete if
-// some port shows no address: that may be a virtual machine, which hides its
-// own, or a pod that is still being attached.
+// census finds the addresses of the pods that another plugin attached, by asking
+// the kernel what is behind each veth. It is not complete if some port of the
+// bridge shows no address: that may be a virtual machine, which hides its own,
+// or a pod that is still being attached.
 func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]bool, complete bool, err error) {
 	links, err := sandbox.Dump(node.LinkList)
 	if err != nil {
@@ -24,15 +24,12 @@ func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]
 	}
 	inUse = map[netip.Addr]bool{}
 	for _, link := range links {
-		port := link.Attrs()
-		if port.MasterIndex != bridge.Index || attachment.IsHostVeth(port.Name) {
+		if attachment.IsHostVeth(link.Attrs().Name) {
 			continue
 		}
-		if link.Type() != "veth" || port.NetNsID < 0 {
-			return nil, false, nil
-		}
-		addresses := addressesBehind(port)
-		if len(addresses) == 0 {
+		// Any veth counts: an earlier configuration may have named another bridge.
+		addresses := addressesBehind(link)
+		if len(addresses) == 0 && link.Attrs().MasterIndex == bridge.Index {
 			return nil, false, nil
 		}
 		for _, addr := range addresses {
@@ -52,36 +49,18 @@ func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]
 	return inUse, true, nil
 }
 
-// addressesBehind returns the global addresses of a veth's peer, or none if the
-// kernel will not tell. The node knows the peer's namespace only by a number,
-// which netlink takes from Linux 4.20 on, on a socket with strict checking.
-func addressesBehind(port *netlink.LinkAttrs) []netip.Addr {
-	socket, err := nl.Subscribe(unix.NETLINK_ROUTE)
-	if err != nil {
+// addressesBehind returns the global addresses of a veth's peer in another
+// namespace, or none if the kernel will not tell.
+func addressesBehind(port netlink.Link) (addresses []netip.Addr) {
+	attrs := port.Attrs()
+	if port.Type() != "veth" || attrs.NetNsID < 0 {
 		return nil
 	}
-	defer socket.Close()
-	if unix.SetsockoptInt(socket.GetFd(), unix.SOL_NETLINK, unix.NETLINK_GET_STRICT_CHK, 1) != nil {
-		return nil
-	}
-	request := nl.NewNetlinkRequest(unix.RTM_GETADDR, unix.NLM_F_DUMP)
-	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: {Socket: socket}}
-	request.AddData(nl.NewIfAddrmsg(unix.AF_UNSPEC))
-	request.AddData(nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(port.NetNsID))))
-	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWADDR)
-	if err != nil {
-		return nil
-	}
-	var addresses []netip.Addr
-	for _, message := range messages {
-		header := nl.DeserializeIfAddrmsg(message)
-		attributes, err := nl.ParseRouteAttrAsMap(message[header.Len():])
-		if err != nil {
-			return nil
-		}
-		addr := kernel.Addr(attributes[unix.IFA_ADDRESS].Value)
-		if int(header.Index) == port.ParentIndex && addr.IsGlobalUnicast() {
-			addresses = append(addresses, addr)
+	// The node knows the peer's namespace only by a number.
+	held, _ := addressesOf(attrs.ParentIndex, nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
+	for _, address := range held {
+		if address.Addr().IsGlobalUnicast() {
+			addresses = append(addresses, address.Addr())
 		}
 	}
 	return addresses

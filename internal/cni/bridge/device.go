@@ -120,9 +120,9 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 
 // ensureGateways gives a link the gateways' addresses, and has the node forward.
 func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways []netip.Prefix, force bool) error {
-	held, err := sandbox.Addresses(node, link)
+	held, err := addressesOf(link.Attrs().Index)
 	if err != nil {
-		return err
+		return fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}
 	for _, gateway := range gateways {
 		if err := sandbox.Sysctl(forwardingKeys[subnet.FamilyOf(gateway.Addr())], "1"); err != nil {

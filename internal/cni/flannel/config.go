@@ -6,13 +6,13 @@ import (
 	"errors"
 	"io/fs"
 	"maps"
-	"os"
 
 	"github.com/containernetworking/cni/pkg/types"
 
 	"twill/internal/cni"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/hostlocal"
+	"twill/internal/cni/statefile"
 	"twill/internal/kernel"
 	"twill/subnet"
 )
@@ -26,7 +26,6 @@ type Config struct {
 	RuntimeConfig json.RawMessage `json:"runtimeConfig"`
 	Args          json.RawMessage `json:"args"`
 	DNS           json.RawMessage `json:"dns"`
-	PrevResult    json.RawMessage `json:"prevResult"`
 }
 
 func readConfig(call *cni.Call) (*Config, error) {
@@ -49,7 +48,7 @@ func (c *Config) validate() error {
 
 // readEnv reads subnet.env. Until the agent has written it, the error has the given code.
 func (c *Config) readEnv(notYet uint) (subnet.Env, error) {
-	text, err := os.ReadFile(c.SubnetFile)
+	text, err := statefile.Read(c.SubnetFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		return subnet.Env{}, cni.Errorf(notYet,
 			"%s does not exist yet: the twill agent writes it once this node has a subnet; if this lasts, read the log of the node's kube-flannel pod", c.SubnetFile)

@@ -4,6 +4,7 @@
 package flannel
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 
@@ -16,6 +17,7 @@ import (
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/reference"
 	"twill/internal/cni/rules"
+	"twill/internal/cni/sandbox"
 	"twill/internal/cni/statefile"
 	"twill/subnet"
 )
@@ -31,7 +33,9 @@ func delegation(call *cni.Call, delegate cni.Object, networks subnet.Networks) (
 	inner := *call
 	inner.Config = delegate.Bytes()
 	if isBridge(delegate) {
-		return bridge.Plugin{OwnsBridge: true, PodNetworks: networks}, &inner
+		// A bridge of another name may be the operator's, and carry the node's own address.
+		owned := cmp.Or(delegate.Text("bridge"), bridge.DefaultName) == bridge.DefaultName
+		return bridge.Plugin{OwnsBridge: owned, PodNetworks: networks}, &inner
 	}
 	return cni.External(delegate.Text("type")), &inner
 }
@@ -180,8 +184,12 @@ func (Plugin) Check(call *cni.Call) error {
 	if s.delegate == nil {
 		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.path)
 	}
+	previous, err := withNextHops(call)
+	if err != nil {
+		return err
+	}
 	cni.Set(s.delegate, "cniVersion", call.Version)
-	cni.Set(s.delegate, "prevResult", c.PrevResult)
+	cni.Set(s.delegate, "prevResult", previous)
 	plugin, inner := delegation(call, s.delegate, nil)
 	if err := plugin.Check(inner); err != nil {
 		return err
@@ -192,6 +200,21 @@ func (Plugin) Check(call *cni.Call) error {
 		return err
 	}
 	return ports.Check(call)
+}
+
+// withNextHops returns the previous result with each route's gateway spelt out.
+// Older reference plugins take a route that names none for one that must have
+// none, and CRI-O ends a pod that fails CHECK.
+func withNextHops(call *cni.Call) (types.Result, error) {
+	result := *call.Previous
+	_, addresses := call.PodInterface(&result)
+	result.Routes = nil
+	for _, route := range call.Previous.Routes {
+		route = route.Copy()
+		route.GW = sandbox.NextHop(route, addresses)
+		result.Routes = append(result.Routes, route)
+	}
+	return result.GetAsVersion(call.Version)
 }
 
 // GC implements cni.Plugin.

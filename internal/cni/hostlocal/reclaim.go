@@ -3,7 +3,6 @@ package hostlocal
 import (
 	"errors"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -30,7 +29,7 @@ type evidence struct {
 }
 
 var bootID = sync.OnceValue(func() string {
-	text, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	text, _ := statefile.Read("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(text))
 })
 

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -69,7 +68,7 @@ func (o owner) id(network string) attachment.ID {
 
 // owner reads an address file. A power loss may have cut it short, or left zeros.
 func (s store) owner(addr netip.Addr) (o owner, taken bool, err error) {
-	text, err := os.ReadFile(s.addressPath(addr))
+	text, err := statefile.Read(s.addressPath(addr))
 	return owner(strings.Trim(string(text), " \t\r\n\x00")), err == nil, statefile.IgnoreAbsent(err)
 }
 
@@ -153,7 +152,7 @@ func (s store) reserve(c claim) error {
 			err = statefile.Write(s.addressPath(addr), []byte(ownerOf(c.ID)))
 		}
 		if err == nil {
-			err = s.setLast(set, addr)
+			err = statefile.Overwrite(s.lastPath(set), []byte(addr.String()))
 		}
 	}
 	if err != nil {
@@ -174,23 +173,9 @@ func (s store) release(id attachment.ID, addresses []netip.Addr) error {
 // last returns the address that a range set gave last. It is only a hint, and
 // is zero if it cannot be read.
 func (s store) last(set int) netip.Addr {
-	text, _ := os.ReadFile(s.lastPath(set))
+	text, _ := statefile.Read(s.lastPath(set))
 	addr, _ := netip.ParseAddr(strings.TrimSpace(string(text)))
 	return addr
-}
-
-// setLast overwrites in place, since ext4 starts writing to the disk when a file
-// is replaced or emptied.
-func (s store) setLast(set int, addr netip.Addr) error {
-	file, err := os.OpenFile(s.lastPath(set), os.O_WRONLY|os.O_CREATE, 0o600)
-	if err != nil {
-		return err
-	}
-	length, err := file.WriteString(addr.String())
-	if err == nil {
-		err = file.Truncate(int64(length))
-	}
-	return errors.Join(err, file.Close())
 }
 
 // pruneClaims removes the claims that own nothing, such as those of pods that

@@ -44,6 +44,15 @@ var (
 	masqueraded = [2]string{"masqueraded4", "masqueraded6"}
 )
 
+// The names of the chains that are the same for any entries.
+const (
+	hostPorts     = "host_ports"
+	prerouting    = "prerouting"
+	output        = "output"
+	postrouting   = "postrouting"
+	loopbackGuard = "loopback_guard"
+)
+
 const (
 	guardedLinks = "guarded_links"
 	checkedLinks = "checked_links"
@@ -76,7 +85,6 @@ func plan(entries []Entry) [len(Tables)]nft.Ruleset {
 
 // ipFrame returns the part of the IP table that is the same for any entries.
 func ipFrame() nft.Ruleset {
-	const hostPorts = "host_ports"
 	source4, dest4 := nft.Source(subnet.IPv4), nft.Dest(subnet.IPv4)
 	toHostPorts := nft.Rule{nft.DestType.Is(nft.Local), nft.Jump(hostPorts)}
 	// IPv6 has no way to send localhost's packets to a pod.
@@ -95,14 +103,14 @@ func ipFrame() nft.Ruleset {
 	}
 	return nft.Ruleset{Sets: sets, Chains: map[string]nft.Chain{
 		hostPorts: {Rules: lookups},
-		"prerouting": {Hook: nft.NAT(nft.Prerouting, dnatPriority), Rules: []nft.Rule{
+		prerouting: {Hook: nft.NAT(nft.Prerouting, dnatPriority), Rules: []nft.Rule{
 			// Translation comes before the kernel refuses such packets, and would let
 			// the network reach a port that is bound to localhost.
 			{dest4.Is(nft.Prefix(Loopback4)), nft.Return}, notLocalhost6, toHostPorts,
 		}},
-		"output":      {Hook: nft.NAT(nft.Output, dnatPriority), Rules: []nft.Rule{notLocalhost6, toHostPorts}},
-		"postrouting": {Hook: nft.NAT(nft.Postrouting, snatPriority), Rules: leaving},
-		"loopback_guard": {Hook: nft.Filter(nft.Prerouting, guardPriority), Rules: []nft.Rule{
+		output:      {Hook: nft.NAT(nft.Output, dnatPriority), Rules: []nft.Rule{notLocalhost6, toHostPorts}},
+		postrouting: {Hook: nft.NAT(nft.Postrouting, snatPriority), Rules: leaving},
+		loopbackGuard: {Hook: nft.Filter(nft.Prerouting, guardPriority), Rules: []nft.Rule{
 			{dest4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
 			{source4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
 		}},

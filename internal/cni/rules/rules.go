@@ -67,7 +67,7 @@ func add(entries ...Entry) error {
 				return err
 			}
 		}
-		if !replaces && forEachTable(conn, entries, nft.Shared.Add) == nil {
+		if !replaces && forEachTable(conn, entries, addPart) == nil {
 			return forgetStaleFlows(entries, nil)
 		}
 		// The table is missing or altered, or another pod has one of the ports.
@@ -78,6 +78,15 @@ func add(entries ...Entry) error {
 		return fmt.Errorf("set up the pod's nftables rules: %w", err)
 	}
 	return nil
+}
+
+// addPart reads back only the guard of the chains that all pods share. That shows
+// a flush, and subtler damage is put right by the agent, or the next DEL.
+func addPart(table nft.Shared, part nft.Ruleset) error {
+	for _, name := range []string{hostPorts, prerouting, output, postrouting} {
+		delete(part.Chains, name)
+	}
+	return table.Add(part)
 }
 
 // forEachTable calls use for each table in which the entries have a share.

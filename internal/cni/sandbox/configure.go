@@ -3,9 +3,9 @@ package sandbox
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -72,12 +72,12 @@ func (s *Sandbox) Configure(link netlink.Link, result *current.Result, dad bool)
 
 // prepare opens /proc/sys/net once, since finding it gets slower with each namespace on the node.
 func prepare(name string, hasIPv6, dad bool) error {
-	sysctls, err := os.OpenRoot(sysctlDir)
+	sysctls, err := unix.Open(sysctlDir, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return err
+		return &fs.PathError{Op: "open", Path: sysctlDir, Err: err}
 	}
-	defer sysctls.Close()
-	set := func(key, value string) error { return sysctls.WriteFile(key, []byte(value), 0o600) }
+	defer func() { _ = unix.Close(sysctls) }()
+	set := func(key, value string) error { return statefile.WriteAt(sysctls, key, []byte(value)) }
 	ipv6 := "ipv6/conf/" + name
 
 	// IPv6's keys are absent if the kernel has none, or the MTU is too small for it.
@@ -95,11 +95,23 @@ func prepare(name string, hasIPv6, dad bool) error {
 	return errors.Join(errs...)
 }
 
-// kernelRoute converts a route. Unless it names a gateway or is on the link, it
-// takes the first gateway of its family.
+// NextHop returns a route's gateway. Unless it names one or is on the link, that
+// is the first gateway of its family.
+func NextHop(route *types.Route, addresses []*current.IPConfig) net.IP {
+	if route.GW != nil || route.Scope != nil && netlink.Scope(*route.Scope) >= netlink.SCOPE_LINK {
+		return route.GW
+	}
+	for _, address := range addresses {
+		if address.Gateway != nil && (address.Address.IP.To4() == nil) == (route.Dst.IP.To4() == nil) {
+			return address.Gateway
+		}
+	}
+	return nil
+}
+
 func kernelRoute(route *types.Route, addresses []*current.IPConfig) *netlink.Route {
 	converted := &netlink.Route{
-		Dst: &net.IPNet{IP: route.Dst.IP.Mask(route.Dst.Mask), Mask: route.Dst.Mask}, Gw: route.GW,
+		Dst: &net.IPNet{IP: route.Dst.IP.Mask(route.Dst.Mask), Mask: route.Dst.Mask}, Gw: NextHop(route, addresses),
 		Priority: route.Priority, MTU: route.MTU, AdvMSS: route.AdvMSS, Table: unix.RT_TABLE_MAIN,
 	}
 	if route.Table != nil && *route.Table != unix.RT_TABLE_UNSPEC {
@@ -107,12 +119,6 @@ func kernelRoute(route *types.Route, addresses []*current.IPConfig) *netlink.Rou
 	}
 	if route.Scope != nil {
 		converted.Scope = netlink.Scope(*route.Scope)
-	}
-	for _, address := range addresses {
-		sameFamily := (address.Address.IP.To4() == nil) == (route.Dst.IP.To4() == nil)
-		if converted.Gw == nil && sameFamily && converted.Scope < netlink.SCOPE_LINK {
-			converted.Gw = address.Gateway
-		}
 	}
 	return converted
 }

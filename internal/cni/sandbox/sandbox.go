@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"runtime"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
+	"twill/internal/cni/statefile"
 )
 
 // A Sandbox is an open network namespace. Its Handle speaks netlink inside it.
@@ -174,11 +174,11 @@ func Sysctl(key, value string) error {
 	if SysctlIs(key, value) {
 		return nil
 	}
-	return os.WriteFile(sysctlDir+key, []byte(value), 0o600)
+	return statefile.WriteAt(unix.AT_FDCWD, sysctlDir+key, []byte(value))
 }
 
 // SysctlIs reports whether a key under /proc/sys/net has a value.
 func SysctlIs(key, value string) bool {
-	current, err := os.ReadFile(sysctlDir + key)
+	current, err := statefile.Read(sysctlDir + key)
 	return err == nil && string(current) == value+"\n"
 }

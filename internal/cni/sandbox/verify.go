@@ -40,7 +40,7 @@ func (s *Sandbox) Verify(call *cni.Call, kind string) (netlink.Link, error) {
 	for _, wanted := range call.Previous.Routes {
 		route := kernelRoute(wanted, nil)
 		// The next hop may be any interface's, if a chain made several.
-		gateways := []net.IP{kernelRoute(wanted, addresses).Gw, kernelRoute(wanted, call.Previous.IPs).Gw}
+		gateways := []net.IP{NextHop(wanted, addresses), NextHop(wanted, call.Previous.IPs)}
 		found, err := Dump(func() ([]netlink.Route, error) {
 			return s.RouteListFiltered(netlink.FAMILY_ALL, route, netlink.RT_FILTER_DST|netlink.RT_FILTER_TABLE)
 		})

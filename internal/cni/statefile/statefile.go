@@ -34,16 +34,25 @@ func TryLock(path string) (unlock func(), err error) {
 }
 
 func lockFile(path string, how int) (func(), error) {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+	return inFolder(filepath.Dir(path), func() (func(), error) { return lock(path, unix.O_CREAT, how) })
+}
+
+// inFolder takes a lock, and makes its folder only if that proves to be missing.
+func inFolder(dir string, take func() (func(), error)) (func(), error) {
+	unlock, err := take()
+	if !errors.Is(err, fs.ErrNotExist) {
+		return unlock, err
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	return lock(path, unix.O_CREAT, how)
+	return take()
 }
 
 func lock(path string, flags, how int) (func(), error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|flags, 0o600)
+	fd, err := open(unix.AT_FDCWD, path, unix.O_RDONLY|flags)
 	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		return nil, err
 	}
 	unlock := func() { _ = unix.Close(fd) }
 	for {
@@ -66,16 +75,13 @@ func lockFolder(dir string) (func(), error) { return lock(dir, unix.O_DIRECTORY,
 // Write replaces the file at path, making its folder if need be.
 func Write(path string, data []byte) error {
 	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	unlock, err := lockFolder(dir)
+	unlock, err := inFolder(dir, func() (func(), error) { return lockFolder(dir) })
 	if err != nil {
 		return err
 	}
 	defer unlock()
 	temp := filepath.Join(dir, draft)
-	if err = os.WriteFile(temp, data, 0o600); err == nil {
+	if err = WriteAt(unix.AT_FDCWD, temp, data); err == nil {
 		err = unix.Rename(temp, path)
 	}
 	if err != nil {
@@ -96,7 +102,7 @@ func WriteJSON[T any](path string, value T) error {
 
 // ReadJSON reads a value. A file that is absent or damaged is not found.
 func ReadJSON[T any](path string) (value T, found bool, err error) {
-	data, err := os.ReadFile(path)
+	data, err := Read(path)
 	if err != nil {
 		return value, false, IgnoreAbsent(err)
 	}
