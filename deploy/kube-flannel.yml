@@ -204,6 +204,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # The lease on disk is trusted only by the pod that saved it.
+            - name: POD_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
             - {name: FLANNELD_NETWORK_POLICY, value: "enforce"}
             - {name: FLANNELD_TUNNEL_FILTER, value: "enforce"}
             - {name: FLANNELD_FAST_PATH, value: "auto"}

@@ -81,6 +81,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # The lease on disk is trusted only by the pod that saved it.
+            - name: POD_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
             - {name: FLANNELD_NETWORK_POLICY, value: {{ quote $modes.networkPolicy }}}
             - {name: FLANNELD_TUNNEL_FILTER, value: {{ quote $modes.tunnelFilter }}}
             - {name: FLANNELD_FAST_PATH, value: {{ quote $modes.fastPath }}}
