@@ -53,7 +53,7 @@ func (v *vxlan) PlanNode(node backend.Node, found backend.Found) (backend.NodePl
 	for _, family := range node.Families() {
 		name := v.devices[family]
 		if len(name) >= unix.IFNAMSIZ {
-			return plan, fmt.Errorf("Backend.VNI: the device name %s is longer than Linux allows; use a VNI with fewer digits", name)
+			return plan, fmt.Errorf("the device name %s is longer than Linux allows; give Backend.VNI fewer digits", name)
 		}
 		mtu, err := node.MTU(family, v.mtu, family.HeaderLen()+headerLen)
 		if err != nil {

@@ -31,6 +31,9 @@ kernel's tables, and marks the step that is missing. PORT is for policy: 80,
   twill doctor 10.244.1.5 10.244.2.7 5432
   kubectl -n kube-flannel exec ds/kube-flannel-ds -- twill doctor`,
 		RunE: func(command *cobra.Command, args []string) error {
+			if err := readEnvironment(command.Flags()); err != nil {
+				return err
+			}
 			report, err := examine(command, options, args)
 			if err == nil {
 				err = printAnswer(command.OutOrStdout(), report, asJSON, func(w io.Writer, r doctor.Report) { r.Print(w) })
@@ -46,6 +49,7 @@ kernel's tables, and marks the step that is missing. PORT is for policy: 80,
 	flags.IntVar(&options.MaxPeers, "peers", 256, "ping at most this `many` peers, picked at random")
 	flags.StringVar(&options.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "the agent's subnet `file`")
 	flags.StringVar(&options.ConfDir, "cni-conf-dir", install.DefaultConfDir, "the runtime's `folder` of CNI configurations")
+	flags.StringVar(&options.BinDir, "cni-bin-dir", install.DefaultBinDir, "the runtime's `folder` of CNI plugins")
 	return command
 }
 

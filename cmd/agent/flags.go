@@ -7,6 +7,7 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -47,6 +48,21 @@ func readEnvironment(flags *pflag.FlagSet) error {
 		}
 	})
 	return errors.Join(errs...)
+}
+
+// explainArguments refuses a word that is neither a flag nor a command.
+func explainArguments(root *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return nil
+	}
+	if _, err := strconv.ParseBool(args[0]); err == nil {
+		return fmt.Errorf("%q stands alone; join it to its flag, as in --ip-masq=%[1]s", args[0])
+	}
+	var names []string
+	for _, command := range root.Commands() {
+		names = append(names, command.Name())
+	}
+	return fmt.Errorf("unknown command %q; the nearest is `twill %s`", args[0], suggest.Nearest(args[0], names))
 }
 
 // explainFlagError adds the cure to an error in the command line.

@@ -45,6 +45,7 @@ also be set by a variable: --ip-masq by FLANNELD_IP_MASQ.`,
   twill --etcd-endpoints=https://etcd:2379 --ip-masq # without Kubernetes
   twill status                                       # ask the running agent
   twill doctor                                       # find out what is wrong`,
+		Args: explainArguments,
 		RunE: func(command *cobra.Command, _ []string) error {
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err

@@ -35,30 +35,32 @@ func (a *Agent) postEvents(ctx context.Context, _ func()) error {
 	limit := rate.NewLimiter(rate.Every(eventInterval), eventBurst)
 	var posted []journal.Problem
 	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-a.journal.News():
+		before := slices.DeleteFunc(a.journal.Problems(), func(p journal.Problem) bool { return peers.IsSubject(p.Subject) })
+		posted = slices.DeleteFunc(posted, func(p journal.Problem) bool { return !slices.Contains(before, p) })
+		if len(before) == len(posted) {
+			select {
+			case <-ctx.Done():
+				return nil
+			case <-a.journal.News():
+				continue
+			}
 		}
-		before := a.journal.Problems()
 		backoff.Sleep(ctx, eventAfter)
 		var node string
 		if a.inspect(ctx, func() { node = a.view.Own.Name }) != nil {
 			return nil // The agent is stopping.
 		}
-		lasting := slices.DeleteFunc(a.journal.Problems(), func(p journal.Problem) bool {
-			return peers.IsSubject(p.Subject) || !slices.Contains(before, p)
-		})
-		for _, problem := range lasting {
-			if node == "" || slices.Contains(posted, problem) || !limit.Allow() {
+		for _, problem := range a.journal.Problems() {
+			if node == "" || !slices.Contains(before, problem) || slices.Contains(posted, problem) || !limit.Allow() {
 				continue
 			}
 			// The problem may be that the API server is away, and it is in the log anyway.
 			if err := client.Create(ctx, "/api/v1/namespaces/default/events", eventOf(node, problem)); err != nil {
 				a.options.Log.Debug("cannot post an Event", "error", err)
+				continue
 			}
+			posted = append(posted, problem)
 		}
-		posted = lasting
 	}
 }
 

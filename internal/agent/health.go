@@ -77,24 +77,25 @@ func probe(check func() error) http.HandlerFunc {
 	}
 }
 
-// serve opens the health port and the control socket.
+// serve opens the control socket and the health port.
 func (a *Agent) serve(ctx context.Context) error {
-	if address := a.options.HealthAddress; address != "" {
-		a.web.Handle("/healthz", probe(a.health.alive))
-		a.web.Handle("/readyz", probe(a.health.ready))
-		a.web.Handle("/metrics", a.metrics.Handler())
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
-		if err != nil {
-			return fmt.Errorf("--healthz-port: %w; choose another --healthz-port or --healthz-ip", err)
-		}
-		a.serveOn(listener, a.web)
-	}
-	status.Endpoint.Handle(a.control, a.status)
-	listener, err := control.Listen(ctx)
+	socket, err := control.Listen(ctx)
 	if err != nil {
 		return err
 	}
-	a.serveOn(listener, a.control)
+	status.Endpoint.Handle(a.control, a.status)
+	a.serveOn(socket, a.control)
+	if a.options.HealthAddress == "" {
+		return nil
+	}
+	port, err := new(net.ListenConfig).Listen(ctx, "tcp", a.options.HealthAddress)
+	if err != nil {
+		return fmt.Errorf("--healthz-port: %w; choose another --healthz-port or --healthz-ip", err)
+	}
+	a.web.Handle("/healthz", probe(a.health.alive))
+	a.web.Handle("/readyz", probe(a.health.ready))
+	a.web.Handle("/metrics", a.metrics.Handler())
+	a.serveOn(port, a.web)
 	return nil
 }
 

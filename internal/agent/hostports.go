@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -19,14 +18,13 @@ const (
 	pluginRulesName = "the plugin's nftables tables"
 )
 
-// pluginState keeps up what the plugin made, since the plugin runs only when a
-// pod comes or goes: its nftables tables, and its bridge.
+// pluginState keeps up the plugin's nftables tables, since the plugin runs only
+// when a pod comes or goes.
 type pluginState struct {
 	conn    *nft.Conn
 	journal *journal.Journal
 	// suspect, if not nil, says why the tables may differ from the plugin's records.
 	suspect atomic.Pointer[string]
-	bridge  podBridge
 }
 
 func (a *Agent) hostPortStage() (stage, error) {
@@ -34,7 +32,7 @@ func (a *Agent) hostPortStage() (stage, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &pluginState{conn: conn, journal: a.journal, bridge: podBridge{journal: a.journal}}
+	s := &pluginState{conn: conn, journal: a.journal}
 	s.suspect.Store(new("changed while the agent was not running"))
 	for _, table := range rules.Tables {
 		// The plugin's own changes come here too, and prove to need nothing.
@@ -44,16 +42,9 @@ func (a *Agent) hostPortStage() (stage, error) {
 }
 
 // Run has nothing to watch: the firewall's stage reads nftables' events for all.
-func (s *pluginState) Run(ctx context.Context, _ func()) error {
-	<-ctx.Done()
-	return nil
-}
+func (*pluginState) Run(context.Context, func()) error { return nil }
 
-func (s *pluginState) Sync(pass *backend.Pass) error {
-	return cmp.Or(s.replay(), s.bridge.follow(pass))
-}
-
-func (s *pluginState) replay() error {
+func (s *pluginState) Sync(*backend.Pass) error {
 	if s.suspect.Load() == nil {
 		return nil
 	}

@@ -63,7 +63,7 @@ func (a *Agent) converge() error {
 	case !a.leased():
 		fault = cmp.Or(a.view.Trouble, errNoLease)
 	}
-	if claim := a.planner.claim; claim.Backend != "" {
+	if claim := a.planner.claim; claim.Backend != "" && a.planner.inputs.listed {
 		claim.Ready = fault == nil
 		a.options.Store.Publish(claim)
 	}
@@ -76,7 +76,7 @@ func (a *Agent) converge() error {
 // apply makes the kernel, and all that follows the plan, agree with it.
 func (a *Agent) apply() error {
 	pass, start := &a.pass, time.Now()
-	pass.Listed, pass.Unleased = a.view.Listed, a.view.Listed && !a.leased()
+	pass.Listed, pass.Unleased = a.view.Listed, a.view.Listed && a.view.Config != nil && !a.leased()
 	pass.Peers, pass.Changed = a.peers.Settle()
 	for _, change := range pass.Changed {
 		if change.Old != nil {

@@ -24,14 +24,16 @@ const (
 // memory is the node's last lease, kept on disk so that pods can start after a
 // reboot while the store is out of reach.
 type memory struct {
-	path   string
-	saved  savedLease
-	config *subnet.Config
+	path, pod string
+	saved     savedLease
+	config    *subnet.Config
 }
 
 // savedLease is the format of lease.json.
 type savedLease struct {
-	Version      int
+	Version int
+	// Pod is the UID of the agent's pod, if it runs in one.
+	Pod          string `json:",omitempty"`
 	Lease        subnet.Lease
 	Networks     subnet.Networks
 	ConfigSource string
@@ -41,7 +43,7 @@ type savedLease struct {
 // recall reads the last lease. The store has the truth, so one that cannot be
 // read costs only a warning.
 func recall(dir string, log *slog.Logger) memory {
-	m := memory{path: filepath.Join(dir, leaseFile)}
+	m := memory{path: filepath.Join(dir, leaseFile), pod: os.Getenv("POD_UID")}
 	err := m.load()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		log.Warn("ignoring the saved lease", "file", m.path, "error", err)
@@ -89,7 +91,9 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 		config = m.config
 	}
 	lease := m.lease(name)
-	if lease.Subnets() == noSubnets || lease.Backend != config.BackendType {
+	// A new pod comes from a running API server, perhaps after the node was reset
+	// and given another subnet. The same pod has been through a restart or a reboot.
+	if lease.Subnets() == noSubnets || m.saved.Pod != m.pod || lease.Backend != config.BackendType {
 		return nil, lease
 	}
 	for family, held := range lease.Subnets() {
@@ -103,7 +107,7 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 // remember saves the lease of the plan in force, if it is new.
 func (m *memory) remember(pass *backend.Pass, claim subnet.Claim) error {
 	saved := savedLease{
-		Version: leaseVersion, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
+		Version: leaseVersion, Pod: m.pod, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
 		Lease: subnet.Lease{Name: pass.Node.Name, Backend: claim.Backend, Endpoints: claim.Endpoints},
 	}
 	if reflect.DeepEqual(saved, m.saved) {

@@ -40,6 +40,8 @@ type planner struct {
 }
 
 type planInputs struct {
+	// listed is false while the saved lease stands in for the store.
+	listed      bool
 	config      *subnet.Config
 	host        *kernel.Host
 	name        string
@@ -50,7 +52,7 @@ type planInputs struct {
 }
 
 func (in planInputs) equal(other planInputs) bool {
-	return in.config == other.config && in.host == other.host && in.name == other.name && in.subnets == other.subnets &&
+	return in.listed == other.listed && in.config == other.config && in.host == other.host && in.name == other.name && in.subnets == other.subnets &&
 		in.preferred == other.preferred && slices.Equal(in.internal, other.internal) && maps.Equal(in.annotations, other.annotations)
 }
 
@@ -70,7 +72,7 @@ func (a *Agent) replan() error {
 	if err := a.kernel.Refresh(); err != nil {
 		return err
 	}
-	inputs := planInputs{config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, a.view.Annotations}
+	inputs := planInputs{a.view.Listed, config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, a.view.Annotations}
 	if inputs.equal(a.planner.inputs) {
 		return nil
 	}
@@ -137,16 +139,23 @@ func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error
 	for _, family := range subnet.Families {
 		clues.Published[family] = previous.Endpoints[family].PublicIP
 	}
-	return underlay.Choose(a.kernel.Host(), a.kernel.RouteTo, a.options.Underlay, clues)
+	choices, err := underlay.Choose(a.kernel.Host(), a.kernel.RouteTo, a.options.Underlay, clues)
+	for family, choice := range choices {
+		home, published := &a.planner.home[family], clues.Published[family]
+		switch {
+		case home.Valid() || err != nil:
+		case published.IsValid() && published != choice.Public:
+			home.Address = published // Its interface may be slow to come up.
+		default:
+			*home = choice.Underlay
+		}
+	}
+	return choices, err
 }
 
 // noteUnderlay says which interface the node uses and why, when that changes.
 func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
 	for family, choice := range choices {
-		home := &a.planner.home[family]
-		if !home.Valid() || home.Interface == choice.Interface {
-			*home = choice.Underlay
-		}
 		inUse := a.planner.claim.Endpoints[family].PublicIP.IsValid()
 		if inUse && node.Subnets != noSubnets && choice.Underlay != a.pass.Node.Underlay[family] {
 			a.options.Log.Info("using interface", "interface", choice.Interface, "address", choice.Address,
@@ -203,24 +212,4 @@ func (a *Agent) adopt(config *subnet.Config, node backend.Node, plan backend.Nod
 	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.backstops(node, plan))}
 	a.kernel.Want(p.ownRoutes)
 	a.peers.Replan(p.backend, node, subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints})
-}
-
-// backstops returns the routes that keep traffic for absent pods off the default route.
-func (a *Agent) backstops(node backend.Node, plan backend.NodePlan) []kernel.Route {
-	var routes []kernel.Route
-	if !plan.RoutedElsewhere {
-		for _, network := range node.Networks {
-			routes = append(routes, kernel.Route{Dst: network, Type: kernel.Unreachable, Metric: kernel.LastResort})
-		}
-	}
-	own := kernel.Route{Type: kernel.Unreachable, Metric: kernel.LastResort - 1}
-	if a.options.Blackhole {
-		own.Type = kernel.Blackhole
-	}
-	for _, family := range node.Families() {
-		if own.Dst = node.Subnets[family]; a.options.Blackhole || plan.RoutedElsewhere {
-			routes = append(routes, own)
-		}
-	}
-	return routes
 }

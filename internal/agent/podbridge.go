@@ -1,9 +1,14 @@
 package agent
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/backend"
 	"twill/internal/cni/bridge"
@@ -13,25 +18,38 @@ import (
 	"twill/subnet"
 )
 
-// podBridge moves the plugin's bridge along when the node's subnet or MTU
-// changes. The plugin would do so for the next pod, but until then the old
-// subnet's route would hide the node that has it now. It never makes the bridge.
+const (
+	bridgeRepair = "bridge"
+	// connectedMetricIPv6 is what the kernel gives the route that comes with an address.
+	connectedMetricIPv6 = 256
+)
+
+// podBridge keeps up the plugin's bridge, but never makes it. It also moves it
+// along when the node's subnet or MTU changes: the plugin would do so for the
+// next pod, but until then the old subnet's route would hide its new owner.
 type podBridge struct {
 	journal *journal.Journal
 	// host and mtu are as they were when the bridge was last found or put right.
 	host *kernel.Host
 	mtu  int
+	// gateways holds, by family, what the bridge with this index is known to
+	// serve. A conflist may well ask for a bridge with no gateway.
+	gateways [2]netip.Prefix
+	index    int
 }
 
-func (b *podBridge) follow(pass *backend.Pass) error {
-	if pass.Replanned {
-		b.host = nil
-	}
-	if pass.Host == b.host {
+func (a *Agent) podBridgeStage() (stage, error) { return &podBridge{journal: a.journal}, nil }
+
+// Run has nothing to watch: a change to the bridge makes a new Host.
+func (*podBridge) Run(context.Context, func()) error { return nil }
+
+func (b *podBridge) Sync(pass *backend.Pass) error {
+	if pass.Host == b.host && !pass.Replanned && b.mtu == pass.Plan.MTU {
 		return nil
 	}
-	if found, exists := pass.Host.Interface(bridge.DefaultName); exists {
-		if err := b.move(pass, found); err != nil {
+	if found, exists := pass.Host.Interface(kernel.PodBridge); exists {
+		if err := cmp.Or(b.move(pass, found), b.mend(pass, found)); err != nil {
+			b.host = nil
 			return err
 		}
 	}
@@ -39,12 +57,67 @@ func (b *podBridge) follow(pass *backend.Pass) error {
 	return nil
 }
 
+// mend puts back a gateway that the bridge has served, and its route.
+func (b *podBridge) mend(pass *backend.Pass, found kernel.Interface) error {
+	// The plugin may be half-way through making a bridge, but not one that was
+	// there before the agent.
+	inherited := b.mtu == 0
+	if found.Index != b.index {
+		b.index, b.gateways = found.Index, [2]netip.Prefix{}
+	}
+	for _, family := range pass.Node.Families() {
+		gateway := subnet.Gateway(pass.Node.Subnets[family])
+		holds := slices.Contains(found.Addresses, gateway)
+		routes := slices.ContainsFunc(pass.Host.Routes, func(r kernel.Route) bool { return r.Link == found.Name && r.Dst == gateway.Masked() })
+		if holds && (inherited || found.Up && routes) {
+			b.gateways[family] = gateway
+		}
+		var fault string
+		switch {
+		case b.gateways[family] != gateway:
+			continue
+		case !found.Up:
+			fault = "down"
+		case !holds:
+			fault = "without its gateway " + gateway.String()
+		case !routes:
+			fault = "without its route to " + gateway.Masked().String()
+		default:
+			continue
+		}
+		if !b.journal.MayRepair(bridgeRepair, found.Name) {
+			return journal.ErrBackingOff
+		}
+		if err := serve(found.Link, gateway); err != nil {
+			return fmt.Errorf("%s is %s, and cannot be mended: %w", found.Name, fault, err)
+		}
+		b.journal.Repaired(bridgeRepair, found.Name, fault)
+	}
+	return nil
+}
+
+// serve brings a bridge up with a gateway, and the route that goes with it.
+func serve(link netlink.Link, gateway netip.Prefix) error {
+	node, err := sandbox.Node()
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	if err := cmp.Or(node.LinkSetUp(link), bridge.Readdress(node, link, nil, gateway)); err != nil {
+		return err
+	}
+	route := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL}
+	if route.Priority = connectedMetricIPv6; gateway.Addr().Is4() {
+		route.Priority, route.Scope, route.Src = 0, netlink.SCOPE_LINK, gateway.Addr().AsSlice()
+	}
+	return node.RouteReplace(route)
+}
+
 func (b *podBridge) move(pass *backend.Pass, found kernel.Interface) error {
 	var stale [2][]netip.Prefix
 	servesPods := false
 	for _, address := range found.Addresses {
-		inNetwork := slices.ContainsFunc(pass.Node.Networks, func(network netip.Prefix) bool { return subnet.Covers(network, address) })
-		if !inNetwork || address != subnet.Gateway(address.Masked()) {
+		if !pass.Node.Networks.Covers(address) || address != subnet.Gateway(address.Masked()) {
 			continue // Not a pods' gateway, so not ours to change.
 		}
 		servesPods = true

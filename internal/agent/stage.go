@@ -25,6 +25,8 @@ type namedStage struct {
 	stage
 }
 
+const policySubject = "policy"
+
 // newStages returns the stages in the order in which they run. subnet.env
 // comes after the filters, so that no pod starts before they are in place.
 func (a *Agent) newStages() ([]namedStage, error) {
@@ -34,8 +36,9 @@ func (a *Agent) newStages() ([]namedStage, error) {
 		make func() (stage, error)
 	}{
 		{"firewall", a.firewallStage},
-		{"policy", a.policyStage},
+		{policySubject, a.policyStage},
 		{"host ports", a.hostPortStage},
+		{"pod bridge", a.podBridgeStage},
 		{"fast path", a.fastPathStage},
 	} {
 		made, err := s.make()

@@ -14,6 +14,9 @@ import (
 // status gives the agent's account of the node. Any goroutine may call it.
 func (a *Agent) status(ctx context.Context, request status.Request) (status.Status, error) {
 	s := status.Status{Version: a.options.Version, TunnelFilter: status.Filter{Mode: string(a.options.TunnelFilter)}}
+	if s.Store = status.Etcd; a.options.Kubernetes != nil {
+		s.Store = status.Kubernetes
+	}
 	var err error
 	gone := a.inspect(ctx, func() {
 		a.describeNode(&s)

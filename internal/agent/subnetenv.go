@@ -25,6 +25,9 @@ func (a *Agent) subnetEnvStage() stage {
 			}
 			return nil
 		}
+		if written == nil && a.journal.Has(policySubject) {
+			return fmt.Errorf("%w for policy, so that no pod starts unguarded", journal.ErrWaiting)
+		}
 		env := subnet.Env{Networks: pass.Node.Networks, MTU: pass.Plan.MTU, Masquerade: a.options.Masquerade}
 		for _, family := range pass.Node.Families() {
 			env.Gateways[family] = subnet.Gateway(pass.Node.Subnets[family])

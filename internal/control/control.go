@@ -15,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,10 +26,16 @@ const Dir = "/run/flannel/twill"
 // SocketPath is the socket.
 const SocketPath = Dir + "/agent.sock"
 
-const maxRequestSize = 1 << 20
+const (
+	maxRequestSize = 1 << 20
+	patience       = 15 * time.Second
+)
 
 // ErrNoAgent says that no agent is running on this node.
 var ErrNoAgent = errors.New("no twill agent is running on this node")
+
+// ErrStuck says that an agent is running, but doesn't answer.
+var ErrStuck = errors.New("the twill agent on this node does not answer; restart it")
 
 // ErrAgentRunning says that an agent holds the node's lock.
 var ErrAgentRunning = errors.New("a twill agent is already running on this node; stop it first")
@@ -96,13 +103,15 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) 
 	if err != nil {
 		return response, err
 	}
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", SocketPath)
 	}}}
 	answer, err := client.Do(question)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ECONNREFUSED):
 		return response, ErrNoAgent
+	case errors.Is(err, context.DeadlineExceeded):
+		return response, ErrStuck
 	case errors.Is(err, fs.ErrPermission):
 		return response, errors.New("only root may ask the agent; use sudo")
 	case err != nil:

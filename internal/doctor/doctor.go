@@ -25,7 +25,7 @@ import (
 
 // Options says where to look, and how far.
 type Options struct {
-	SubnetFile, ConfDir string
+	SubnetFile, ConfDir, BinDir string
 	// MaxPeers bounds the pings, each of which takes room in the neighbour table.
 	MaxPeers int
 }
@@ -86,9 +86,10 @@ func (r Report) Print(w io.Writer) {
 type patient struct {
 	Options
 	status.Status
-	// agentless says that Status was pieced together from subnet.env and the kernel.
-	agentless bool
-	host      *kernel.Host
+	// absence, if not nil, says why the agent gave no Status. It was then pieced
+	// together from subnet.env and the kernel.
+	absence error
+	host    *kernel.Host
 }
 
 // Examine checks the node and its way to its peers.
@@ -99,7 +100,7 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	}
 	report := Report{p.checkAgent(), p.checkSwitches(), p.checkPlugin(), checkConntrack()}
 	if len(p.Subnets) > 0 {
-		report = append(report, p.checkOverlap(), p.checkAddresses(), p.checkFirewall())
+		report = append(report, p.checkBridge(), p.checkOverlap(), p.checkAddresses(), p.checkFirewall())
 	}
 	if len(p.Sessions) > 0 {
 		report = append(report, p.checkSessions())
@@ -123,7 +124,8 @@ func admit(ctx context.Context, options Options) (*patient, error) {
 	p.host = k.Host()
 
 	p.Status, err = status.Endpoint.Call(ctx, status.Request{Peers: true})
-	if p.agentless = errors.Is(err, control.ErrNoAgent); p.agentless {
+	if errors.Is(err, control.ErrNoAgent) || errors.Is(err, control.ErrStuck) {
+		p.absence = err
 		p.reconstruct()
 		return p, nil
 	}

@@ -5,13 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/vishvananda/netlink"
+
 	"twill/backend"
+	"twill/internal/cni/attachment"
 	"twill/internal/cni/install"
 	"twill/internal/firewall"
 	"twill/internal/firewall/nft"
@@ -25,9 +29,9 @@ func nearlyFull(used, size int) bool { return size > 0 && used >= size-size/10 }
 
 func (p *patient) checkAgent() Result {
 	const check = "agent"
-	if p.agentless {
-		return fault(check, "no agent is running, so nothing is repaired and new nodes are not learned; "+
-			"see why with `kubectl -n kube-flannel describe pods` or `systemctl status twill`")
+	if p.absence != nil {
+		return fault(check, "%v; meanwhile nothing is repaired, and new nodes are not learned. "+
+			"See `kubectl -n kube-flannel describe pods` or `systemctl status twill`", p.absence)
 	}
 	var faults []string
 	for _, problem := range p.Problems {
@@ -118,6 +122,35 @@ func (p *patient) checkAddresses() Result {
 	return result("addresses", strings.Join(found, ", "), faults...)
 }
 
+func routesTo(addr netip.Addr, link kernel.Interface) bool {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	return err == nil && routes[0].LinkIndex == link.Index
+}
+
+// checkBridge sees that the pods that the plugin attached can still be reached.
+func (p *patient) checkBridge() Result {
+	const check = "bridge"
+	records, _ := attachment.List() // What cannot be read cannot be checked.
+	pods := 0
+	for _, record := range records {
+		veth, err := netlink.LinkByIndex(record.HostIndex)
+		if err != nil || len(record.Addresses) == 0 || !p.isLocal(record.Addresses[0].Addr()) {
+			continue
+		}
+		pods++
+		bridge, exists := p.host.Interface(record.Bridge)
+		if !exists || veth.Attrs().MasterIndex != bridge.Index {
+			return fault(check, "the pod at %s is not on %s any more; restart it", record.Addresses[0].Addr(), record.Bridge)
+		}
+		for _, address := range record.Addresses {
+			if !routesTo(address.Addr(), bridge) {
+				return fault(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentMends)
+			}
+		}
+	}
+	return result(check, fmt.Sprintf("every pod is attached (%d)", pods))
+}
+
 func (p *patient) checkOverlap() Result {
 	var faults []string
 	for _, u := range p.Underlay {
@@ -151,11 +184,17 @@ func (p *patient) checkPlugin() Result {
 	}
 	ours := slices.IndexFunc(files, func(file install.Config) bool { return file.Flannel })
 	switch {
+	case len(files) == 0 && p.Store == status.Kubernetes:
+		return fault(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", p.ConfDir)
 	case ours < 0:
 		return result(check, "no conflist in "+p.ConfDir+" calls the flannel plugin")
 	case ours > 0 && !strings.Contains(filepath.Base(files[0].Path), "multus"): // Multus goes first by design.
 		return fault(check, "the runtime takes the first CNI configuration by name, and %s comes before %s; remove it, and restart the pods that it attached",
 			files[0].Path, filepath.Base(files[ours].Path))
+	}
+	// The agent's container cannot see the folder of plugins.
+	if plugins, err := os.ReadDir(p.BinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
+		return fault(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", p.BinDir)
 	}
 	return result(check, files[ours].Path+" is in use")
 }

@@ -63,9 +63,12 @@ func (p *patient) checkPeers(ctx context.Context) Result {
 	if len(peers) == 0 {
 		return result(check, "there are none")
 	}
+	if p.MaxPeers <= 0 {
+		return result(check, "none was pinged")
+	}
 	all := len(peers)
 	rand.Shuffle(all, func(i, j int) { peers[i], peers[j] = peers[j], peers[i] })
-	peers = peers[:min(all, max(p.MaxPeers, 0), maxPeers)]
+	peers = peers[:min(all, p.MaxPeers, maxPeers)]
 	status.SortPeers(peers)
 
 	var paths []path

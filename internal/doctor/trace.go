@@ -129,14 +129,16 @@ func (t *tracer) crossBridge(context.Context) Result {
 		return fault(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
 	case i < 0:
 		return fault(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
+	case !routesTo(t.source, bridge):
+		return fault(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentMends)
 	}
 	return result(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
 }
 
 func (t *tracer) passPolicy(ctx context.Context) Result {
 	const check = "policy"
-	if t.agentless {
-		return result(check, "not checked: no agent is running")
+	if t.absence != nil {
+		return result(check, "not checked: no agent answers")
 	}
 	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Question{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
 	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)

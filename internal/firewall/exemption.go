@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/firewall/nft"
 	"twill/internal/firewall/xtables"
 	"twill/subnet"
 )
@@ -21,18 +20,6 @@ type Exemption struct {
 }
 
 func (e Exemption) String() string { return e.Rule }
-
-// Exemptions returns the host's exemptions for pods in networks, unless
-// noMasquerade already stands in for them.
-func Exemptions(conn *nft.Conn, networks, noMasquerade subnet.Networks) ([]Exemption, error) {
-	var all []Exemption
-	err := eachProgram(conn, "nat", "POSTROUTING", func(program *xtables.Program) error {
-		found, err := findExemptions(program.Flavor, program.Reader("nat"), networks, noMasquerade)
-		all = append(all, found...)
-		return err
-	})
-	return all, err
-}
 
 // unrelatedChains start the names of chains whose programs see to their own
 // traffic. There can be one for each pod, so they are not read.

@@ -52,7 +52,7 @@ chain forward {
 	meta l4proto udp th dport 8472 meta nfproto ipv4 jump forward-udp-8472-ipv4
 }
 chain forward-udp-8472-ipv4 {
-	ip saddr @pod-networks-ipv4 jump pod-udp-8472-ipv4
+	ip saddr @pod-networks-ipv4 ip saddr != @peers-ipv4 jump pod-udp-8472-ipv4
 	iifname "cni0" jump pod-udp-8472-ipv4
 	iifname "flannel.1" jump pod-udp-8472-ipv4
 	@th,96,24 0x000001 ct status & dnat != 0 ip daddr @peers-ipv4 ip saddr != @peers-ipv4 jump stranger-ipv4
@@ -64,10 +64,10 @@ chain input {
 	meta l4proto udp th dport 8472 meta nfproto ipv4 jump input-udp-8472-ipv4
 }
 chain input-udp-8472-ipv4 {
-	ip saddr @pod-networks-ipv4 counter name "pods-dropped" drop
+	ip saddr @pod-networks-ipv4 ip saddr != @peers-ipv4 counter name "pods-dropped" drop
 	iifname "cni0" counter name "pods-dropped" drop
 	iifname "flannel.1" counter name "pods-dropped" drop
-	ip daddr @pod-networks-ipv4 counter name "pods-dropped" drop
+	ip daddr @pod-networks-ipv4 ip daddr != @peers-ipv4 counter name "pods-dropped" drop
 	@th,96,24 0x000001 ip saddr != @peers-ipv4 jump stranger-ipv4
 	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 counter name "pods-dropped" drop
 }
@@ -78,7 +78,7 @@ chain masquerading {
 	ip saddr != @pod-networks-ipv4 ip daddr @pod-networks-ipv4 ip daddr != 10.244.1.0/24 masquerade fully-random
 }
 chain pod-udp-8472-ipv4 {
-	ip daddr @pod-networks-ipv4 return
+	ip daddr @pod-networks-ipv4 ip daddr != @peers-ipv4 return
 	ip daddr @peers-ipv4 counter name "pods-dropped" drop
 	@th,96,24 0x000001 counter name "pods-dropped" drop
 }
@@ -89,7 +89,7 @@ chain stranger-ipv4 {
 }
 chain tunnel-nat {
 	type nat hook postrouting priority 90;
-	meta l4proto udp th dport 8472 meta nfproto ipv4 ip saddr @pod-networks-ipv4 jump pod-udp-8472-ipv4
+	meta l4proto udp th dport 8472 meta nfproto ipv4 ip saddr @pod-networks-ipv4 ip saddr != @peers-ipv4 jump pod-udp-8472-ipv4
 	meta l4proto udp th dport 8472 meta nfproto ipv4 ip daddr @peers-ipv4 ct status & dnat == 0 fib saddr type local snat ip to ip saddr
 }
 `
@@ -140,7 +140,7 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 				change.Old = pass.Peers[change.PeerKey]
 				if delete(pass.Peers, change.PeerKey); rapid.Bool().Draw(t, "stays") {
 					lease := &subnet.Lease{Addresses: rapid.SliceOfN(pool, 0, 2).Draw(t, "addresses")}
-					lease.Endpoints[subnet.IPv4].PublicIP = pool.Draw(t, "public")
+					lease.Endpoints[subnet.IPv4] = subnet.Endpoint{Subnet: prefix("10.244.2.0/24"), PublicIP: pool.Draw(t, "public")}
 					change.New = &backend.Peer{Lease: lease}
 					pass.Peers[change.PeerKey] = change.New
 				}

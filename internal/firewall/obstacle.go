@@ -13,6 +13,7 @@ import (
 	"twill/internal/firewall/nft"
 	"twill/internal/firewall/verdict"
 	"twill/internal/firewall/xtables"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
@@ -120,11 +121,11 @@ func podSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) 
 			})
 		}
 		local, nic := firstPod(node.Subnets[family]), node.Underlay[family].Interface
-		add("from pods to the outside", local, outside[family], podBridge, nic)
+		add("from pods to the outside", local, outside[family], kernel.PodBridge, nic)
 		if pods := peer.Endpoints[family].Subnet; pods.IsValid() {
 			device := cmp.Or(deviceFor(tunnels, family), nic)
-			add("from pods to other nodes' pods", local, firstPod(pods), podBridge, device)
-			add("from other nodes' pods to pods", firstPod(pods), local, device, podBridge)
+			add("from pods to other nodes' pods", local, firstPod(pods), kernel.PodBridge, device)
+			add("from other nodes' pods to pods", firstPod(pods), local, device, kernel.PodBridge)
 		}
 	}
 	return samples

@@ -30,7 +30,7 @@ func (p *PeerAddresses) Update(pass *backend.Pass) (added, removed []netip.Addr)
 		}
 		for addr := range addressesOf(peer.Lease) {
 			// A Node may list its address on the pod bridge, which any pod can borrow.
-			if addr.IsValid() && !pass.Node.Networks.Contains(addr) {
+			if addr.IsValid() && !peer.Lease.Endpoints[subnet.FamilyOf(addr)].Subnet.Contains(addr) {
 				change[addr] += each
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"twill/backend"
 	"twill/internal/firewall/nft"
@@ -74,15 +75,23 @@ func eachProgram(conn *nft.Conn, table, chain string, use func(*xtables.Program)
 // takeover removes Flannel's masquerading and its tables, once. Its rules in
 // FORWARD go when an opening takes their place.
 type takeover struct {
-	task    task
-	started bool
+	task task
+	// lookedAt is when the last run began.
+	lookedAt time.Time
 }
 
+const (
+	exemptionsSubject = "masquerading"
+	// While exemptions are reported, they are looked for again this often.
+	exemptionsInterval = 30 * time.Second
+)
+
 func (t *takeover) sync(f *Firewall, pass *backend.Pass) {
-	if !t.started {
-		t.started, t.task.due = true, true
+	if t.lookedAt.IsZero() || pass.Tick && time.Since(t.lookedAt) > exemptionsInterval && f.journal.Has(exemptionsSubject) {
+		t.task.due = true
 	}
 	if t.task.ready() {
+		t.lookedAt = time.Now()
 		p := plan{Options: f.options, config: pass.Config, node: pass.Node}
 		t.task.start(f.tasks, func() error { return takeOver(f, p) })
 	}
@@ -108,8 +117,10 @@ func takeOver(f *Firewall, p plan) error {
 		if len(ignored) > shown {
 			ignored = append(ignored[:shown], fmt.Sprintf("%d more", len(ignored)-shown))
 		}
-		f.journal.Report("masquerading", fmt.Errorf("rules in iptables do not exempt traffic from twill's masquerading (%s); list their destinations under NoMasquerade in %s, or pass --ip-masq=false to leave masquerading to them",
+		f.journal.Report(exemptionsSubject, fmt.Errorf("rules in iptables do not exempt traffic from twill's masquerading (%s); list their destinations under NoMasquerade in %s, or pass --ip-masq=false to leave masquerading to them",
 			strings.Join(ignored, "; "), p.config.Source))
+	} else if err == nil {
+		f.journal.Report(exemptionsSubject, nil)
 	}
 	for _, table := range flannelTables {
 		err = errors.Join(err, f.conn.Delete(table))

@@ -9,6 +9,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/firewall/nft"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
@@ -20,9 +21,6 @@ const (
 )
 
 const (
-	// podBridge is where pods' packets come in, whatever source they claim.
-	podBridge = "cni0"
-
 	// The table remembers so many senders from outside the cluster, for so long.
 	maxStrangers   = 256
 	strangerMemory = time.Hour
@@ -102,11 +100,21 @@ func (g guard) ours(rest ...nft.Expr) nft.Rule {
 	return rest
 }
 
+// isPod returns a rule for packets with a pod's address in a field. Some
+// clusters have their nodes' addresses inside the pod network.
+func (g guard) isPod(field nft.Field, then ...nft.Expr) nft.Rule {
+	rule := nft.Rule{field.In(g.pods), field.NotIn(g.nodes)}
+	if own := g.node.Underlay[g.tunnel.Family].Address; g.node.Networks.Contains(own) {
+		rule = append(rule, field.IsNot(nft.Addr(own)))
+	}
+	return append(rule, then...)
+}
+
 // fromPods returns rules for the packets of pods, here or on other nodes. A pod
 // can forge its address, but not the interface that it comes in by.
 func (g guard) fromPods(then ...nft.Expr) []nft.Rule {
-	rules := []nft.Rule{append(nft.Rule{g.source.In(g.pods)}, then...)}
-	devices := []string{podBridge}
+	rules := []nft.Rule{g.isPod(g.source, then...)}
+	devices := []string{kernel.PodBridge}
 	for _, tunnel := range g.tunnels {
 		if tunnel.Device != "" && !slices.Contains(devices, tunnel.Device) {
 			devices = append(devices, tunnel.Device)
@@ -133,7 +141,7 @@ func (g guard) guardInput() {
 	dropPod := []nft.Expr{nft.Count(podsDropped), nft.Drop}
 	rules := g.fromPods(dropPod...)
 	// No peer sends to the node's address on the pod network.
-	rules = append(rules, append(nft.Rule{g.dest.In(g.pods)}, dropPod...))
+	rules = append(rules, g.isPod(g.dest, dropPod...))
 	if g.filtersStrangers() {
 		rules = append(rules, g.ours(g.source.NotIn(g.nodes), g.jumpToStranger()))
 	}
@@ -153,7 +161,7 @@ func (g guard) guardInput() {
 func (g guard) guardForward() {
 	// Pods may run an overlay of their own among themselves.
 	podRules := []nft.Rule{
-		{g.dest.In(g.pods), nft.Return},
+		g.isPod(g.dest, nft.Return),
 		{g.dest.In(g.nodes), nft.Count(podsDropped), nft.Drop},
 	}
 	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Public.IsValid() && underlay.Public != underlay.Address {
@@ -175,7 +183,7 @@ func (g guard) guardForward() {
 	}
 	g.add("forward", forwardHook, g.outer(g.jump("forward-"+g.name, rules...)))
 	// What IPVS passes on skips the forward hook.
-	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.source.In(g.pods), checkPod))
+	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.isPod(g.source, checkPod)...))
 }
 
 // keepOuterSource sees that nobody masquerades the tunnel's own packets, which

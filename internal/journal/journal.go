@@ -75,6 +75,14 @@ func (j *Journal) report(subject string, err error) {
 	}
 }
 
+// Has reports whether a subject has an open problem.
+func (j *Journal) Has(subject string) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	_, open := j.problems[subject]
+	return open
+}
+
 // Problems returns the open problems, sorted by subject.
 func (j *Journal) Problems() []Problem {
 	j.mu.Lock()

@@ -16,7 +16,8 @@ type Host struct {
 	// Interfaces is in the order of their indexes. Pods' veths are left out.
 	Interfaces []Interface
 	// Routes holds the main table's default routes, and its routes to the
-	// ranges on the node's own links. The overlay's are left out.
+	// ranges on the node's own links. Of the overlay's, it has only the
+	// pod bridge's route to the node's own subnet.
 	Routes []Route
 }
 

@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -35,14 +36,17 @@ func (k *Kernel) ownsRoute(r Route) bool {
 
 // describesHost reports whether a route belongs in Host.Routes.
 func (k *Kernel) describesHost(r Route) bool {
-	if r.Type != Unicast || !r.foreign || IsOverlay(r.Link) {
-		return false
-	}
-	if r.Dst.Bits() == 0 {
-		return true
-	}
 	own := k.podSubnets[subnet.FamilyOf(r.Dst.Addr())]
-	return !r.Via.IsValid() && r.Link != "" && r.Dst.Addr().IsGlobalUnicast() && !subnet.Covers(own, r.Dst)
+	switch {
+	case r.Type != Unicast || !r.foreign:
+		return false
+	case IsOverlay(r.Link):
+		return r.Link == PodBridge && r.Dst == own
+	case r.Dst.Bits() == 0:
+		return true
+	default:
+		return !r.Via.IsValid() && r.Link != "" && r.Dst.Addr().IsGlobalUnicast() && !subnet.Covers(own, r.Dst)
+	}
 }
 
 // A foundRoute is a route from netlink, whose link is not yet named.
@@ -77,8 +81,13 @@ func routeFrom(found *netlink.Route) foundRoute {
 	return r
 }
 
+// unknownLink stands for a link that came after the last reading.
+const unknownLink = "(new)"
+
 func (k *Kernel) named(found foundRoute) Route {
-	found.Link = k.names[found.linkIndex]
+	if found.linkIndex != 0 {
+		found.Link = cmp.Or(k.names[found.linkIndex], unknownLink)
+	}
 	return found.Route
 }
 

@@ -108,9 +108,22 @@ func linkEventOf(u netlink.LinkUpdate) event {
 
 func (e linkEvent) doubts(k *Kernel) staleness {
 	if known, found := k.host.byIndex(e.index); found {
-		return when(e.deleted || stateOf(known.Link) != e.state, staleAll)
+		return when(e.deleted || stateOf(known.Link) != e.state, k.reach(known.Name)|k.reach(e.state.name))
 	}
-	return when(!e.deleted && !e.veth, staleAll)
+	return when(!e.deleted && !e.veth, k.reach(e.state.name))
+}
+
+// reach returns what a change to a link puts in doubt. Most links, such as the
+// one on which IPVS keeps every Service's address, carry nothing that matters.
+func (k *Kernel) reach(link string) staleness {
+	switch {
+	case k.devices.plans(link) || link != PodBridge && slices.ContainsFunc(k.host.Routes, func(r Route) bool { return r.Link == link }):
+		return staleAll
+	case link == PodBridge:
+		return staleLinks | staleRoutes
+	default:
+		return staleLinks
+	}
 }
 
 type addressEvent struct {
@@ -129,7 +142,7 @@ func addressEventOf(u netlink.AddrUpdate) event {
 
 func (e addressEvent) doubts(k *Kernel) staleness {
 	known, _ := k.host.byIndex(e.index)
-	return when(slices.Contains(known.Addresses, e.address) != e.usable, staleAll)
+	return when(slices.Contains(known.Addresses, e.address) != e.usable, k.reach(known.Name))
 }
 
 type routeEvent struct {
@@ -146,8 +159,12 @@ func routeEventOf(u netlink.RouteUpdate) event {
 
 func (e routeEvent) doubts(k *Kernel) staleness {
 	r := k.named(e.foundRoute)
-	changesHost := k.describesHost(r) && slices.Contains(k.host.Routes, r) == e.deleted
-	return when(changesHost || k.routes.contradicts(r, e.deleted), staleRoutes)
+	// The event for a new link, or for the address behind this route, comes on
+	// another socket, and may be later.
+	if k.describesHost(r) && (r.Link == unknownLink || slices.Contains(k.host.Routes, r) == e.deleted) {
+		return staleLinks | staleRoutes
+	}
+	return when(k.routes.contradicts(r, e.deleted), staleRoutes)
 }
 
 type neighborEvent struct {

@@ -33,6 +33,8 @@ type Request struct {
 type Status struct {
 	Version string `json:"version"`
 	Node    string `json:"node"`
+	// Store is Kubernetes or Etcd.
+	Store string `json:"store"`
 	// Unready says why the node has not converged. It is empty when it has.
 	Unready  string            `json:"unready,omitempty"`
 	Problems []journal.Problem `json:"problems"`
@@ -59,6 +61,12 @@ type Status struct {
 	Repairs      []journal.Repair  `json:"repairs"`
 	RepairTotals map[string]uint64 `json:"repairTotals"`
 }
+
+// The stores.
+const (
+	Kubernetes = "kubernetes"
+	Etcd       = "etcd"
+)
 
 // A Subnet is one of the node's own, with how many of its addresses pods hold.
 type Subnet struct {

@@ -33,7 +33,7 @@ type Clues struct {
 	Preferred [2]netip.Addr
 	// Published is the address that peers know.
 	Published [2]netip.Addr
-	// Home is the first choice that this agent made. It is taken up again when
+	// Home is where this agent found the node at first. It is taken up again when
 	// it can be, so that a link that bounces doesn't move the node for good.
 	Home [2]Underlay
 	// Peers holds a few peers' addresses, and Internal the node's InternalIPs.

@@ -47,7 +47,7 @@ func (s Segments) Find(addr netip.Addr) (name string, found bool) {
 func SegmentsOf(host *kernel.Host) Segments {
 	var segments Segments
 	for _, route := range host.Routes {
-		if !route.Via.IsValid() && route.Dst.Bits() > 0 {
+		if !route.Via.IsValid() && route.Dst.Bits() > 0 && !kernel.IsOverlay(route.Link) {
 			segments = append(segments, Segment{route.Dst, route.Link})
 		}
 	}

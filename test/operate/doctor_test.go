@@ -129,12 +129,18 @@ func TestTheDoctorNamesFaultsOnTheNode(t *testing.T) {
 func TestTheDoctorChecksWhatItCanWithNoAgent(t *testing.T) {
 	t.Parallel()
 	n := lab.New(t).AddNode()
+	n.AddPod()
+	n.Sh("rm %s/flannel", lab.PluginDir)
+	diagnoses(t, n, nil, "has no flannel plugin")
+	n.Sh("rm %s", lab.ConflistPath)
+	diagnoses(t, n, nil, "holds no CNI configuration")
 	n.Agent.Stop()
+	n.Sh("ip link set cni0 down")
 	n.Sysctl("net/ipv4/ip_forward", "0")
 	n.Sh("mount -t tmpfs none /proc/sys/net/bridge") // As if the module were not loaded.
 	n.Sh("nft 'table inet other { chain c { type filter hook forward priority 0; policy drop; }; }'")
-	output := diagnoses(t, n, nil, "no agent is running")
-	if err := containsAll(output, []string{"sysctl -w net.ipv4.ip_forward=1", "modprobe br_netfilter", "inet other"}); err != nil {
+	output := diagnoses(t, n, nil, "no twill agent is running")
+	if err := containsAll(output, []string{"sysctl -w net.ipv4.ip_forward=1", "modprobe br_netfilter", "inet other", "cni0 is down"}); err != nil {
 		t.Error(err)
 	}
 	n.Sh("rm %s", lab.SubnetEnvPath)

@@ -52,7 +52,7 @@ func (c *chaos) step() {
 
 func (c *chaos) damageKernel(n *lab.Node) string {
 	peer := pick(c, slices.DeleteFunc(slices.Clone(c.nodes), func(other *lab.Node) bool { return other == n }))
-	script := pick(c, damages).script(c.Cluster, peer, pick(c, lab.DualStack))
+	script := pick(c, damages).script(c.Cluster, n, peer, pick(c, lab.DualStack))
 	_, _ = n.Exec("sh", "-c", script) // What it aims at may be gone already.
 	return script
 }

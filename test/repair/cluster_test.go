@@ -1,8 +1,10 @@
 package repair_test
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -75,6 +77,29 @@ func TestARebootDuringAnAPIOutageComesBackFromDisk(t *testing.T) {
 	if now := n.Annotation("backend-data"); now != lease {
 		t.Errorf("the lease went from %s to %s", lease, now)
 	}
+}
+
+func TestANewPodDoesNotTrustTheSavedLease(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	n := c.AddNode(lab.NodeOptions{Env: []string{"POD_UID=before-the-reset"}})
+	n.Agent.Stop()
+	n.Sh("rm -r /run/flannel")
+	c.API.Cut()
+	n.Agent.Env = append(n.Agent.Env, "POD_UID=after")
+	n.Agent.Launch()
+	// This is when a pod that had been rebooted would have come up from its disk.
+	lab.Eventually(t, func() error {
+		if output, _ := n.Twill("status"); !regexp.MustCompile(`store, for ([3-9]|\d\d)s`).MatchString(output) {
+			return errors.New(output)
+		}
+		return nil
+	})
+	if env := n.SubnetEnv(); len(env) > 0 {
+		t.Errorf("subnet.env holds %v", env)
+	}
+	c.API.Restore()
+	converged(t, c, n)
 }
 
 func TestAPodCIDRFollowsItsNewOwnerInEitherOrder(t *testing.T) {

@@ -2,6 +2,7 @@ package repair_test
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -94,4 +95,30 @@ func TestReadyMeansThatEveryPeerIsProgrammed(t *testing.T) {
 	unready(t, n, "another vxlan device has the same settings")
 	n.Sh("ip link del rival")
 	converged(t, c, n)
+}
+
+func TestAPodNetworkThatHoldsTheNodesWorks(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("192.168.0.0/16")}})
+	far := c.AddSegment()
+	near, routed := c.AddNode(), c.AddNode(lab.NodeOptions{Segment: far})
+	lab.Mesh(t, near.AddPod(), routed.AddPod())
+	lab.Reach(t, near, far.AddHost("server"))
+}
+
+func TestANICThatComesUpLateIsTakenUpAgain(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	n := c.AddNode(lab.NodeOptions{Stopped: true})
+	private := c.AddSegment()
+	address := private.Plug(n, "eth1")[0]
+	n.Agent.Args = append(n.Agent.Args, "--iface=eth1")
+	n.Agent.Start()
+	n.Agent.Stop()
+
+	n.Agent.Args = n.Agent.Args[:len(n.Agent.Args)-1]
+	n.Sh("ip addr flush dev eth1")
+	n.Agent.Start()
+	n.Sh("ip addr add %s/24 dev eth1", address)
+	equal(t, "public-ip", address.String(), func() string { return n.Annotation("public-ip") })
 }

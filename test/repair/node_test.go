@@ -36,17 +36,20 @@ var damages = []damage{
 	{"device", "MAC changed", "ip link set $device address 02:00:00:00:00:98"},
 	{"device", "MTU changed", "ip link set $device mtu 1300"},
 	{"device", "missing", "ip link del $device"},
+	{"bridge", "down", "ip link set cni0 down"},
+	{"bridge", "without its route", "ip route del $own dev cni0"},
+	{"bridge", "without its gateway", "ip $family addr flush dev cni0 scope global"},
 	{"sysctl", "turned off", "echo 0 > /proc/sys/net/$forwarding"},
 	{"file", "missing", "rm " + lab.SubnetEnvPath},
 }
 
 // script fills in a damage's command.
-func (d damage) script(c *lab.Cluster, peer *lab.Node, family lab.Family) string {
+func (d damage) script(c *lab.Cluster, n, peer *lab.Node, family lab.Family) string {
 	var data struct{ VtepMAC string }
 	_ = json.Unmarshal([]byte(peer.Object().Annotations[dataKeys[family]]), &data) // With none, the command fails.
 	subnet := peer.PodCIDRs[family]
-	return fmt.Sprintf("device=%s family=%s subnet=%s hop=%s mac=%s gateway=%s unused=%s forwarding=%s; %s",
-		devices[family], [...]string{"-4", "-6"}[family], subnet, subnet.Addr(), data.VtepMAC, c.Underlay.Gateway(family),
+	return fmt.Sprintf("own=%s device=%s family=%s subnet=%s hop=%s mac=%s gateway=%s unused=%s forwarding=%s; %s",
+		n.PodCIDRs[family], devices[family], [...]string{"-4", "-6"}[family], subnet, subnet.Addr(), data.VtepMAC, c.Underlay.Gateway(family),
 		c.Subnet(family, 250), [...]string{"ipv4/ip_forward", "ipv6/conf/all/forwarding"}[family], d.command)
 }
 
@@ -68,7 +71,7 @@ func TestDamageHealsAndIsLoggedOnce(t *testing.T) {
 					p.a.Agent.Restart() // So many repairs in a row would look like a fight.
 				}
 				before := len(p.a.Agent.Log())
-				paused(p.a, func() { p.a.Sh("%s", d.script(p.Cluster, p.b, family)) })
+				paused(p.a, func() { p.a.Sh("%s", d.script(p.Cluster, p.a, p.b, family)) })
 				repairs := func() int {
 					return len(slices.DeleteFunc(strings.Split(p.a.Agent.Log()[before:], "\n"), func(line string) bool {
 						return !strings.Contains(line, "msg=repaired kind="+d.kind) || !strings.Contains(line, d.fault)
