@@ -3,7 +3,9 @@
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 ARCHES  ?= amd64 arm64
 LDFLAGS  = -s -w -X main.version=$(VERSION)
-GOBUILD  = CGO_ENABLED=0 GOOS=linux go build -trimpath -ldflags '$(LDFLAGS)'
+# gRPC's tracing runs text/template. While anything does, the linker keeps every
+# exported method of every library, which costs each agent 4 MiB of memory.
+GOBUILD  = CGO_ENABLED=0 GOOS=linux go build -trimpath -tags grpcnotrace -ldflags '$(LDFLAGS)'
 
 # What is fetched or built once, for every checkout.
 TWILL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/twill

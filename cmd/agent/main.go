@@ -31,9 +31,6 @@ func main() {
 
 func rootCommand() *cobra.Command {
 	root := agentCommand()
-	root.Version = version
-	root.SetVersionTemplate("{{.Version}}\n")
-	root.InitDefaultVersionFlag()
 	root.InitDefaultHelpFlag()
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(explainFlagError)

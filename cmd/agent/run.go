@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -34,6 +35,7 @@ type agentFlags struct {
 
 func agentCommand() *cobra.Command {
 	var flags agentFlags
+	var showVersion bool
 	command := &cobra.Command{
 		Use:   "twill",
 		Short: "A pod network for Kubernetes that replaces Flannel",
@@ -47,6 +49,10 @@ also be set by a variable: --ip-masq by FLANNELD_IP_MASQ.`,
   twill doctor                                       # find out what is wrong`,
 		Args: explainArguments,
 		RunE: func(command *cobra.Command, _ []string) error {
+			if showVersion {
+				_, err := fmt.Fprintln(command.OutOrStdout(), version)
+				return err
+			}
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err
 			}
@@ -54,6 +60,8 @@ also be set by a variable: --ip-masq by FLANNELD_IP_MASQ.`,
 		},
 	}
 	flags.bind(command.Flags())
+	// Cobra's own flag would need a template to print as Flannel does: see GOBUILD in the Makefile.
+	command.Flags().BoolVar(&showVersion, "version", false, "print the version")
 	return command
 }
 
