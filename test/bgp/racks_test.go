@@ -178,7 +178,7 @@ func (r *racks) reports(t *testing.T) {
 			return nil
 		})
 	}
-	if sockets := r.far.Run("ss", "--listening", "--tcp", "--udp", "--numeric", "--processes", "--no-header"); strings.Count(sockets, `"twill"`) != 1 {
+	if sockets := r.far.Run("ss", "--listening", "--tcp", "--udp", "--numeric", "--processes", "--no-header"); strings.Count(sockets, fmt.Sprintf("pid=%d,", r.far.Agent.Pid())) != 1 {
 		t.Errorf("the agent should listen on its health port alone:\n%s", sockets)
 	}
 
