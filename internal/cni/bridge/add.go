@@ -133,8 +133,6 @@ func newVeth(name, peerName string, mtu int) *netlink.Veth {
 func (a *addition) createPort() error {
 	a.port = newVeth(a.call.HostVeth(), a.call.IfName, a.config.MTU)
 	a.port.PeerNamespace, a.port.MasterIndex = a.pod.Fd(), a.bridge.Index
-	// It can be up from the start, since it has no carrier until the pod's end is.
-	a.port.Flags = net.FlagUp
 	if a.config.mac != nil {
 		a.port.PeerHardwareAddr = a.config.mac
 	}
@@ -155,7 +153,11 @@ func (a *addition) createPort() error {
 			return err
 		}
 	}
-	return a.config.joinVLANs(a.node, a.bridge, a.port)
+	if err := a.config.joinVLANs(a.node, a.bridge, a.port); err != nil {
+		return err
+	}
+	// Were it made up, the kernel would wait out an RCU grace period on finding it without a carrier.
+	return a.node.LinkSetUp(a.port)
 }
 
 // takeAddresses calls the address plugin, and builds the result around its answer.
