@@ -69,12 +69,13 @@ func (p *pair) connect() (client, server *net.TCPConn) {
 	return conn.(*net.TCPConn), server
 }
 
-// pour sends one way until the returned function is called.
+// pour sends one way until the returned function is called. It sends so little
+// that the connection stays in the window that conntrack last saw.
 func pour(t *testing.T, from, to net.Conn) (stop func()) {
 	stopping, stopped := make(chan struct{}), make(chan error)
 	go func() {
 		var err error
-		for message := make([]byte, 100); err == nil; {
+		for message := make([]byte, 1); err == nil; {
 			select {
 			case <-stopping:
 				stopped <- nil
@@ -153,11 +154,13 @@ func TestConnectionsAreLeftFitByAnAgentThatStopsOrFollowsOneThatDied(t *testing.
 // confuseConntrack has data take the slow path, by its size, until conntrack
 // has missed an acknowledgement.
 func (p *pair) confuseConntrack(client net.Conn) {
+	size := 1
 	lab.Eventually(p.t, func() error {
 		if hasLongTimeout(p.nodes[0], client.LocalAddr()) != nil {
 			return nil
 		}
-		_, err := client.Write(make([]byte, 1000))
+		size++
+		_, err := client.Write(make([]byte, size))
 		return errors.Join(err, errors.New("conntrack misses no acknowledgement"))
 	})
 }

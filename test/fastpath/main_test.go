@@ -5,6 +5,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"net"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/cilium/ebpf"
@@ -24,7 +26,13 @@ import (
 	"twill/internal/lab/sandbox"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "6") // These tests mostly wait. The command line still wins.
+	lab.Main(m)
+}
+
+// apiServer makes tests take turns at one, since each costs seconds to start.
+var apiServer sync.Mutex
 
 // withoutPins makes an agent attach as it does on kernels that have no tcx.
 const withoutPins = "--bpf-dir=/nonexistent"
@@ -52,6 +60,10 @@ func newCluster(t *testing.T, options lab.Options) *lab.Cluster {
 	t.Helper()
 	if uids, err := sandbox.NewNet(t).ReadFile("/proc/self/uid_map"); err != nil || !strings.Contains(uids, "4294967295") {
 		sandbox.Missing(t, "root, which eBPF needs")
+	}
+	if !options.Etcd {
+		apiServer.Lock()
+		t.Cleanup(apiServer.Unlock)
 	}
 	options.Flags = append([]string{"--fast-path=auto"}, options.Flags...)
 	return lab.New(t, options)
