@@ -198,14 +198,18 @@ func normalize(t *testing.T, frame []byte) bool {
 	}
 
 	tunnel := binary.BigEndian.Uint16(udp[2:]) == vxlanPort
-	optional := tunnel && len(addresses) == 8
-	if omitted := udp[6]|udp[7] == 0; !(optional && omitted) && onesSum(addresses, []byte{0, unix.IPPROTO_UDP}, udp[4:6], udp) != 0xffff {
-		t.Errorf("a bad UDP checksum in %x", frame)
-	}
-	if optional {
+	sound := onesSum(addresses, []byte{0, unix.IPPROTO_UDP}, udp[4:6], udp) == 0xffff
+	if tunnel && len(addresses) == 8 { // IPv4 lets a tunnel leave it out.
+		sound = sound || udp[6]|udp[7] == 0
 		clear(udp[6:8])
 	}
-	return !tunnel || normalize(t, udp[udpLen+vxlanLen:])
+	if tunnel && !normalize(t, udp[udpLen+vxlanLen:]) {
+		return false
+	}
+	if !sound {
+		t.Errorf("a bad UDP checksum in %.200x", frame)
+	}
+	return true
 }
 
 func onesSum(parts ...[]byte) (sum uint32) {

@@ -168,8 +168,9 @@ func TestAFullTableMeansTheSlowPath(t *testing.T) {
 		}
 		late = append(late, startChat(t, p.client, "udp", p.server.Echo(lab.IPv4)))
 		late[len(late)-1].waitEchoes(50)
-		if r, err := report(node); err != nil || r.TableFull == 0 {
-			return fmt.Errorf("the status is %+v, %v", r.Status, err)
+		r, err := report(node)
+		if must(t, err); r.TableFull == 0 {
+			return fmt.Errorf("the status is %+v", r.Status)
 		}
 		return nil
 	})

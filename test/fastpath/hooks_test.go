@@ -101,8 +101,8 @@ func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 		lab.Eventually(t, func() error {
 			r, err := report(node)
 			pins := node.Sh("find /sys/fs/bpf -name '*gress'")
-			if err != nil || !slices.Equal(r.Interfaces, []fastpath.Interface{{Name: "eth0"}}) || strings.Count(pins, "\n") > 2 {
-				return fmt.Errorf("it has %+v, %v and the pins:\n%s", r.Interfaces, err, pins)
+			if must(t, err); !slices.Equal(r.Interfaces, []fastpath.Interface{{Name: "eth0"}}) || strings.Count(pins, "\n") > 2 {
+				return fmt.Errorf("it has %+v and the pins:\n%s", r.Interfaces, pins)
 			}
 			return nil
 		})
