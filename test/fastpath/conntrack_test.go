@@ -212,13 +212,14 @@ func flood(t *testing.T, from, to *net.TCPConn, size int) {
 	}()
 	raw, err := to.SyscallConn()
 	must(t, err)
+	unread := size
 	must(t, raw.Read(func(fd uintptr) bool {
-		for size > 0 {
+		for unread > 0 {
 			n, _, errno := unix.Syscall6(unix.SYS_RECVFROM, fd, 0, 1<<20, unix.MSG_TRUNC, 0, 0)
 			if errno != 0 || n == 0 {
 				return errno != unix.EAGAIN
 			}
-			size -= int(n)
+			unread -= int(n)
 		}
 		return true
 	}))

@@ -142,7 +142,8 @@ func (p *pair) wantNothingInvalid() {
 // report is `twill flows --json`, without the cost of a process.
 func report(n *lab.Node) (r fastpath.Report, err error) {
 	dial := func(context.Context, string, string) (conn net.Conn, err error) {
-		return conn, n.Do(func() error { conn, err = net.Dial("unix", control.Dir+"/agent.sock"); return err })
+		err = n.Do(func() (err error) { conn, err = net.Dial("unix", control.Dir+"/agent.sock"); return err })
+		return conn, err
 	}
 	client := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	answer, err := client.Post("http://agent"+string(fastpath.ReportEndpoint), "", strings.NewReader("{}"))
