@@ -44,6 +44,8 @@ type Agent struct {
 	memory  memory
 	planner planner
 	driver  driver
+	// nextDriver is that of a backend whose plan is not in force yet.
+	nextDriver *driver
 	// pass holds the plan in force. Its Config is nil until there is one.
 	pass backend.Pass
 	// refused holds the peers with an entry that the kernel refuses.

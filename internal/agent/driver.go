@@ -17,28 +17,42 @@ type driver struct {
 	learned map[kernel.Route]struct{}
 }
 
-// drive starts a new backend's own work, and ends the old one's.
+// drive starts a new backend's own work. The old one keeps the node until a
+// plan of the new one is in force, which may be never: it may be refused.
 func (a *Agent) drive(b backend.Backend) {
-	next, _ := b.(backend.Driver)
-	if next == a.driver.Driver {
-		return
+	if a.nextDriver != nil {
+		a.retire(*a.nextDriver)
 	}
-	if a.driver.Driver != nil {
-		a.driver.stop()
-		a.kernel.Withdraw(kernel.Entries{Routes: slices.Collect(maps.Keys(a.driver.learned))})
+	a.nextDriver = &driver{learned: map[kernel.Route]struct{}{}}
+	if next, drives := b.(backend.Driver); drives {
+		a.nextDriver.Driver, a.nextDriver.stop = next, a.spawn(next.Run)
 	}
-	a.driver = driver{Driver: next, learned: map[kernel.Route]struct{}{}}
-	if next != nil {
-		a.driver.stop = a.spawn(next.Run)
+}
+
+func (a *Agent) retire(d driver) {
+	if d.Driver != nil {
+		d.stop()
+		a.kernel.Withdraw(kernel.Entries{Routes: slices.Collect(maps.Keys(d.learned))})
 	}
 }
 
 // syncDriver gives the backend its turn, and reports whether all routes are known.
 func (a *Agent) syncDriver() (complete bool, err error) {
+	pass := &a.pass
+	if a.nextDriver != nil && pass.Replanned {
+		a.retire(a.driver)
+		a.driver, a.nextDriver = *a.nextDriver, nil
+		// To a new driver, every peer is new.
+		first := a.pass
+		pass, first.Changed = &first, nil
+		for key, peer := range first.Peers {
+			first.Changed = append(first.Changed, backend.PeerChange{PeerKey: key, New: peer})
+		}
+	}
 	if a.driver.Driver == nil {
 		return true, nil
 	}
-	learned, err := a.driver.Sync(&a.pass)
+	learned, err := a.driver.Sync(pass)
 	a.kernel.Withdraw(kernel.Entries{Routes: learned.Withdrawn})
 	a.kernel.Want(kernel.Entries{Routes: slices.Clone(learned.Added)})
 	for _, route := range learned.Withdrawn {

@@ -148,13 +148,13 @@ func tunnelSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Leas
 		if !underlay.Valid() || !remote.IsValid() {
 			continue
 		}
-		name, firewalld := fmt.Sprintf("IP protocol %d", tunnel.Protocol), fmt.Sprintf("--add-protocol=%d", tunnel.Protocol)
+		firewalld := fmt.Sprintf("--add-protocol=%d", tunnel.Protocol)
 		if tunnel.Protocol == unix.IPPROTO_UDP {
-			name, firewalld = fmt.Sprintf("UDP port %d", tunnel.Port), fmt.Sprintf("--add-port=%d/udp", tunnel.Port)
+			firewalld = fmt.Sprintf("--add-port=%d/udp", tunnel.Port)
 		}
 		add := func(direction string, packet verdict.Packet, from, to netip.Addr) {
 			packet.Protocol, packet.Source, packet.Dest = tunnel.Protocol, netip.AddrPortFrom(from, sampleSourcePort), netip.AddrPortFrom(to, tunnel.Port)
-			samples = append(samples, sample{packet, fmt.Sprintf("the %s tunnel %s other nodes", tunnel.Family, direction), name + " " + direction + " the nodes", firewalld})
+			samples = append(samples, sample{packet, fmt.Sprintf("the %s tunnel %s other nodes", tunnel.Family, direction), tunnel.String() + " " + direction + " the nodes", firewalld})
 		}
 		add("from", verdict.Packet{Point: nft.Input, In: underlay.Interface}, remote, underlay.Address)
 		add("to", verdict.Packet{Point: nft.Output, Out: underlay.Interface}, underlay.Address, remote)

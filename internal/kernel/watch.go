@@ -103,7 +103,7 @@ func linkEventOf(u netlink.LinkUpdate) event {
 	if u.Family == unix.AF_BRIDGE { // About a bridge's port, not the link itself.
 		return nil
 	}
-	return linkEvent{index: int(u.Index), state: stateOf(u.Link), veth: u.Link.Type() == "veth", deleted: u.Header.Type == unix.RTM_DELLINK}
+	return linkEvent{index: int(u.Index), state: stateOf(u.Link), veth: u.Type() == "veth", deleted: u.Header.Type == unix.RTM_DELLINK}
 }
 
 func (e linkEvent) doubts(k *Kernel) staleness {
