@@ -20,7 +20,13 @@ var errDenied = errors.New("policy denies the connection")
 
 func policyCommand() *cobra.Command {
 	var asJSON bool
-	command := &cobra.Command{Use: "policy", Short: "Ask the running agent about NetworkPolicies"}
+	command := &cobra.Command{
+		Use:   "policy",
+		Short: "Ask the running agent about NetworkPolicies",
+		// Without these two, a mistyped subcommand would exit with 0, as an allowed connection does.
+		Args: cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
+	}
 	command.PersistentFlags().BoolVar(&asJSON, "json", false, "print JSON")
 
 	command.AddCommand(&cobra.Command{

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 
 	"twill/backend"
+	"twill/internal/kernel"
 	"twill/internal/kubeapi"
 	"twill/internal/policy"
 	"twill/internal/policy/enforcer"
@@ -67,9 +68,9 @@ func (p *policyEnforcement) Sync(pass *backend.Pass) error {
 		p.bridgeErr = nil
 	case pass.Tick || !wasFiltering:
 		// Pods have link-local IPv6 addresses even where the cluster has no IPv6.
-		p.bridgeErr = p.sysctls.turnOn(bridgeFiltered[subnet.IPv6])
+		p.bridgeErr = p.sysctls.turnOn(kernel.BridgeFiltering[subnet.IPv6])
 		if errors.Is(p.bridgeErr, fs.ErrNotExist) {
-			p.bridgeErr = errors.New("the kernel cannot filter traffic between pods on the bridge, so policies don't hold there; run `modprobe br_netfilter` on the node")
+			p.bridgeErr = kernel.ErrNoBridgeFiltering
 		}
 	}
 	return cmp.Or(p.bridgeErr, err)

@@ -43,18 +43,16 @@ type Plan struct {
 	// Subnets is indexed by family.
 	Subnets   [2]netip.Prefix
 	Endpoints []Endpoint
-	// Groups holds, by key, those that the endpoints' policies refer to.
+	// Policies holds, by Direction, those that isolate an endpoint.
+	Policies [2]map[*Policy]bool
+	// Groups holds, by key, those that these policies refer to.
 	Groups map[string]*Group
 }
 
 // Compile judges a node's attachments. It changes nothing, and its cost does
 // not grow with the pods of other nodes: those matter only to a Roster.
 func Compile(cluster *Cluster, subnets [2]netip.Prefix, attachments []Attachment) *Plan {
-	plan := &Plan{Subnets: subnets, Groups: map[string]*Group{}}
-	var used [2]map[*Policy]bool
-	for _, direction := range Directions {
-		used[direction] = map[*Policy]bool{}
-	}
+	plan := &Plan{Subnets: subnets, Policies: [2]map[*Policy]bool{{}, {}}, Groups: map[string]*Group{}}
 	for _, attachment := range attachments {
 		endpoint := Endpoint{Attachment: attachment}
 		if endpoint.Judged, endpoint.Waiting = cluster.identify(attachment); endpoint.Judged != nil {
@@ -62,8 +60,8 @@ func Compile(cluster *Cluster, subnets [2]netip.Prefix, attachments []Attachment
 		}
 		for direction, policies := range endpoint.Policies {
 			for _, policy := range policies {
-				if !used[direction][policy] {
-					used[direction][policy] = true
+				if !plan.Policies[direction][policy] {
+					plan.Policies[direction][policy] = true
 					plan.addGroups(policy.Rules[direction])
 				}
 			}
@@ -89,7 +87,7 @@ func (c *Cluster) identify(attachment Attachment) (pod *Pod, waiting string) {
 	pod = c.pods[id.Namespace][id.Name]
 	switch {
 	case id.Name == "":
-		return nil, "no pod of this node lists the address in its status"
+		return nil, "no pod of this node, or more than one, lists the address in its status"
 	case pod == nil, !pod.Is(id):
 		return nil, "the pod has ended, or has not arrived from the API server"
 	case attachment.Draining:

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -46,7 +47,8 @@ type Ruling struct {
 
 // Unrestricted answers a question where nothing is isolated, and no pod is known by name.
 func Unrestricted(question Question, reason string) (Verdict, error) {
-	if _, _, err := parsePort(question.Port); err != nil {
+	_, _, err := parsePort(question.Port)
+	if err := cmp.Or(err, checkEnd(question.Source), checkEnd(question.Destination)); err != nil {
 		return Verdict{}, err
 	}
 	ruling := Ruling{true, reason}
@@ -92,14 +94,21 @@ func parsePort(text string) (Protocol, uint16, error) {
 	return protocol, uint16(number), nil
 }
 
+func checkEnd(text string) error {
+	if _, err := netip.ParseAddr(text); err != nil && !strings.Contains(text, "/") {
+		return fmt.Errorf("%q is neither an address nor a pod; write a pod as NAMESPACE/NAME", text)
+	}
+	return nil
+}
+
 func (c *Cluster) addressesOf(text string) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(text); err == nil {
 		return []netip.Addr{addr.Unmap().WithZone("")}, nil
 	}
-	namespace, name, found := strings.Cut(text, "/")
-	if !found {
-		return nil, fmt.Errorf("%q is neither an address nor a pod; write a pod as NAMESPACE/NAME", text)
+	if err := checkEnd(text); err != nil {
+		return nil, err
 	}
+	namespace, name, _ := strings.Cut(text, "/")
 	pod := c.pods[namespace][name]
 	if pod == nil || len(pod.Addresses) == 0 {
 		return nil, fmt.Errorf("no running pod %q has an address of its own; check the name, or give an address", text)

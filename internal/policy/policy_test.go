@@ -51,6 +51,9 @@ func TestBadQuestionsNameTheirFault(t *testing.T) {
 			t.Errorf("%+v: got %v, want %q", question, err, want)
 		}
 	}
+	if verdict, err := policy.Unrestricted(policy.Question{Source: "shop/db", Destination: "web", Port: "80"}, ""); err == nil {
+		t.Errorf("with no policies, a bad question got %+v", verdict)
+	}
 }
 
 func TestASharedAddressGetsOnlyWhatAllItsLivePodsGet(t *testing.T) {

@@ -5,9 +5,17 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"twill/internal/firewall/nft"
+	"twill/internal/kernel"
+	"twill/internal/policy/ruleset"
 )
+
+// bridgeSubject is the journal's word for a failure to change a bridge.
+const bridgeSubject = "policy bridge"
 
 // noLinkLocalLearn is the bit of BR_BOOLOPT_NO_LL_LEARN.
 const noLinkLocalLearn = 1 << 0
@@ -22,20 +30,55 @@ func (g guardedBridges) guard(ports []port) error {
 		if len(p.Addresses) == 0 || p.bridgeIndex == 0 || g[p.bridgeIndex] {
 			continue
 		}
-		header := nl.NewIfInfomsg(unix.AF_UNSPEC)
-		header.Index = int32(p.bridgeIndex)
-		info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
-		info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
-		valueAndMask := slices.Repeat(nl.Uint32Attr(noLinkLocalLearn), 2)
-		info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT, valueAndMask)
-
-		request := nl.NewNetlinkRequest(unix.RTM_NEWLINK, unix.NLM_F_ACK)
-		request.AddData(header)
-		request.AddData(info)
-		if _, err := request.Execute(unix.NETLINK_ROUTE, 0); err != nil && !errors.Is(err, unix.ENODEV) {
+		if err := setNoLinkLocalLearn(p.bridgeIndex, noLinkLocalLearn); err != nil {
 			return fmt.Errorf("%w; run `ip link set %s type bridge no_linklocal_learn 1` on the node", err, p.Bridge)
 		}
 		g[p.bridgeIndex] = true
+	}
+	return nil
+}
+
+// unguard undoes guard, in this agent or an earlier one. The bridge table must
+// still be there: it shows that policy was in force, and on which ports.
+func unguard(conn *nft.Conn) error {
+	filtered, err := ruleset.ReadPorts(conn)
+	if filtered == nil {
+		return err
+	}
+	links, err := netlink.LinkList()
+	if errors.Is(err, netlink.ErrDumpInterrupted) {
+		err = nil // Any one port names its bridge.
+	}
+	bridges := map[int]bool{}
+	for _, link := range links {
+		if attrs := link.Attrs(); filtered(attrs.Index) {
+			bridges[attrs.MasterIndex] = true
+		}
+	}
+	for _, link := range links {
+		if attrs := link.Attrs(); link.Type() == "bridge" && (bridges[attrs.Index] || attrs.Name == kernel.PodBridge) {
+			err = errors.Join(err, setNoLinkLocalLearn(attrs.Index, 0))
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("clear no_linklocal_learn on the pods' bridge: %w", err)
+	}
+	return nil
+}
+
+func setNoLinkLocalLearn(bridge int, value uint32) error {
+	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(bridge)
+	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
+	info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
+	valueAndMask := slices.Concat(nl.Uint32Attr(value), nl.Uint32Attr(noLinkLocalLearn))
+	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT, valueAndMask)
+
+	request := nl.NewNetlinkRequest(unix.RTM_NEWLINK, unix.NLM_F_ACK)
+	request.AddData(header)
+	request.AddData(info)
+	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); !errors.Is(err, unix.ENODEV) {
+		return err
 	}
 	return nil
 }

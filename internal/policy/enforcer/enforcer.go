@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"twill/backend"
+	"twill/internal/cni/attachment"
 	"twill/internal/firewall/nft"
 	"twill/internal/journal"
 	"twill/internal/kubeapi"
@@ -63,14 +64,15 @@ type Enforcer struct {
 	blank *policy.Cluster
 	node  backend.Node
 
+	ports       []port
 	census      census
 	bridges     guardedBridges
 	attachments []policy.Attachment
-	// portTrouble is what the last count of ports ran into.
+	// portTrouble is what the last reading of ports ran into.
 	portTrouble error
 	plan        *policy.Plan
-	// What the next pass must do again.
-	recount, recompile bool
+	// What the next pass must do again. Each brings the next with it.
+	reread, recount, recompile bool
 }
 
 // New returns an Enforcer that has not touched the kernel.
@@ -100,6 +102,7 @@ func (e *Enforcer) Filtering() bool { return e.state == Active || e.state == Clo
 func (e *Enforcer) Sync(pass *backend.Pass) error {
 	news := e.feed.take()
 	e.absorb(&news, pass.Node)
+	e.reread = e.reread || pass.Tick && e.portTrouble != nil
 	e.Journal.Report("policy watch", news.trouble())
 
 	switch {
@@ -109,6 +112,8 @@ func (e *Enforcer) Sync(pass *backend.Pass) error {
 		return e.enforce()
 	case e.state == Starting || e.state == Closed:
 		return cmp.Or(e.await(pass.Tick), notListed(news.trouble()))
+	case news.trouble() != nil:
+		return cmp.Or(e.tables.Commit(), notListed(news.trouble()))
 	default:
 		// A first policy has come. It takes effect once its pods are listed.
 		return e.tables.Commit()
@@ -125,13 +130,16 @@ func notListed(trouble error) error {
 
 func (e *Enforcer) absorb(news *news, node backend.Node) {
 	if news.restarted {
-		e.cluster, e.recount, e.recompile = policy.NewCluster(), true, true
+		e.cluster, e.reread = policy.NewCluster(), true
 	}
-	if news.attachments || node.Subnets != e.node.Subnets || node.Name != e.node.Name || news.complete() != e.complete {
-		e.recount = true
+	if news.portsChanged || node.Subnets != e.node.Subnets || node.Name != e.node.Name || news.complete() != e.complete {
+		e.reread = true
 	}
 	e.node, e.complete = node, news.complete()
 
+	for _, record := range news.arrivals {
+		e.admit(record)
+	}
 	for key, value := range news.policies.Changed {
 		namespace, name, _ := strings.Cut(key, "/")
 		e.cluster.SetPolicy(namespace, name, value)
@@ -142,8 +150,8 @@ func (e *Enforcer) absorb(news *news, node backend.Node) {
 	}
 	for key, value := range news.pods.Changed {
 		namespace, name, _ := strings.Cut(key, "/")
-		old := e.cluster.SetPod(namespace, name, value)
-		e.recount = e.recount || e.concerns(old) || e.concerns(value)
+		e.notice(e.cluster.SetPod(namespace, name, value))
+		e.notice(value)
 	}
 	drained, err := e.drain.poll()
 	e.recompile = e.recompile || drained
@@ -155,16 +163,42 @@ func (e *Enforcer) hosts(namespace string) bool {
 	return slices.ContainsFunc(e.attachments, func(a policy.Attachment) bool { return a.Pod.Namespace == namespace })
 }
 
-// concerns reports whether a pod may bear on the judgement of a local one.
-func (e *Enforcer) concerns(pod *policy.Pod) bool {
-	return pod != nil && (pod.Node == e.node.Name || slices.ContainsFunc(pod.Addresses, e.cluster.IsLocal))
+func (e *Enforcer) subnets() subnet.Networks {
+	return slices.DeleteFunc(slices.Clone(e.node.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() })
+}
+
+// admit adds one port to the others. Reading them all is most of what a new pod would wait for.
+func (e *Enforcer) admit(record attachment.Record) {
+	arrived, err := readArrival(record, e.subnets())
+	if err != nil {
+		e.reread = true
+		return
+	}
+	e.ports = append(slices.DeleteFunc(e.ports, func(p port) bool { return p.Port == arrived.Port }), arrived)
+	e.recount = true
+}
+
+// notice notes what a pod, as it was or as it is, bears on. Its status is the
+// only sign that another plugin has attached it, or detached it.
+func (e *Enforcer) notice(pod *policy.Pod) {
+	if pod == nil || e.reread {
+		return
+	}
+	var recorded []netip.Addr
+	for _, p := range e.ports {
+		if pod.Is(p.Pod) {
+			recorded, e.recount = append(recorded, p.Addresses...), true
+		}
+	}
+	e.reread = slices.ContainsFunc(pod.Addresses, func(addr netip.Addr) bool { return e.cluster.IsLocal(addr) && !slices.Contains(recorded, addr) })
 }
 
 // rest removes the rules, and forgets all that they needed.
 func (e *Enforcer) rest() error {
 	if e.state != Idle {
+		e.Journal.Report(bridgeSubject, unguard(e.Nftables))
 		e.tables.Clear()
-		e.state, e.census, e.attachments, e.plan = Idle, census{}, nil, nil
+		e.state, e.ports, e.census, e.bridges, e.attachments, e.plan = Idle, nil, census{}, guardedBridges{}, nil, nil
 	}
 	return cmp.Or(e.tables.Commit(), e.memory.remember(e.StateDir, false))
 }
@@ -186,7 +220,7 @@ func (e *Enforcer) enforce() error {
 // it never knew and has no pod that this would cut off.
 func (e *Enforcer) await(tick bool) error {
 	if e.state == Starting {
-		if e.memory.known() && !e.memory.Policies || !tick && !e.recount {
+		if e.memory.known() && !e.memory.Policies || !tick && !e.reread {
 			return nil
 		}
 		if inherited, err := e.Nftables.Exists(ruleset.InetTable); inherited || err != nil {
@@ -194,7 +228,7 @@ func (e *Enforcer) await(tick bool) error {
 		}
 	}
 	// Records go unwatched until policies are listed, so each heartbeat looks.
-	e.recount = e.recount || tick
+	e.reread = e.reread || tick
 	if err := e.countPorts(e.blank); err != nil {
 		return err
 	}
@@ -206,18 +240,19 @@ func (e *Enforcer) await(tick bool) error {
 }
 
 // countPorts finds the node's attachments again, if they may have changed.
-func (e *Enforcer) countPorts(cluster *policy.Cluster) error {
+func (e *Enforcer) countPorts(cluster *policy.Cluster) (err error) {
+	if e.reread {
+		ports, err := readPorts(e.subnets())
+		if err != nil && !errors.Is(err, errNoBridge) {
+			return err
+		}
+		e.ports, e.portTrouble, e.reread, e.recount = ports, err, false, true
+	}
 	if !e.recount {
 		return nil
 	}
-	subnets := subnet.Networks(slices.DeleteFunc(slices.Clone(e.node.Subnets[:]), func(p netip.Prefix) bool { return !p.IsValid() }))
-	ports, err := readPorts(subnets)
-	if err != nil && !errors.Is(err, errNoBridge) {
-		return err
-	}
-	e.portTrouble = err
-	e.Journal.Report("policy bridge", e.bridges.guard(ports))
-	attachments, departed := e.census.count(ports, cluster, e.node.Name)
+	e.Journal.Report(bridgeSubject, e.bridges.guard(e.ports))
+	attachments, departed := e.census.count(e.ports, cluster, e.node.Name)
 	if e.state == Starting {
 		if departed, err = ruleset.ReadDeparted(e.Nftables, e.node.Subnets, attachments); err != nil {
 			return fmt.Errorf("read the rules of the last agent: %w", err)

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"sync"
 
+	"twill/internal/cni/attachment"
 	"twill/internal/kubeapi"
 	"twill/internal/policy"
 )
@@ -24,8 +25,10 @@ type news struct {
 	policies   kubeapi.Update[policy.Policy]
 	pods       kubeapi.Update[policy.Pod]
 	namespaces kubeapi.Update[policy.Namespace]
-	// attachments says that the plugin has changed a record.
-	attachments bool
+	// arrivals holds the records that the plugin has completed, and portsChanged
+	// says that more than that has happened.
+	arrivals     []attachment.Record
+	portsChanged bool
 	// recordTrouble says why such changes go unnoticed.
 	recordTrouble error
 }
@@ -52,7 +55,7 @@ func (f *feed) take() news {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	taken := f.news
-	f.news.restarted, f.news.attachments, f.news.policies.Changed = false, false, nil
+	f.news.restarted, f.news.portsChanged, f.news.arrivals, f.news.policies.Changed = false, false, nil, nil
 	if taken.policies.Trouble != nil {
 		f.listed = f.listed && !taken.restarted
 		taken.pods.Changed, taken.namespaces.Changed, taken.pods.Listed = nil, nil, f.listed
@@ -119,11 +122,7 @@ func (f *feed) followSelected(ctx context.Context, wake func()) (stop func()) {
 			post(func(n *news) { merge(&n.namespaces, update) })
 		})
 	})
-	running.Go(func() {
-		watchRecords(ctx, func(trouble error) {
-			post(func(n *news) { n.attachments, n.recordTrouble = true, trouble })
-		})
-	})
+	running.Go(func() { watchRecords(ctx, post) })
 	return func() {
 		cancel()
 		running.Wait()

@@ -56,9 +56,10 @@ func (m *memory) remember(stateDir string, policies bool) error {
 
 // Remove takes away all that an Enforcer leaves on a node. It is harmless where there is none.
 func Remove(conn *nft.Conn, stateDir string) error {
-	return errors.Join(
-		conn.Delete(ruleset.InetTable),
-		conn.Delete(ruleset.BridgeTable),
-		statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, memoryFile))),
-	)
+	return errors.Join(RemoveRules(conn), statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, memoryFile))))
+}
+
+// RemoveRules is Remove for the kernel alone.
+func RemoveRules(conn *nft.Conn) error {
+	return errors.Join(unguard(conn), conn.Delete(ruleset.InetTable), conn.Delete(ruleset.BridgeTable))
 }

@@ -83,10 +83,31 @@ func readPortsOnce(subnets subnet.Networks) ([]port, error) {
 				return nil, fmt.Errorf("read the addresses behind %s: %w", attrs.Name, err)
 			}
 		}
-		p.Addresses = slices.DeleteFunc(p.Addresses, func(addr netip.Addr) bool { return !subnets.Contains(addr) })
+		p.confine(subnets)
 		ports = append(ports, p)
 	}
 	return ports, unbridged
+}
+
+// readArrival returns the port of a record, without a look at any other. It
+// fails if the link is no longer there.
+func readArrival(record attachment.Record, subnets subnet.Networks) (port, error) {
+	link, err := netlink.LinkByName(record.HostVeth())
+	if err != nil {
+		return port{}, err
+	}
+	attrs := link.Attrs()
+	if attrs.Index != record.HostIndex {
+		return port{}, fmt.Errorf("%s has been made anew", attrs.Name)
+	}
+	p := port{Attachment: policy.Attachment{Port: attrs.Index}, bridgeIndex: attrs.MasterIndex}
+	p.adopt(record)
+	p.confine(subnets)
+	return p, nil
+}
+
+func (p *port) confine(subnets subnet.Networks) {
+	p.Addresses = slices.DeleteFunc(p.Addresses, func(addr netip.Addr) bool { return !subnets.Contains(addr) })
 }
 
 // gatewayLinks returns the indexes of the links that hold the pods' gateway.

@@ -12,23 +12,35 @@ import (
 
 	"twill/internal/backoff"
 	"twill/internal/cni/attachment"
+	"twill/internal/cni/statefile"
 )
 
 // rewatchPause is how often records are read while they cannot be watched.
 const rewatchPause = 500 * time.Millisecond
 
-// watchRecords calls changed whenever the plugin's records may have, until ctx ends.
-func watchRecords(ctx context.Context, changed func(trouble error)) {
+// watchRecords passes on what the plugin does to its records, until ctx ends.
+func watchRecords(ctx context.Context, post func(func(*news))) {
+	changed := func(path string) {
+		// Without a record to go by, one was removed or anything may have happened.
+		switch record, found, _ := statefile.ReadJSON[attachment.Record](path); {
+		case !found:
+			post(func(n *news) { n.portsChanged, n.recordTrouble = true, nil })
+		case record.HostIndex != 0:
+			post(func(n *news) { n.arrivals = append(n.arrivals, record) })
+		}
+	}
 	for ctx.Err() == nil {
-		if err := watchFolder(ctx, attachment.Dir, func() { changed(nil) }); err != nil {
-			changed(fmt.Errorf("watch %s: %w; new pods wait up to %s longer, so check fs.inotify.max_user_instances", attachment.Dir, err, rewatchPause))
+		if err := watchFolder(ctx, attachment.Dir, changed); err != nil {
+			trouble := fmt.Errorf("watch %s: %w; new pods wait up to %s longer, so check fs.inotify.max_user_instances", attachment.Dir, err, rewatchPause)
+			post(func(n *news) { n.portsChanged, n.recordTrouble = true, trouble })
 			backoff.Sleep(ctx, rewatchPause)
 		}
 	}
 }
 
-// watchFolder returns nil when ctx ends, the folder goes, or events were lost.
-func watchFolder(ctx context.Context, dir string, changed func()) error {
+// watchFolder calls changed with each file that changes, and with no path once it
+// has begun. It returns nil when ctx ends, the folder goes, or events were lost.
+func watchFolder(ctx context.Context, dir string, changed func(path string)) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
@@ -40,7 +52,7 @@ func watchFolder(ctx context.Context, dir string, changed func()) error {
 	if err := watcher.Add(dir); err != nil {
 		return err
 	}
-	changed()
+	changed("")
 	for {
 		select {
 		case <-ctx.Done():
@@ -52,7 +64,7 @@ func watchFolder(ctx context.Context, dir string, changed func()) error {
 				return nil
 			}
 			if draft := strings.HasPrefix(filepath.Base(event.Name), "."); !draft {
-				changed()
+				changed(event.Name)
 			}
 		}
 	}

@@ -25,7 +25,8 @@ const (
 	addressSet, portAddressSet = "addresses", "port-addresses"
 	// senderSet has all three together, so that an honest packet takes one lookup.
 	senderSet = "senders"
-	// forgeries names a chain, its counter, and the set that counts by port.
+	// forgeries names a chain, its counter, and the set that counts by port. The
+	// inet table has such a counter too, for what does not come through the bridge.
 	forgeries = "forgeries"
 )
 

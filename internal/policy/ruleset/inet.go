@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/firewall/nft"
+	"twill/internal/kernel"
 	"twill/internal/policy"
 	"twill/subnet"
 )
@@ -20,7 +21,6 @@ const (
 	// the last, in the input hook at 99, and sends on through the output hook.
 	afterServices = 110
 
-	defaultBridge = "cni0"
 	loopbackIndex = 1
 
 	selfSet = "self"
@@ -33,7 +33,7 @@ var neverRouted = nft.Network(7, 1).Is(nft.Bytes(math.MaxUint8))
 // for them straight to the node, as if their port were not on it.
 var toReservedMAC = nft.DestMAC.Is(nft.Range(nft.Bytes(0x01, 0x80, 0xc2, 0, 0, 0), nft.Bytes(0x01, 0x80, 0xc2, 0, 0, 0x0f)))
 
-// Inet returns the table that judges connections, but for its groups' sets.
+// Inet returns the table that judges connections, but for its policies' chains and its groups' sets.
 //
 // Every packet in a connection's original direction is judged, not only the
 // first. So a connection ends when its permission does, and a packet that
@@ -76,17 +76,17 @@ func peer(direction policy.Direction, family subnet.Family) nft.Field {
 func (d *draft) confineSubnets() {
 	const sources, fromPods = "sources", "from-pods"
 	d.hook(sources, nft.Prerouting, beforeConntrack)
-	bridges := map[string]bool{defaultBridge: true}
+	bridges := map[string]bool{kernel.PodBridge: true}
 	for _, endpoint := range d.plan.Endpoints {
 		bridges[endpoint.Bridge] = true
 	}
 	for _, bridge := range slices.Sorted(maps.Keys(bridges)) {
 		d.rule(sources, nft.InName.Is(nft.Name(bridge)), nft.Goto(fromPods))
 	}
-	d.rule(sources, fromVeth, toReservedMAC, nft.Counter, d.refuse)
+	d.rule(sources, fromVeth, toReservedMAC, nft.Count(forgeries), d.refuse)
 	for _, family := range d.families {
 		local := nft.Source(family).Is(nft.Prefix(d.plan.Subnets[family]))
-		d.rule(sources, local, nft.InIndex.IsNot(nft.Number(loopbackIndex)), nft.Counter, d.refuse)
+		d.rule(sources, local, nft.InIndex.IsNot(nft.Number(loopbackIndex)), nft.Count(forgeries), d.refuse)
 		d.rule(fromPods, local, nft.Accept)
 	}
 	d.rule(fromPods, nft.Jump(discoveryChain))
@@ -168,73 +168,8 @@ func (d *draft) profile(policies []*policy.Policy, direction policy.Direction) s
 	if _, written := d.Chains[name]; !written {
 		d.Chains[name] = nft.Chain{}
 		for _, p := range policies {
-			if len(p.Rules[direction]) > 0 {
-				d.rule(name, nft.Jump(d.policy(p, direction)))
-			}
+			d.rule(name, nft.Jump(policyChain(p, direction)))
 		}
 	}
 	return name
-}
-
-// policy returns the chain that accepts what a policy allows, and returns otherwise.
-func (d *draft) policy(p *policy.Policy, direction policy.Direction) string {
-	name := policyChain(p, direction)
-	if _, written := d.Chains[name]; written {
-		return name
-	}
-	d.Chains[name] = nft.Chain{}
-	for i, rule := range p.Rules[direction] {
-		// Ports come first, as they are cheaper to rule out. Peers then have a
-		// chain of their own, so that the two don't multiply.
-		ruleName := fmt.Sprintf("%s/rule-%d", name, i)
-		switch {
-		case rule.AnyPeer:
-			d.ports(name, rule, nft.Accept)
-		case rule.AnyPort:
-			d.peers(name, ruleName, rule, direction)
-		default:
-			d.ports(name, rule, nft.Jump(ruleName))
-			d.Chains[ruleName] = nft.Chain{}
-			d.peers(ruleName, ruleName, rule, direction)
-		}
-	}
-	return name
-}
-
-// ports appends to a chain the rules that give a rule's ports a verdict.
-func (d *draft) ports(chain string, rule policy.Rule, verdict nft.Verdict) {
-	if rule.AnyPort {
-		d.rule(chain, verdict)
-	}
-	for _, ports := range rule.Ports {
-		protocol := nft.Protocol.Is(nft.Proto(uint8(ports.Protocol)))
-		if ports.First == 0 && ports.Last == math.MaxUint16 {
-			d.rule(chain, protocol, verdict)
-		} else {
-			d.rule(chain, protocol, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), verdict)
-		}
-	}
-	for i := range rule.NamedPorts {
-		group := &rule.NamedPorts[i]
-		for _, family := range d.families {
-			d.rule(chain, nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), groupKey(group, family).In(groupSet(group, family)), verdict)
-		}
-	}
-}
-
-// peers appends to a chain the rules that accept a rule's peers.
-func (d *draft) peers(chain, ruleName string, rule policy.Rule, direction policy.Direction) {
-	for _, family := range d.families {
-		for i := range rule.Peers {
-			d.rule(chain, peer(direction, family).In(groupSet(&rule.Peers[i], family)), nft.Accept)
-		}
-		if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
-			set := inFamily(ruleName, family)
-			d.Sets[set] = nft.Set{Key: peer(direction, family), Interval: true}
-			for _, block := range blocks {
-				d.add(set, nft.Key(nft.Prefix(block)))
-			}
-			d.rule(chain, peer(direction, family).In(set), nft.Accept)
-		}
-	}
 }

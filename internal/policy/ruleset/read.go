@@ -19,16 +19,20 @@ type Drops struct {
 	Forged uint64 `json:"forged"`
 }
 
-// ReadDrops returns the node's counts, which outlast pods and restarts, and
-// those of each endpoint in turn.
-func ReadDrops(conn *nft.Conn, endpoints []policy.Endpoint) (total Drops, each []Drops, err error) {
+// ReadTotal returns the node's counts, which outlast pods and restarts.
+func ReadTotal(conn *nft.Conn) (Drops, error) {
 	counters, inetErr := conn.Counters(InetTable)
 	bridgeCounters, bridgeErr := conn.Counters(BridgeTable)
-	total = Drops{
+	return Drops{
 		Ingress: counters[dropCounter(policy.Ingress)].Packets,
 		Egress:  counters[dropCounter(policy.Egress)].Packets,
-		Forged:  bridgeCounters[forgeries].Packets,
-	}
+		Forged:  bridgeCounters[forgeries].Packets + counters[forgeries].Packets,
+	}, errors.Join(inetErr, bridgeErr)
+}
+
+// ReadDrops returns the node's counts, and those of each endpoint in turn.
+func ReadDrops(conn *nft.Conn, endpoints []policy.Endpoint) (total Drops, each []Drops, err error) {
+	total, totalErr := ReadTotal(conn)
 	byPort, portErr := conn.Elements(BridgeTable, forgeries)
 	ingress, ingressErr := readFamilies(conn, InetTable, dropCounter(policy.Ingress))
 	egress, egressErr := readFamilies(conn, InetTable, dropCounter(policy.Egress))
@@ -40,7 +44,7 @@ func ReadDrops(conn *nft.Conn, endpoints []policy.Endpoint) (total Drops, each [
 		}
 		each = append(each, drops)
 	}
-	return total, each, errors.Join(inetErr, bridgeErr, portErr, ingressErr, egressErr)
+	return total, each, errors.Join(totalErr, portErr, ingressErr, egressErr)
 }
 
 // ReadDeparted returns the addresses that the kernel ties to a port which no
@@ -60,6 +64,15 @@ func ReadDeparted(conn *nft.Conn, subnets [2]netip.Prefix, attachments []policy.
 		}
 	}
 	return departed, errors.Join(takenErr, boundErr)
+}
+
+// ReadPorts returns a test for the ports that the kernel has rules for, or nil if it has no bridge table.
+func ReadPorts(conn *nft.Conn) (has func(port int) bool, err error) {
+	ports, err := conn.Elements(BridgeTable, portSet)
+	if ports == nil {
+		return nil, err
+	}
+	return func(port int) bool { _, found := ports[nft.Key(portValue(port))]; return found }, err
 }
 
 // readFamilies returns the elements of a set's twins together.

@@ -6,6 +6,7 @@ package ruleset
 
 import (
 	"cmp"
+	"errors"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -30,8 +31,10 @@ type Tables struct {
 	cluster *policy.Cluster
 	plan    *policy.Plan
 	roster  policy.Roster
-	// judgement is the inet table without the groups' sets, which the roster fills.
+	// The inet table has three parts: what each plan writes anew, the rules of
+	// each policy by direction, and the groups' sets, which the roster fills.
 	judgement nft.Ruleset
+	rules     [2]map[*policy.Policy]nft.Ruleset
 	groups    map[string]groupSets
 }
 
@@ -54,11 +57,15 @@ func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
 	if cluster != t.cluster || plan.Subnets != t.plan.Subnets {
 		t.Clear()
 		t.cluster, t.groups = cluster, map[string]groupSets{}
+		t.rules = [2]map[*policy.Policy]nft.Ruleset{{}, {}}
 	}
 	if plan != t.plan {
 		t.plan = plan
 		t.bridge.Replace(Bridge(plan, t.audit))
-		t.replaceJudgement(Inet(plan, t.audit))
+		judgement := Inet(plan, t.audit)
+		t.replacePart(t.judgement, judgement)
+		t.judgement = judgement
+		t.declareRules()
 		t.declareGroups()
 	} else if !cluster.Touched() {
 		return
@@ -68,15 +75,42 @@ func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
 
 // Commit writes what changed, and repairs what others changed. An address loses
 // its rights before it is released from its port.
-func (t *Tables) Commit() error { return cmp.Or(t.inet.Commit(), t.bridge.Commit()) }
+func (t *Tables) Commit() error {
+	err := t.inet.Commit()
+	if err != nil && !errors.Is(err, journal.ErrBackingOff) {
+		return err
+	}
+	return cmp.Or(t.bridge.Commit(), err)
+}
 
-func (t *Tables) replaceJudgement(next nft.Ruleset) {
-	for name := range t.judgement.Chains {
+// declareRules writes out only the policies that are new to the node, so that
+// a pod's arrival doesn't cost those of all its neighbours.
+func (t *Tables) declareRules() {
+	for _, direction := range policy.Directions {
+		wanted, declared := t.plan.Policies[direction], t.rules[direction]
+		for p, rules := range declared {
+			if !wanted[p] {
+				t.replacePart(rules, nft.Ruleset{})
+				delete(declared, p)
+			}
+		}
+		for p := range wanted {
+			if _, found := declared[p]; !found {
+				declared[p] = rulesOf(t.plan, p, direction)
+				t.replacePart(nft.Ruleset{}, declared[p])
+			}
+		}
+	}
+}
+
+// replacePart replaces some of the inet table's chains and sets with others.
+func (t *Tables) replacePart(last, next nft.Ruleset) {
+	for name := range last.Chains {
 		if _, kept := next.Chains[name]; !kept {
 			t.inet.DeleteChain(name)
 		}
 	}
-	for name := range t.judgement.Sets {
+	for name := range last.Sets {
 		if _, kept := next.Sets[name]; !kept {
 			t.inet.DeleteSet(name)
 		}
@@ -87,7 +121,6 @@ func (t *Tables) replaceJudgement(next nft.Ruleset) {
 	for name, set := range next.Sets {
 		t.inet.PutSet(name, set)
 	}
-	t.judgement = next
 }
 
 // groupSets names a group's set in each family that is in use.
