@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
+	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -131,6 +132,36 @@ func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
 	lab.Mesh(t, first, second)
 }
 
+// forbid takes away the agents' right to list a resource.
+func (s *site) forbid(group, resource string) (restore func()) {
+	roles := s.Kube.RbacV1().ClusterRoles()
+	role, err := roles.Get(s.t.Context(), "flannel", metav1.GetOptions{})
+	s.must(err)
+	role.ResourceVersion = ""
+	restore = func() {
+		_, err := roles.Update(context.Background(), role, metav1.UpdateOptions{})
+		s.must(err)
+	}
+	s.t.Cleanup(restore)
+	narrow := role.DeepCopy()
+	narrow.Rules = slices.DeleteFunc(narrow.Rules, func(rule rbacv1.PolicyRule) bool { return slices.Contains(rule.Resources, resource) })
+	_, err = roles.Update(s.t.Context(), narrow, metav1.UpdateOptions{})
+	s.must(err)
+	lab.Eventually(s.t, func() error {
+		review, err := s.Kube.AuthorizationV1().SubjectAccessReviews().Create(s.t.Context(), &authorizationv1.SubjectAccessReview{
+			Spec: authorizationv1.SubjectAccessReviewSpec{
+				User:               "system:serviceaccount:kube-flannel:flannel",
+				ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: "list", Group: group, Resource: resource},
+			},
+		}, metav1.CreateOptions{})
+		if err == nil && review.Status.Allowed {
+			err = errors.New("the agent may still list " + resource)
+		}
+		return err
+	})
+	return restore
+}
+
 func TestAPodIsNotJudgedAheadOfItsPolicy(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 1, lab.Options{})
@@ -139,32 +170,8 @@ func TestAPodIsNotJudgedAheadOfItsPolicy(t *testing.T) {
 	s.waitState(enforcer.Active, node)
 
 	// Pods come back in sight after the outage, and policies don't.
-	roles := s.Kube.RbacV1().ClusterRoles()
-	role, err := roles.Get(t.Context(), "flannel", metav1.GetOptions{})
-	s.must(err)
-	role.ResourceVersion = ""
-	restore := func() {
-		_, err := roles.Update(context.Background(), role, metav1.UpdateOptions{})
-		s.must(err)
-	}
-	t.Cleanup(restore)
-	narrow := role.DeepCopy()
-	narrow.Rules = slices.DeleteFunc(narrow.Rules, func(rule rbacv1.PolicyRule) bool { return slices.Contains(rule.Resources, "networkpolicies") })
 	s.API.Cut()
-	_, err = roles.Update(t.Context(), narrow, metav1.UpdateOptions{})
-	s.must(err)
-	lab.Eventually(t, func() error {
-		review, err := s.Kube.AuthorizationV1().SubjectAccessReviews().Create(t.Context(), &authorizationv1.SubjectAccessReview{
-			Spec: authorizationv1.SubjectAccessReviewSpec{
-				User:               "system:serviceaccount:kube-flannel:flannel",
-				ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: "list", Group: "networking.k8s.io", Resource: "networkpolicies"},
-			},
-		}, metav1.CreateOptions{})
-		if err == nil && review.Status.Allowed {
-			err = errors.New("the agent may still list policies")
-		}
-		return err
-	})
+	restore := s.forbid("networking.k8s.io", "networkpolicies")
 	s.putPolicy("db", onlyTrustedReachDB)
 	db := s.addPod(0, asDB)
 	s.API.Restore()
@@ -173,6 +180,18 @@ func TestAPodIsNotJudgedAheadOfItsPolicy(t *testing.T) {
 
 	restore()
 	s.already(s.denied(stranger, db), s.allowed(friend, db))
+}
+
+func TestANodeThatCannotApplyTheFirstPolicyIsNotReady(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1, lab.Options{})
+	node, db, stranger := s.nodes[0], s.addPod(0, asDB), s.addPod(0)
+	restore := s.forbid("", "pods")
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitUnready(node, "forbidden")
+	restore()
+	node.Agent.WaitReady()
+	s.eventually(s.denied(stranger, db))
 }
 
 func TestPodsThatHaveNoRecord(t *testing.T) {
@@ -198,6 +217,20 @@ func TestPodsThatHaveNoRecord(t *testing.T) {
 
 	node.Agent.Restart()
 	s.already(s.denied(stranger, db), s.allowed(friend, db), s.allowed(late, db))
+
+	// A job that has ended still lists its address, and is nobody.
+	job := s.addPod(0, asDB)
+	s.must(job.Del())
+	ended := job.Object()
+	ended.Status.Phase = corev1.PodSucceeded
+	_, err := s.Kube.CoreV1().Pods(ended.Namespace).UpdateStatus(t.Context(), ended, metav1.UpdateOptions{})
+	s.must(err)
+	s.rewind(0)
+	heir := s.addPod(0)
+	if !slices.Equal(heir.IPs, job.IPs) {
+		t.Fatalf("the next pod has %v, not %v", heir.IPs, job.IPs)
+	}
+	s.eventually(s.allowed(heir, stranger), s.allowed(stranger, heir))
 	if loss := stream.Stop(); loss.Lost > 0 {
 		t.Errorf("an allowed stream lost %+v", loss)
 	}

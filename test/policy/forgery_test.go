@@ -119,6 +119,11 @@ func tryForgeries(t *testing.T, families []lab.Family) {
 	s.waitPod(h.thief, func(p enforcer.PodStatus) bool { return p.Drops.Forged > 0 })
 	s.waitPod(h.friend, func(p enforcer.PodStatus) bool { return p.Drops.Forged == 0 })
 	h.tryImpersonation(s)
+	h.tryTunnels(s)
+
+	// What goes around the bridge has no pod to count against, and is in the total.
+	around := frame{macOf(h.thief.Host, "eth0"), lldp, 0, h.farDB.Node.IPs[0], h.db.Node.IPs[0]}
+	s.eventually([]probe{{name: "around the bridge", send: func(id uint32) error { return inject(h.thief, around.bytes(id)) }}})
 
 	// The same holds for a pod that the agent has never seen.
 	s.nodes[0].Agent.Kill()
@@ -159,17 +164,13 @@ func (h heist) tryImpersonation(s *site) {
 	}
 }
 
-func TestAPodCannotTunnelPastAPolicy(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, 2, lab.Options{})
-	thief, friend, dbs := s.addPod(0), s.addPod(1, asTrusted), []*lab.Pod{s.addPod(0, asDB), s.addPod(1, asDB)}
-	neighbour := s.addPod(0, asTrusted)
-	s.putPolicy("db", onlyTrustedReachDB)
-	s.waitState(enforcer.Active, s.nodes...)
+// tryTunnels has the thief send the tunnel's own packets, which work when a node sends them.
+func (h heist) tryTunnels(s *site) {
+	s.t.Helper()
 	tunnel := func(sender *lab.Host, from, to *lab.Pod, outer netip.Addr, arrives bool) []probe {
 		inner := frame{net.HardwareAddr{2, 0, 0, 0, 0, 1}, macOf(to.Node.Host, "flannel.1"), 0, from.IPs[0], to.IPs[0]}
 		return []probe{{fmt.Sprintf("VXLAN from %s to %s", sender, outer), func(id uint32) error {
-			conn, err := sender.DialContext(t.Context(), "udp", netip.AddrPortFrom(outer, 8472).String())
+			conn, err := sender.DialContext(s.t.Context(), "udp", netip.AddrPortFrom(outer, 8472).String())
 			if err != nil {
 				return err
 			}
@@ -178,14 +179,14 @@ func TestAPodCannotTunnelPastAPolicy(t *testing.T) {
 			return err
 		}, arrives}}
 	}
-	for i, db := range dbs {
-		from := []*lab.Pod{friend, neighbour}[i]
+	for i, db := range []*lab.Pod{h.db, h.farDB} {
+		from := []*lab.Pod{h.farFriend, h.friend}[i]
 		own := db.Node.Subnet(lab.IPv4)
 		s.already(
 			tunnel(from.Node.Host, from, db, db.Node.IPs[0], true),
-			tunnel(thief.Host, from, db, db.Node.IPs[0], false),
-			tunnel(thief.Host, from, db, own.Addr(), false),
-			tunnel(thief.Host, from, db, subnet.Gateway(own).Addr(), false),
+			tunnel(h.thief.Host, from, db, db.Node.IPs[0], false),
+			tunnel(h.thief.Host, from, db, own.Addr(), false),
+			tunnel(h.thief.Host, from, db, subnet.Gateway(own).Addr(), false),
 		)
 	}
 }

@@ -1,37 +1,69 @@
 package policy_test
 
 import (
+	"log/slog"
 	"net/netip"
+	"path/filepath"
 	"testing"
 
+	"twill/internal/journal"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
-	"twill/internal/policy/enforcer"
+	"twill/internal/policy"
+	"twill/internal/policy/ruleset"
 )
 
 // IPVS takes a Service's packets in through the input hook and sends them on
 // through the output hook, where they must not pass for the node's own.
+//
+// A cluster takes minutes under emulation, so the test writes the rules itself.
 func TestIPVSOnAnOlderKernel(t *testing.T) {
 	t.Parallel()
 	ipvsadm := sandbox.Tool(t, "ipvsadm")
-	if lab.Rerun(t, vm.Linux61) {
+	if vm.Rerun(t, vm.Linux61) {
 		return
 	}
-	s := newSite(t, 1, lab.Options{})
-	node, db, friend, stranger := s.nodes[0], s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
+	s, cluster := &site{t: t}, policy.NewCluster()
+	own, service := netip.MustParsePrefix("10.244.1.0/24"), netip.MustParseAddrPort("10.96.0.10:7")
+	gateway := own.Addr().Next()
+	node := lab.NewHost(t, "node", sandbox.NewNet(t), gateway)
+	node.Sh("ip link add cni0 up type bridge; ip addr add %s/24 dev cni0", gateway)
+	node.Sysctl("net/ipv4/ip_forward", "1")
+	s.watch(node)
+
+	var attachments []policy.Attachment
+	addPod := func(name string, number byte) *lab.Host {
+		pod := lab.NewHost(t, name, sandbox.NewNet(t), netip.AddrFrom4([4]byte{10, 244, 1, number}))
+		id, port := policy.PodID{Namespace: "shop", Name: name}, 100+int(number)
+		node.Sh("ip link add veth%[1]d index %[1]d up master cni0 type veth peer name eth0 netns %s", port, filepath.Base(pod.Path()))
+		pod.Sh("ip addr add %s/24 dev eth0; ip link set eth0 up; ip route add default via %s", pod.IPs[0], gateway)
+		s.listen(pod)
+		cluster.SetPod(id.Namespace, name, &policy.Pod{PodID: id, Labels: policy.Labels{{Key: "name", Value: name}}})
+		attachments = append(attachments, policy.Attachment{Port: port, Bridge: "cni0", MAC: [6]byte(macOf(pod, "eth0")), Addresses: pod.IPs, Pod: id})
+		return pod
+	}
+	db, friend, stranger := addPod("db", 2), addPod("friend", 3), addPod("stranger", 4)
 
 	// This is how kube-proxy sets up a Service.
-	service := netip.MustParseAddrPort("10.96.0.10:7")
 	node.Sh("modprobe ip_vs; ip link add kube-ipvs0 type dummy; ip addr add %s/32 dev kube-ipvs0", service.Addr())
 	node.Sysctl("net/ipv4/vs/conntrack", "1")
 	node.Sh("for p in -t -u; do %[1]s -A $p %[2]s -s rr; %[1]s -a $p %[2]s -r %[3]s -m; done", ipvsadm, service, db.Echo(lab.IPv4))
-	reach(stranger.Host, service)
+	s.eventually(s.toAddress(stranger, service, true))
 
-	s.putPolicy("db", onlyTrustedReachDB)
-	s.putPolicy("trusted", `{podSelector: {matchLabels: {role: trusted}}, policyTypes: [Egress], egress: [{to: [{podSelector: {matchLabels: {role: db}}}]}]}`)
-	s.waitPod(friend, func(p enforcer.PodStatus) bool { return len(p.Egress) == 1 })
-	s.already(s.toAddress(stranger.Host, service, false), s.toAddress(friend.Host, service, true))
-	reach(friend.Host, service)
-	reach(node.Host, service)
+	allowOnly := func(pod *lab.Host, direction policy.Direction, peer *lab.Host) {
+		p := &policy.Policy{Namespace: "shop", Name: pod.Name, Pods: policy.Selector{{Key: "name", Operator: "In", Values: []string{pod.Name}}}}
+		p.Isolates[direction] = true
+		p.Rules[direction] = []policy.Rule{{AnyPort: true, Blocks: []netip.Prefix{netip.PrefixFrom(peer.IPs[0], 32)}}}
+		cluster.SetPolicy(p.Namespace, p.Name, p)
+	}
+	allowOnly(db, policy.Ingress, friend)
+	allowOnly(friend, policy.Egress, db)
+	tables := ruleset.NewTables(s.nftables[0], journal.New(slog.New(slog.DiscardHandler)), false)
+	tables.Describe(cluster, policy.Compile(cluster, [2]netip.Prefix{lab.IPv4: own}, attachments))
+	node.Must(tables.Commit)
+
+	s.already(s.toAddress(stranger, service, false), s.toAddress(friend, service, true))
+	reach(friend, service)
+	reach(node, service)
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -76,12 +77,11 @@ func TestAConnectionEndsWithItsPermission(t *testing.T) {
 
 	s.setRole(friend, "former")
 	lab.Eventually(t, func() error {
-		if exchange(conn) == nil {
+		if before := s.dropped(); exchange(conn) == nil || s.dropped() == before {
 			return errors.New("the connection still works")
 		}
 		return nil
 	})
-	s.waitPod(db, func(p enforcer.PodStatus) bool { return p.Drops.Ingress > 0 })
 	s.setRole(friend, "trusted")
 	lab.Eventually(t, func() error { return exchange(conn) })
 }
@@ -147,6 +147,8 @@ func TestAuditCountsAndOffRemoves(t *testing.T) {
 		return p.Drops.Egress > 0 && p.Drops.Ingress == 0 && p.Drops.Forged == 0
 	})
 	twill(false, []string{"would have dropped", "default/" + db.Name}, "status")
+	twill(false, []string{`"state": "active"`}, "status", "--json")
+	twill(true, []string{"unknown command"}, "explian")
 	twill(true, []string{"no rule matches in default/jail", "no rule matches in default/db", "only audits"}, explain...)
 	twill(false, []string{"the node's own traffic"}, "explain", node.IPs[0].String(), "default/"+db.Name, "80")
 
@@ -154,7 +156,7 @@ func TestAuditCountsAndOffRemoves(t *testing.T) {
 	s.already(s.denied(jailed, db))
 
 	switchTo("off")
-	s.eventually(s.allowed(jailed, db))
+	s.already(s.allowed(jailed, db))
 	if _, err := node.ReadFile("/var/lib/twill/policy.json"); err == nil || hasRules(node) {
 		t.Error("off leaves rules or state behind")
 	}
@@ -192,26 +194,21 @@ func TestANodeThatCannotFilterIsNotReady(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 1, lab.Options{})
 	node := s.nodes[0]
-	unready := func(why string) {
-		t.Helper()
-		lab.Eventually(t, func() error {
-			if text, err := node.Get(lab.HealthURL + "/readyz"); err == nil || !strings.Contains(text, why) {
-				return fmt.Errorf("readiness is %q, want %q", text, why)
-			}
-			return nil
-		})
-	}
 	// The agent sees a kernel that can't filter IPv6 on a bridge.
 	node.Sh("mkdir -p /run/sys/net/bridge; ln -s /proc/sys/net/ipv4 /run/sys/net; ln -s /proc/sys/net/bridge/bridge-nf-call-iptables /run/sys/net/bridge")
 	node.Agent.Args = append(node.Agent.Args, "--sysctl-dir=/run/sys")
 	node.Agent.Restart()
 	s.putPolicy("db", onlyTrustedReachDB)
-	unready("modprobe br_netfilter")
+	s.waitUnready(node, "modprobe br_netfilter")
 	node.Sh("ln -s /proc/sys/net/bridge/bridge-nf-call-ip6tables /run/sys/net/bridge")
 	node.Agent.WaitReady()
 
 	// As the ptp plugin would have it.
 	node.Sh("ip link add routed type veth; ip addr add %s/32 dev routed", node.Subnet(lab.IPv4).Addr().Next())
-	s.addPod(0)
-	unready("only be enforced on a bridge")
+	routed := node.NewPod()
+	routed.IPs = []netip.Addr{node.Subnet(lab.IPv4).Addr().Next().Next()}
+	routed.Publish()
+	s.waitUnready(node, "only be enforced on a bridge")
+	node.Sh("ip link del routed")
+	node.Agent.WaitReady()
 }

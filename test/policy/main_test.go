@@ -2,8 +2,11 @@
 package policy_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
+	"net"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
@@ -15,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/yaml"
 
+	"twill/internal/control"
 	"twill/internal/firewall/nft"
 	"twill/internal/lab"
 	"twill/internal/policy/enforcer"
@@ -51,17 +55,22 @@ func newSite(t *testing.T, nodes int, options lab.Options) *site {
 	s.nodes = s.AddNodes(nodes)
 	s.listen(s.Outside)
 	for _, node := range s.nodes {
-		s.listen(node.Host)
-		node.Must(func() error {
-			conn, err := nft.Open()
-			if err == nil {
-				s.nftables = append(s.nftables, conn)
-				t.Cleanup(func() { _ = conn.Close() })
-			}
-			return err
-		})
+		s.watch(node.Host)
 	}
 	return s
+}
+
+// watch notes the probes that a node receives, and counts those that it drops.
+func (s *site) watch(node *lab.Host) {
+	s.listen(node)
+	node.Must(func() error {
+		conn, err := nft.Open()
+		if err == nil {
+			s.nftables = append(s.nftables, conn)
+			s.t.Cleanup(func() { _ = conn.Close() })
+		}
+		return err
+	})
 }
 
 func (s *site) must(err error) {
@@ -117,12 +126,26 @@ func (s *site) setRole(pod *lab.Pod, role string) {
 	s.must(err)
 }
 
+// status asks the agent from this process. Tests ask often, and the command is
+// slow to start under the race detector.
 func status(node *lab.Node) (status enforcer.Status, err error) {
-	text, err := node.Twill("policy", "status", "--json")
+	client := http.Client{Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(context.Context, string, string) (conn net.Conn, err error) {
+			err = node.Do(func() (err error) {
+				conn, err = net.Dial("unix", control.SocketPath)
+				return err
+			})
+			return conn, err
+		},
+	}}
+	answer, err := client.Post("http://agent"+string(enforcer.StatusEndpoint), "application/json", strings.NewReader("{}"))
 	if err != nil {
 		return status, err
 	}
-	return status, json.Unmarshal([]byte(text), &status)
+	defer answer.Body.Close()
+	err = json.NewDecoder(answer.Body).Decode(&status)
+	return status, err
 }
 
 func (s *site) waitState(want enforcer.State, nodes ...*lab.Node) {
@@ -150,8 +173,20 @@ func (s *site) waitPod(pod *lab.Pod, check func(enforcer.PodStatus) bool) {
 	})
 }
 
+// hasRules reports whether policy has left anything in a node's kernel.
 func hasRules(node *lab.Node) bool {
-	return strings.Contains(node.Run("nft", "list", "tables"), "twill-policy")
+	found := node.Sh("nft list tables; ip -d link show type bridge")
+	return strings.Contains(found, "twill-policy") || strings.Contains(found, "no_linklocal_learn 1")
+}
+
+func (s *site) waitUnready(node *lab.Node, why string) {
+	s.t.Helper()
+	lab.Eventually(s.t, func() error {
+		if text, err := node.Get(lab.HealthURL + "/readyz"); err == nil || !strings.Contains(text, why) {
+			return fmt.Errorf("readiness is %q, want %q", text, why)
+		}
+		return nil
+	})
 }
 
 func reach(from *lab.Host, to netip.AddrPort) {

@@ -1,8 +1,6 @@
 package policy_test
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"testing"
 
@@ -46,13 +44,8 @@ func tryRandomPolicies(s *site, seed uint64, rounds int) {
 	for round := range rounds {
 		world := s.shuffle(dice, namespaces)
 		probes := s.matrix(world, hosts)
-		lab.Eventually(s.t, func() error {
-			uncounted, leaked, lost := s.try(probes, lab.Patience/15)
-			if err := errors.Join(leaked, lost); err != nil || uncounted != 0 {
-				return fmt.Errorf("seed %d, round %d: %d probes are not accounted for: %w", seed, round, uncounted, err)
-			}
-			return nil
-		})
+		s.t.Logf("seed %d, round %d", seed, round)
+		s.eventually(probes)
 		for _, p := range probes {
 			outcomes[p.allowed]++
 		}

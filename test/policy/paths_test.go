@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -91,4 +92,12 @@ func TestNodesRepliesAndErrors(t *testing.T) {
 		other.Subnet(lab.IPv4).Addr(), other.Subnet(lab.IPv6).Addr()))
 	lab.Reach(t, other, db)
 	s.already(s.denied(far, db))
+
+	// A second network, such as Multus adds, is left alone.
+	home.Sh("ip link add second up type bridge")
+	for i, pod := range []*lab.Pod{db, jailed} {
+		home.Sh("ip link add veth%d up master second type veth peer name net1 netns %s", i, filepath.Base(pod.Path()))
+		pod.Sh("ip addr add 198.51.100.%d/24 dev net1; ip link set net1 up", i+1)
+	}
+	reach(jailed.Host, netip.AddrPortFrom(netip.MustParseAddr("198.51.100.1"), lab.EchoPort))
 }

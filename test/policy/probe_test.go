@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"net"
 	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -75,57 +73,61 @@ type socketKey struct {
 	protocol policy.Protocol
 }
 
-// arrivals holds the raw sockets of a site's hosts, and the probes that they received.
+// arrivals holds the raw sockets of a site's hosts, and the probes that they
+// received. The test reads them itself: a reader that lagged behind on a busy
+// machine would make a probe look dropped.
 type arrivals struct {
-	sockets  map[socketKey]*net.IPConn
-	received sync.Map
-}
-
-func (a *arrivals) has(id uint32) bool {
-	_, found := a.received.Load(id)
-	return found
+	sockets  map[socketKey]int
+	received map[uint32]bool
 }
 
 func (s *site) listen(host *lab.Host) {
 	if s.arrivals.sockets == nil {
-		s.arrivals.sockets = map[socketKey]*net.IPConn{}
+		s.arrivals.sockets = map[socketKey]int{}
 	}
 	host.Must(func() error {
 		for _, family := range subnet.Families {
 			for _, protocol := range protocols {
-				conn, err := net.ListenIP(fmt.Sprintf("%s:%d", [...]string{"ip4", "ip6"}[family], uint8(protocol)), nil)
+				socket, err := unix.Socket([...]int{unix.AF_INET, unix.AF_INET6}[family], unix.SOCK_RAW|unix.SOCK_CLOEXEC, int(protocol))
 				if err != nil {
 					return err
 				}
-				s.t.Cleanup(func() { _ = conn.Close() })
-				s.arrivals.sockets[socketKey{host, family, protocol}] = conn
-				go s.arrivals.receive(conn)
+				s.t.Cleanup(func() { _ = unix.Close(socket) })
+				s.arrivals.sockets[socketKey{host, family, protocol}] = socket
 			}
 		}
 		return nil
 	})
 }
 
-func (a *arrivals) receive(conn *net.IPConn) {
+// collect empties every socket into received.
+func (a *arrivals) collect() {
 	// Anything longer is a tunnel's packet, which ends with the probe that it carries.
 	const longestProbe = 32
-	for packet := make([]byte, 1500); ; {
-		n, _, err := conn.ReadFromIP(packet)
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err == nil && 4 <= n && n <= longestProbe {
-			a.received.Store(binary.BigEndian.Uint32(packet[n-4:]), true)
+	packet := make([]byte, 1500)
+	for key, socket := range a.sockets {
+		header := [...]int{lab.IPv4: 20, lab.IPv6: 0}[key.family]
+		for {
+			n, _, err := unix.Recvfrom(socket, packet, unix.MSG_DONTWAIT)
+			if err != nil {
+				break
+			}
+			if header+4 <= n && n <= header+longestProbe {
+				a.received[binary.BigEndian.Uint32(packet[n-4:])] = true
+			}
 		}
 	}
 }
 
 func (s *site) probe(from *lab.Host, to netip.AddrPort, protocol policy.Protocol, allowed bool) probe {
 	family := subnet.FamilyOf(to.Addr())
-	conn := s.arrivals.sockets[socketKey{from, family, protocol}]
+	var address unix.Sockaddr = &unix.SockaddrInet6{Addr: to.Addr().As16()}
+	if family == lab.IPv4 {
+		address = &unix.SockaddrInet4{Addr: to.Addr().As4()}
+	}
+	socket := s.arrivals.sockets[socketKey{from, family, protocol}]
 	return probe{fmt.Sprintf("%s from %s (%s) to %s", protocol, from, from.IP(family), to), func(id uint32) error {
-		_, err := conn.WriteToIP(segment(protocol, from.IP(family), to, id), &net.IPAddr{IP: to.Addr().AsSlice()})
-		return err
+		return unix.Sendto(socket, segment(protocol, from.IP(family), to, id), 0, address)
 	}, allowed}
 }
 
@@ -147,61 +149,81 @@ func (s *site) denied(from, to *lab.Pod) []probe  { return s.between(from.Host, 
 // dropped counts the packets that policy has dropped on all nodes.
 func (s *site) dropped() (sum uint64) {
 	for _, conn := range s.nftables {
-		drops, _, err := ruleset.ReadDrops(conn, nil)
+		drops, err := ruleset.ReadTotal(conn)
 		s.must(err)
 		sum += drops.Ingress + drops.Egress + drops.Forged
 	}
 	return sum
 }
 
-// moment is the limit for probes whose drops may not be counted.
-const moment = 300 * time.Millisecond
+// moment is how long a round waits for probes that neither arrive nor are counted.
+const moment = 200 * time.Millisecond
 
-// try sends each probe once, and waits up to limit until every one has arrived
-// or was counted as dropped.
-func (s *site) try(probes []probe, limit time.Duration) (uncounted int, leaked, lost error) {
+// A round is how some probes fared.
+type round struct {
+	// leaked and lost name the probes that arrived, or didn't, against the policies.
+	leaked, lost []string
+	// uncounted is how many neither arrived nor were counted as dropped.
+	uncounted int
+}
+
+// try sends each probe once, and waits a moment for every one to arrive or be counted.
+func (s *site) try(probes []probe) round {
+	s.t.Helper()
+	s.arrivals.received = map[uint32]bool{}
+	s.arrivals.collect() // Other traffic may have filled the sockets.
 	before, ids := s.dropped(), make([]uint32, len(probes))
 	for i, p := range probes {
 		ids[i] = newID()
 		if err := p.send(ids[i]); err != nil && !errors.Is(err, unix.ENOBUFS) {
-			return 0, nil, fmt.Errorf("%s: %w", p.name, err)
+			return round{lost: []string{fmt.Sprintf("%s (%v)", p.name, err)}}
 		}
 	}
-	for deadline := time.Now().Add(limit); ; time.Sleep(2 * time.Millisecond) {
-		leaked, lost, uncounted = nil, nil, len(probes)-int(s.dropped()-before)
+	for deadline := time.Now().Add(moment); ; time.Sleep(moment / 10) {
+		late := time.Now().After(deadline)
+		r := round{uncounted: len(probes) - int(s.dropped()-before)}
+		s.arrivals.collect()
 		for i, p := range probes {
-			arrived := s.arrivals.has(ids[i])
+			arrived := s.arrivals.received[ids[i]]
 			if arrived {
-				uncounted--
+				r.uncounted--
 			}
 			if arrived && !p.allowed {
-				leaked = errors.Join(leaked, errors.New(p.name+" arrived"))
+				r.leaked = append(r.leaked, p.name)
 			} else if !arrived && p.allowed {
-				lost = errors.Join(lost, errors.New(p.name+" did not arrive"))
+				r.lost = append(r.lost, p.name)
 			}
 		}
-		if uncounted <= 0 || time.Now().After(deadline) {
-			return uncounted, leaked, lost
+		if r.uncounted <= 0 || late {
+			return r
 		}
 	}
 }
 
-// eventually waits for a round in which every probe fares as it should.
+// eventually waits for a round in which every probe fares as it should. Silence
+// is not enough for one that is denied: the kernel must have counted it.
 func (s *site) eventually(probes ...[]probe) {
 	s.t.Helper()
 	lab.Eventually(s.t, func() error {
-		_, leaked, lost := s.try(slices.Concat(probes...), moment)
-		return errors.Join(leaked, lost)
+		if r := s.try(slices.Concat(probes...)); len(r.leaked)+len(r.lost) > 0 || r.uncounted != 0 {
+			return fmt.Errorf("leaked: %q, lost: %q, not accounted for: %d", r.leaked, r.lost, r.uncounted)
+		}
+		return nil
 	})
 }
 
-// already is eventually, except that no denied probe may ever arrive.
+// already waits for the allowed probes to arrive. No denied one may ever do so.
 func (s *site) already(probes ...[]probe) {
 	s.t.Helper()
 	lab.Eventually(s.t, func() error {
 		s.t.Helper()
-		_, leaked, lost := s.try(slices.Concat(probes...), moment)
-		s.must(leaked)
-		return lost
+		r := s.try(slices.Concat(probes...))
+		if len(r.leaked) > 0 {
+			s.t.Fatalf("leaked: %q", r.leaked)
+		}
+		if len(r.lost) > 0 {
+			return fmt.Errorf("lost: %q", r.lost)
+		}
+		return nil
 	})
 }
