@@ -44,6 +44,11 @@ func (a *Agent) podBridgeStage() (stage, error) { return &podBridge{journal: a.j
 func (*podBridge) Run(context.Context, func()) error { return nil }
 
 func (b *podBridge) Sync(pass *backend.Pass) error {
+	if pass.Unleased {
+		// The subnet may be another node's, and Host no longer shows its route.
+		b.host = nil
+		return nil
+	}
 	if pass.Host == b.host && !pass.Replanned && b.mtu == pass.Plan.MTU {
 		return nil
 	}
