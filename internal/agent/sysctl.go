@@ -16,8 +16,6 @@ import (
 	"twill/subnet"
 )
 
-var bridgeFiltered = kernel.BridgeFiltering
-
 // sysctls keeps on the kernel's switches that pods depend on.
 type sysctls struct {
 	dir     string
