@@ -158,11 +158,12 @@ func (a attacher) attachLink(index int, s side, program *ebpf.Program) error {
 	pin := a.pin(index, s)
 	if old, err := link.LoadPinnedLink(pin, nil); err == nil {
 		defer old.Close()
-		if err := old.Update(program); !errors.Is(err, unix.ENOLINK) {
-			return err
+		if isLast(old, index, s) {
+			return old.Update(program)
 		}
-		// It was of a deleted interface with the same index.
-		if err := old.Unpin(); err != nil {
+		// Another program has come after it, or its interface was deleted and the
+		// index reused. A link cannot move, so the slow path bridges the gap.
+		if err := errors.Join(old.Detach(), old.Unpin()); err != nil {
 			return err
 		}
 	}
@@ -172,6 +173,25 @@ func (a attacher) attachLink(index int, s side, program *ebpf.Program) error {
 	}
 	defer fresh.Close()
 	return fresh.Pin(pin)
+}
+
+// chain lists the tcx programs on one side of an interface, in the order that they run.
+func chain(index int, s side) []link.AttachedProgram {
+	attached, err := link.QueryPrograms(link.QueryOptions{Target: index, Attach: s.tcx})
+	if err != nil { // The kernel has no tcx, or the interface is gone.
+		return nil
+	}
+	return attached.Programs
+}
+
+func isLast(l link.Link, index int, s side) bool {
+	info, err := l.Info()
+	programs := chain(index, s)
+	if err != nil || len(programs) == 0 {
+		return false
+	}
+	last, _ := programs[len(programs)-1].LinkID()
+	return last == info.ID
 }
 
 func (a attacher) attachFilters(d device, programs [2]*ebpf.Program) error {
@@ -224,8 +244,7 @@ func (a attacher) sharesEgress(d device) bool {
 	if a.isPinned(index, egress) {
 		own = 1
 	}
-	attached, err := link.QueryPrograms(link.QueryOptions{Target: index, Attach: egress.tcx})
-	return err == nil && len(attached.Programs) > own
+	return len(chain(index, egress)) > own
 }
 
 // attached reports whether any agent has left programs on a device.

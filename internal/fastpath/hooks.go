@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
@@ -48,6 +49,8 @@ type port struct {
 	wanted bool
 	// These are the pod's counts of packets when the present run of looks began.
 	sent, received uint64
+	// chains holds its tcx programs at the last look, for each of sides.
+	chains [2][]link.AttachedProgram
 }
 
 func newHooks(programs *programs, bpfDir string, log *slog.Logger, publish func([]Interface)) (*hooks, error) {
@@ -75,6 +78,7 @@ func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
 				h.lay(l)
 			case <-ticker.C:
 				h.findBusyPods()
+				h.findChangedChains()
 			}
 		}
 	})
@@ -119,6 +123,21 @@ func (h *hooks) findBusyPods() {
 	}
 }
 
+// findChangedChains asks, because the kernel does not announce a tcx program.
+func (h *hooks) findChangedChains() {
+	for index, p := range h.ports {
+		if !p.wanted {
+			continue
+		}
+		for i, s := range sides {
+			if now := chain(index, s); !slices.Equal(now, p.chains[i]) {
+				p.chains[i] = now
+				h.events.doubt(index)
+			}
+		}
+	}
+}
+
 // update looks again at the interfaces that are in doubt.
 func (h *hooks) update(ctx context.Context) {
 	doubted, all := h.events.take()
@@ -137,6 +156,9 @@ func (h *hooks) update(ctx context.Context) {
 		if _, exists := found[index]; !exists {
 			h.forget(index)
 		}
+	}
+	if slices.ContainsFunc(h.layout.tunnels[:], func(t tunnel) bool { return found[t.index].link != nil }) {
+		h.lay(h.layout) // Its offloads may have changed.
 	}
 	for index, d := range found {
 		if ctx.Err() == nil {

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 
 	"twill/backend"
@@ -23,8 +24,21 @@ type layout struct {
 
 // A tunnel is a VXLAN device, or zero.
 type tunnel struct {
+	name  string
 	index int
 	port  uint16
+}
+
+// offloads reports whether the device may leave checksums and segmenting to the
+// NIC. People turn that off where the NIC gets them wrong inside a tunnel.
+func (t tunnel) offloads() bool {
+	tool, err := ethtool.NewEthtool()
+	if err != nil {
+		return false
+	}
+	defer tool.Close()
+	features, err := tool.Features(t.name)
+	return err == nil && features["tx-checksum-ip-generic"]
 }
 
 // A role is what an interface is to the fast path.
@@ -51,7 +65,7 @@ func layoutOf(pass *backend.Pass, useful bool) layout {
 	l := layout{useful: useful, subnets: pass.Node.Subnets}
 	for _, t := range pass.Plan.Tunnels {
 		if device, found := pass.Host.Interface(t.Device); found && t.VXLAN {
-			l.tunnels[t.Family] = tunnel{device.Index, t.Port}
+			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port}
 		}
 	}
 	for _, u := range pass.Node.Underlay {

@@ -128,9 +128,10 @@ type bpfNetwork struct {
 		_     structs.HostLayout
 		Bytes [16]uint8
 	}
-	TunnelIfindex uint32
-	TunnelPort    uint16
-	_             [2]byte
+	TunnelIfindex  uint32
+	TunnelPort     uint16
+	TunnelOffloads bool
+	_              [1]byte
 }
 
 type bpfPod struct {

@@ -79,6 +79,29 @@ func TestBothPathsDeliverTheSameFrames(t *testing.T) {
 	}
 }
 
+// Turning the VXLAN device's offload off is the usual cure for a NIC that gets
+// checksums wrong inside a tunnel.
+func TestATunnelWithoutOffloadWrapsItsOwnPackets(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{Families: lab.DualStack})
+	node := p.nodes[0]
+	for family, device := range map[lab.Family]string{lab.IPv4: "flannel.1", lab.IPv6: "flannel-v6.1"} {
+		c := startChat(t, p.client, "udp", p.server.Echo(family))
+		c.waitFast(node)
+		disableOffload(node.Host, device)
+		lab.Eventually(t, func() error {
+			before := linkOf(t, node, device).Statistics.TxPackets
+			c.waitEchoes(20)
+			if wrapped := linkOf(t, node, device).Statistics.TxPackets - before; wrapped < 18 {
+				return fmt.Errorf("%s wrapped %d of 20 packets", device, wrapped)
+			}
+			return nil
+		})
+		c.waitFast(node)
+		c.wantNoLoss()
+	}
+}
+
 func TestCongestionMarksOnTheTunnelReachThePod(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, lab.Options{Families: lab.DualStack, Etcd: true})

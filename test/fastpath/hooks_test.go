@@ -8,6 +8,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/asm"
+	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -135,43 +136,55 @@ func TestBandwidthLimitsSeeEveryPacket(t *testing.T) {
 	})
 }
 
+// The others come after twill, as they do when a node boots.
 func TestOtherProgramsSeeEveryPacket(t *testing.T) {
 	t.Parallel()
-	p := newPair(t, lab.Options{})
-	node := p.nodes[0]
-	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
-	c.waitFast(node)
-
-	var counts []func() int64
-	for _, name := range []string{"eth0", vethOf(t, p.client)} {
-		node.Sh("tc qdisc show dev %[1]s | grep -q clsact || tc qdisc add dev %[1]s clsact", name)
-		counts = append(counts, countingFilter(t, node, name, netlink.HANDLE_MIN_INGRESS), countingFilter(t, node, name, netlink.HANDLE_MIN_EGRESS))
+	kinds := map[string]func(t *testing.T, n *lab.Node, device string) []func() int64{
+		"filters": func(t *testing.T, n *lab.Node, device string) []func() int64 {
+			n.Sh("tc qdisc show dev %[1]s | grep -q clsact || tc qdisc add dev %[1]s clsact", device)
+			return []func() int64{countingFilter(t, n, device, netlink.HANDLE_MIN_INGRESS), countingFilter(t, n, device, netlink.HANDLE_MIN_EGRESS)}
+		},
 	}
-	wantAllSeen := func() {
-		for i, count := range counts {
-			lab.Eventually(t, func() error {
-				before := count()
-				c.waitEchoes(20)
-				if seen := count() - before; seen < 18 {
-					return fmt.Errorf("filter %d saw %d of 20 packets", i, seen)
-				}
-				return nil
-			})
+	if hasTCX() {
+		kinds["tcx"] = func(t *testing.T, n *lab.Node, device string) []func() int64 {
+			return []func() int64{countingLink(t, n, device, ebpf.AttachTCXIngress), countingLink(t, n, device, ebpf.AttachTCXEgress)}
 		}
 	}
-	wantAllSeen()
-	c.waitFast(node)
-	wantAllSeen()
-	p.restartWith("--fast-path=off")
-	wantAllSeen()
+	for kind, attach := range kinds {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			p := newPair(t, lab.Options{})
+			node := p.nodes[0]
+			c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+			c.waitFast(node)
+
+			counts := slices.Concat(attach(t, node, "eth0"), attach(t, node, vethOf(t, p.client)))
+			wantAllSeen := func() {
+				for i, count := range counts {
+					lab.Eventually(t, func() error {
+						before := count()
+						c.waitEchoes(20)
+						if seen := count() - before; seen < 18 {
+							return fmt.Errorf("program %d saw %d of 20 packets", i, seen)
+						}
+						return nil
+					})
+				}
+			}
+			wantAllSeen()
+			c.waitFast(node)
+			wantAllSeen()
+			p.restartWith("--fast-path=off")
+			wantAllSeen()
+		})
+	}
 }
 
-// countingFilter adds a filter that counts packets and passes them on.
-func countingFilter(t *testing.T, n *lab.Node, device string, parent uint32) (count func() int64) {
+// countingProgram counts packets and passes them on.
+func countingProgram(t *testing.T) (program *ebpf.Program, count func() int64) {
 	counter, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
 	must(t, err)
-	t.Cleanup(func() { _ = counter.Close() })
-	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{
+	program, err = ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{
 		asm.LoadMapValue(asm.R1, counter.FD(), 0),
 		asm.Mov.Imm(asm.R2, 1),
 		asm.StoreXAdd(asm.R1, asm.R2, asm.DWord),
@@ -179,17 +192,29 @@ func countingFilter(t *testing.T, n *lab.Node, device string, parent uint32) (co
 		asm.Return(),
 	}})
 	must(t, err)
-	defer program.Close()
-	link, err := n.Netlink().LinkByName(device)
-	must(t, err)
-	must(t, n.Netlink().FilterAdd(&netlink.BpfFilter{
-		FilterAttrs: netlink.FilterAttrs{LinkIndex: link.Attrs().Index, Parent: parent, Protocol: unix.ETH_P_ALL},
-		Fd:          program.FD(), Name: "counter", DirectAction: true,
-	}))
-	return func() (packets int64) {
+	t.Cleanup(func() { _, _ = program.Close(), counter.Close() })
+	return program, func() (packets int64) {
 		must(t, counter.Lookup(uint32(0), &packets))
 		return packets
 	}
+}
+
+func countingFilter(t *testing.T, n *lab.Node, device string, parent uint32) (count func() int64) {
+	program, count := countingProgram(t)
+	must(t, n.Netlink().FilterAdd(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{LinkIndex: linkOf(t, n, device).Index, Parent: parent, Protocol: unix.ETH_P_ALL},
+		Fd:          program.FD(), Name: "counter", DirectAction: true,
+	}))
+	return count
+}
+
+func countingLink(t *testing.T, n *lab.Node, device string, side ebpf.AttachType) (count func() int64) {
+	program, count := countingProgram(t)
+	options := link.TCXOptions{Interface: linkOf(t, n, device).Index, Program: program, Attach: side}
+	var attached link.Link
+	n.Must(func() (err error) { attached, err = link.AttachTCX(options); return err })
+	t.Cleanup(func() { _ = attached.Close() })
+	return count
 }
 
 func TestAnotherKindOfTunnelGetsNoPrograms(t *testing.T) {

@@ -7,12 +7,13 @@ import (
 	"os"
 	"testing"
 
+	"twill/internal/lab"
 	"twill/internal/lab/vm"
 )
 
 // onEtcd matches the tests that need no API server, which emulation can't afford.
 const onEtcd = "^Test(Established|FlowsWithin|BothPaths|Congestion|Batched|OnlyWhat|OnlyAFlows|APodThat|APodsAddress|AFirewall|" +
-	"TheUnderlays|ThePaths|ABusy|AnIdle|ConnectionsAre|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable)"
+	"TheUnderlays|ThePaths|ABusy|AnIdle|ConnectionsAre|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|ATunnelWithout|WhatIPsec)"
 
 func TestOnDebiansKernels(t *testing.T) {
 	for _, kernel := range vm.Kernels {
@@ -21,4 +22,25 @@ func TestOnDebiansKernels(t *testing.T) {
 			vm.RunTests(t, kernel, cmp.Or(os.Getenv("GUEST_RUN"), onEtcd))
 		})
 	}
+}
+
+// This one is here because not every machine's own kernel has ESP.
+func TestWhatIPsecDecryptsStaysOnTheSlowPath(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	from, to := p.nodes[0].IP(lab.IPv4), p.nodes[1].IP(lab.IPv4)
+	for i, direction := range []string{"out", "in"} {
+		p.nodes[i].Sh(`ip xfrm state add src %[1]s dst %[2]s proto esp spi 256 mode tunnel enc cipher_null ""
+			ip xfrm policy add src %[1]s dst %[2]s proto udp dport 8472 dir %[3]s tmpl src %[1]s dst %[2]s proto esp mode tunnel`, from, to, direction)
+	}
+	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	// The replies travel in the clear.
+	waitFast(t, c.LocalAddr(), 1, p.nodes...)
+	c.waitEchoes(300)
+	for _, flow := range flowsOf(t, p.nodes[1], c.LocalAddr()) {
+		if flow.In.Peer.IsValid() {
+			t.Errorf("decrypted packets skip IPsec's policy: %+v", flow)
+		}
+	}
+	c.wantNoLoss()
 }

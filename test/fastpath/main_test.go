@@ -19,6 +19,7 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
+	"github.com/vishvananda/netlink"
 
 	"twill/internal/control"
 	"twill/internal/fastpath"
@@ -80,13 +81,17 @@ func pairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
 // adding one can cost a packet. With tcx the tests allow no such loss.
 func (p *pair) warmUp(pod *lab.Pod, nodes ...*lab.Node) {
 	p.t.Helper()
-	_, noTCX := link.QueryPrograms(link.QueryOptions{Target: 1, Attach: ebpf.AttachTCXIngress})
-	if noTCX != nil || slices.Contains(p.Options.Flags, withoutPins) {
+	if !hasTCX() || slices.Contains(p.Options.Flags, withoutPins) {
 		c := startChat(p.t, p.client, "tcp", pod.Echo(lab.IPv4))
 		c.waitFast(nodes...)
 		c.stop()
 		must(p.t, c.Close())
 	}
+}
+
+func hasTCX() bool {
+	_, err := link.QueryPrograms(link.QueryOptions{Target: 1, Attach: ebpf.AttachTCXIngress})
+	return err == nil
 }
 
 func coldPairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
@@ -217,6 +222,13 @@ func vethOf(t *testing.T, pod *lab.Pod) string {
 		t.Fatal(err)
 	}
 	return outside.Attrs().Name
+}
+
+func linkOf(t *testing.T, n *lab.Node, device string) *netlink.LinkAttrs {
+	t.Helper()
+	found, err := n.Netlink().LinkByName(device)
+	must(t, err)
+	return found.Attrs()
 }
 
 func must(t *testing.T, err error) {

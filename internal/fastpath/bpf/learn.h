@@ -45,10 +45,19 @@ static __always_inline void note_sender(struct __sk_buff *skb)
 		bpf_skb_load_bytes(skb, ETH_ALEN, pod->mac, ETH_ALEN);
 }
 
+// IPsec hands what it has decrypted to the interface's hook again. A lesson from
+// such a packet would also hold for its twin in the clear, which IPsec refuses.
+static __always_inline bool was_decrypted(struct __sk_buff *skb)
+{
+	struct bpf_xfrm_state state;
+
+	return !bpf_skb_get_xfrm_state(skb, 0, &state, sizeof(state), 0);
+}
+
 static __always_inline void issue_ticket(struct __sk_buff *skb, const struct packet *p, struct flow *flow, __u64 now,
 					 const bool from_pod)
 {
-	if (now < flow->next_ticket || skb->tc_index)
+	if (now < flow->next_ticket || skb->tc_index || (!from_pod && was_decrypted(skb)))
 		return;
 
 	__u32 number = TICKET_TAG | (__sync_fetch_and_add(&tickets_issued, 1) & TICKET_SERIAL);

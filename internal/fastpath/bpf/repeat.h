@@ -100,8 +100,9 @@ static __always_inline int repeat(struct __sk_buff *skb, struct packet *p, struc
 	bool encapsulate = from_pod && to->envelope.tunnelled;
 
 	// A program cannot ask for an outer checksum on each segment of a large
-	// packet, so under IPv6 the VXLAN device wraps those.
-	if (encapsulate && v6 && skb->gso_size) {
+	// packet, so under IPv6 the VXLAN device wraps those. Nor can it fill in a
+	// checksum that the NIC is not to be trusted with.
+	if (encapsulate && ((v6 && skb->gso_size) || !networks[v6].tunnel_offloads)) {
 		encapsulate = false;
 		macs = &to->envelope.inner_macs;
 		ifindex = networks[v6].tunnel_ifindex;

@@ -121,6 +121,8 @@ struct network {
 	union address subnet, mask;
 	__u32 tunnel_ifindex;
 	__be16 tunnel_port; // Zero without VXLAN.
+	// The VXLAN device trusts the NIC with the checksums of what it wraps.
+	bool tunnel_offloads;
 };
 
 struct network networks[2];
