@@ -36,7 +36,7 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(explainFlagError)
 	root.AddCommand(
 		statusCommand(), doctorCommand(), policyCommand(), fastPathCommand(),
-		installCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
+		installCommand(), migrateCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
 	)
 	return root
 }

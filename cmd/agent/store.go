@@ -44,13 +44,18 @@ func (f *storeFlags) bind(flags *pflag.FlagSet) {
 	flags.IntVar(&f.renewMinutes, "subnet-lease-renew-margin", 60, "renew the lease in etcd at least this many `minutes` before it ends")
 }
 
+func (f *storeFlags) openEtcd() (*etcd.Store, error) {
+	f.etcd.Server.Endpoints = strings.Fields(strings.ReplaceAll(f.etcdEndpoints, ",", " "))
+	f.etcd.RenewMargin = time.Duration(f.renewMinutes) * time.Minute
+	return etcd.New(f.etcd)
+}
+
 // open sets options.Store and options.Kubernetes, and contacts no server. A
 // configuration that comes from a file must pass check.
 func (f *storeFlags) open(options *agent.Options, check func(*subnet.Config) error) (err error) {
 	if !f.useKubernetes {
-		f.etcd.Server.Endpoints = strings.Fields(strings.ReplaceAll(f.etcdEndpoints, ",", " "))
-		f.etcd.RenewMargin, f.etcd.Log = time.Duration(f.renewMinutes)*time.Minute, options.Log
-		options.Store, err = etcd.New(f.etcd)
+		f.etcd.Log = options.Log
+		options.Store, err = f.openEtcd()
 		return err
 	}
 	if f.kube.Config, err = subnet.LoadConfig(f.configPath); err != nil {

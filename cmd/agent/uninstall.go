@@ -1,10 +1,12 @@
 package main
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
-	"strings"
-	"time"
+	"io"
+	"os"
 
 	"github.com/spf13/cobra"
 
@@ -12,16 +14,18 @@ import (
 	"twill/internal/cni/install"
 	"twill/internal/fastpath"
 	"twill/internal/kubeapi"
+	"twill/internal/migrate"
 	"twill/internal/uninstall"
-	"twill/subnet/etcd"
 	"twill/subnet/kube"
 )
 
 func uninstallCommand() *cobra.Command {
 	var (
-		options   uninstall.Options
-		store     storeFlags
-		keepLease bool
+		options               uninstall.Options
+		store                 storeFlags
+		cluster               clusterFlags
+		keepLease, everywhere bool
+		notesFile             string
 	)
 	command := &cobra.Command{
 		Use:   "uninstall",
@@ -30,27 +34,50 @@ func uninstallCommand() *cobra.Command {
 made on this node, and nothing else. Stop the agent first.
 
 The lease is in Kubernetes or etcd, so give the flags or variables by which the
-agent finds its store, or else --keep-lease.`,
+agent finds its store, or else --keep-lease.
+
+With --cluster it runs anywhere, with a kubeconfig, and does this on every node.`,
 		Example: `  twill uninstall --dry-run --keep-lease
   twill uninstall --kube-subnet-mgr --kubeconfig-file=/etc/kubernetes/kubelet.conf
-  twill uninstall --etcd-endpoints=https://etcd:2379`,
+  twill uninstall --etcd-endpoints=https://etcd:2379
+  twill uninstall --cluster`,
 		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
+			if everywhere {
+				cluster.DryRun = options.DryRun
+				if err := cluster.load(command); err != nil {
+					return err
+				}
+				return migrate.Uninstall(command.Context(), cluster.Options, options.Force)
+			}
+			if cluster.kubeconfig+cluster.context+cluster.Namespace != "" {
+				return errors.New("--kubeconfig, --context and --namespace go with --cluster; for this node alone, use --kubeconfig-file")
+			}
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err
 			}
+			name := agent.SavedLease(options.StateDir).Name
+			if name == "" && store.useKubernetes && !keepLease && !options.ToFlannel {
+				if name = os.Getenv("NODE_NAME"); name == "" {
+					command.PrintErrln("twill: warning: no lease is saved here, so the Node keeps any that it has; set NODE_NAME to remove it")
+				}
+			}
 			options.Release = func(ctx context.Context, dryRun bool) ([]string, error) {
-				name := agent.SavedLease(options.StateDir).Name
 				if keepLease || name == "" {
 					return nil, nil
 				}
 				found, err := store.release(ctx, name, dryRun)
 				if err != nil {
-					return nil, fmt.Errorf("the lease %s is left: %w; give the agent's flags for its store, or --keep-lease", name, err)
+					return nil, fmt.Errorf("cannot give up the lease %s: %w; give the agent's flags for its store, or --keep-lease", name, err)
 				}
 				return found, nil
 			}
-			return uninstall.Run(command.Context(), options, command.OutOrStdout())
+			var notes bytes.Buffer
+			options.Notes = io.MultiWriter(command.OutOrStdout(), &notes)
+			if err := uninstall.Run(command.Context(), options, command.OutOrStdout()); err != nil || notesFile == "" {
+				return err
+			}
+			return os.WriteFile(notesFile, notes.Bytes(), 0o600)
 		},
 	}
 	flags := command.Flags()
@@ -58,6 +85,12 @@ agent finds its store, or else --keep-lease.`,
 	flags.BoolVar(&options.DryRun, "dry-run", false, "only list what would be removed")
 	flags.BoolVar(&options.Force, "force", false, "go ahead although pods are attached; they lose their network")
 	flags.BoolVar(&keepLease, "keep-lease", false, "leave the node's lease in Kubernetes or etcd")
+	flags.BoolVar(&options.ToFlannel, "to-flannel", false, "leave the network and its pods to a Flannel that is already running")
+	flags.StringVar(&notesFile, "notes-file", "", "with --to-flannel, a `file` that also gets the list of what has to stay")
+	flags.BoolVar(&everywhere, "cluster", false, "uninstall from every node of a cluster, and delete the DaemonSet")
+	cluster.bind(flags)
+	command.MarkFlagsMutuallyExclusive("cluster", "to-flannel")
+	command.MarkFlagsMutuallyExclusive("cluster", "keep-lease")
 	flags.StringVar(&options.BinDir, "cni-bin-dir", install.DefaultBinDir, "the `folder` of plugins")
 	flags.StringVar(&options.ConfDir, "cni-conf-dir", install.DefaultConfDir, "the `folder` of conflists")
 	flags.StringVar(&options.BPFDir, "bpf-dir", fastpath.DefaultBPFDir, "the `folder` where the BPF file system is mounted")
@@ -69,9 +102,7 @@ agent finds its store, or else --keep-lease.`,
 // release gives up a lease in the store that the flags describe.
 func (f *storeFlags) release(ctx context.Context, name string, dryRun bool) ([]string, error) {
 	if !f.useKubernetes {
-		f.etcd.Server.Endpoints = strings.Fields(strings.ReplaceAll(f.etcdEndpoints, ",", " "))
-		f.etcd.RenewMargin = time.Duration(f.renewMinutes) * time.Minute
-		store, err := etcd.New(f.etcd)
+		store, err := f.openEtcd()
 		if err != nil {
 			return nil, err
 		}

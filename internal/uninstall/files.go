@@ -14,7 +14,10 @@ import (
 var stateFiles = []string{"lease.json", "policy.json", "wgkey", "extension"}
 
 func (u *uninstaller) removeState(context.Context) ([]string, error) {
-	paths := []string{u.SubnetFile, control.SocketPath}
+	paths := []string{control.SocketPath}
+	if !u.ToFlannel {
+		paths = append(paths, u.SubnetFile)
+	}
 	for _, name := range stateFiles {
 		paths = append(paths, filepath.Join(u.StateDir, name))
 	}

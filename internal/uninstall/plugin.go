@@ -64,7 +64,7 @@ func (p *plugin) refusal() error {
 	if len(p.pods) == 0 {
 		return nil
 	}
-	return fmt.Errorf("%d pods are attached to %s, and would lose their network; drain the node first, or pass --force", len(p.pods), kernel.PodBridge)
+	return fmt.Errorf("pods are attached to %s (%d), and would lose their network; drain the node first, or pass --force", kernel.PodBridge, len(p.pods))
 }
 
 // removeFiles removes the conflists, with their networks' address files.
@@ -82,14 +82,19 @@ func (p *plugin) removeFiles(context.Context) ([]string, error) {
 	return p.removePaths(paths...)
 }
 
+// removeRules ends the plugin's tables, and its index of addresses.
+func (u *uninstaller) removeRules() error {
+	return errors.Join(hostlocal.RemoveIndex(hostlocal.DefaultDataDir), rules.RemoveAll(func(key, value string) error {
+		return os.WriteFile(filepath.Join(u.SysctlDir, "net", key), []byte(value), 0o600)
+	}))
+}
+
 // removeNetwork removes what the plugin made, and last the plugin itself: it
 // is the proof that the rest is twill's.
 func (p *plugin) removeNetwork(context.Context) ([]string, error) {
 	found, err := p.tables(rules.Tables[:]...)
 	if err == nil && !p.DryRun {
-		err = errors.Join(hostlocal.RemoveIndex(hostlocal.DefaultDataDir), rules.RemoveAll(func(key, value string) error {
-			return os.WriteFile(filepath.Join(p.SysctlDir, "net", key), []byte(value), 0o600)
-		}))
+		err = p.removeRules()
 	}
 	if p.bridge != nil {
 		for _, link := range append(p.pods, p.bridge) {

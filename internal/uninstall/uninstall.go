@@ -23,6 +23,10 @@ type Options struct {
 	BinDir, ConfDir                         string
 	// DryRun only lists. Force goes ahead although pods are attached.
 	DryRun, Force bool
+	// ToFlannel leaves the network itself, and the lease, to a Flannel that is
+	// already running. Notes then gets a line for each thing that has to stay.
+	ToFlannel bool
+	Notes     io.Writer
 	// Release gives up the node's lease, or with dryRun only looks for it.
 	Release func(ctx context.Context, dryRun bool) ([]string, error)
 }
@@ -46,31 +50,55 @@ func Run(ctx context.Context, options Options, out io.Writer) error {
 			return err
 		}
 	}
-	plugin, err := u.findPlugin()
+	var err error
+	if u.nftables, err = nft.Open(); err != nil {
+		return err
+	}
+	defer u.nftables.Close()
+	steps, refusal, err := u.plan(ctx)
 	if err != nil {
 		return err
 	}
-	if refusal := plugin.refusal(); refusal != nil && !u.Force {
+	if refusal != nil {
 		if !u.DryRun {
 			return refusal
 		}
 		fmt.Fprintln(out, "would refuse:", refusal)
 	}
-	if u.nftables, err = nft.Open(); err != nil {
-		return err
-	}
-	defer u.nftables.Close()
-
-	// The conflist goes first, so that no pod arrives meanwhile, and the
-	// filters after the tunnel, so that it is never unguarded.
 	var errs error
-	for _, remove := range []step{plugin.removeFiles, u.release, u.removeFastPath, u.removeOverlay, plugin.removeNetwork, u.removeFilters} {
+	for _, remove := range steps {
 		errs = errors.Join(errs, u.report(ctx, out, verb, remove))
 	}
 	if errs != nil {
 		return errs // The saved lease stays: the next try needs it.
 	}
 	return u.report(ctx, out, verb, u.removeState)
+}
+
+// plan returns the steps, and any reason not to take them that Force has not overruled.
+func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err error) {
+	if u.ToFlannel {
+		if !u.Force {
+			refusal = u.awaitFlannel(ctx)
+		}
+		return []step{u.removeFastPath, u.removeFilters, u.disownOverlay, u.handBackPlugin}, refusal, nil
+	}
+	plugin, err := u.findPlugin()
+	if err != nil {
+		return nil, nil, err
+	}
+	if !u.Force {
+		refusal = plugin.refusal()
+	}
+	// A store that is out of reach must show before anything is gone.
+	if refusal == nil && !u.DryRun {
+		if _, err := u.Release(ctx, true); err != nil {
+			return nil, nil, err
+		}
+	}
+	// The conflist goes first, so that no pod arrives meanwhile, and the
+	// filters after the tunnel, so that it is never unguarded.
+	return []step{plugin.removeFiles, u.release, u.removeFastPath, u.removeOverlay, plugin.removeNetwork, u.removeFilters}, refusal, nil
 }
 
 func (u *uninstaller) report(ctx context.Context, out io.Writer, verb string, remove step) error {

@@ -55,7 +55,8 @@ func TestUninstallRemovesAllOfTwillsAndNothingElse(t *testing.T) {
 	refuses(uninstall+" --force", "agent is already running")
 	n.Agent.Stop()
 	installed, annotations := inventory(n), n.Object().Annotations
-	refuses(uninstall, "1 pods are attached")
+	refuses(uninstall, "pods are attached to cni0 (1)")
+	refuses("uninstall --force --kube-subnet-mgr", "cannot give up the lease")
 
 	plan := prints(t, n, uninstall+" --dry-run --force", "device flannel.1", "device cni0", "route unreachable 10.244.0.0/16", "inet twill",
 		"/opt/cni/bin/flannel", "10-flannel.conflist", "annotation flannel.alpha.coreos.com/backend-data", "lease.json")
@@ -72,7 +73,7 @@ func TestUninstallRemovesAllOfTwillsAndNothingElse(t *testing.T) {
 	if node := n.Object(); len(node.Annotations) != 1 || len(node.Status.Conditions) != 1 {
 		t.Errorf("the Node is left with %v and %v", node.Annotations, node.Status.Conditions)
 	}
-	if again := prints(t, n, uninstall); again != "" {
+	if again := prints(t, n, uninstall); strings.Contains(again, "removed") || !strings.Contains(again, "set NODE_NAME") {
 		t.Errorf("a second run found:\n%s", again)
 	}
 }

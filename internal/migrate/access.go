@@ -1,0 +1,58 @@
+package migrate
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// access is what twill needs beside the DaemonSet, from its own manifest.
+type access struct {
+	// rights add to Flannel's, which stay as they are for the way back.
+	rights []tree
+	// confinement is the admission policy, and its binding.
+	confinement []tree
+}
+
+func (t template) account() string { return cmp.Or(t.spec().text("serviceAccountName"), "default") }
+
+// access fits the manifest's objects to the cluster's account and annotations.
+func (c *cluster) access(annotationPrefix string) (a access) {
+	account := c.template().account()
+	for _, object := range shipped() {
+		kind, metadata := object.text("kind"), object.at("metadata")
+		if strings.HasPrefix(kind, "ClusterRole") {
+			metadata["name"] = "twill"
+		}
+		c.shareRelease(metadata)
+		switch kind {
+		case "ClusterRoleBinding":
+			object.at("roleRef")["name"] = metadata.name()
+			fallthrough
+		case "RoleBinding":
+			object["subjects"] = []tree{{"kind": "ServiceAccount", "namespace": c.namespace, "name": account}}
+			fallthrough
+		case "ClusterRole", "Role":
+			a.rights = append(a.rights, object)
+		case "ValidatingAdmissionPolicy":
+			spec, user := object.at("spec"), fmt.Sprintf("system:serviceaccount:%s:%s", c.namespace, account)
+			spec.find("matchConditions", "name", "agent")["expression"] = "request.userInfo.username == " + strconv.Quote(user)
+			spec.find("variables", "name", "prefix")["expression"] = strconv.Quote(annotationPrefix)
+			fallthrough
+		case "ValidatingAdmissionPolicyBinding":
+			a.confinement = append(a.confinement, object)
+		}
+	}
+	return a
+}
+
+const releaseAnnotation = "meta.helm.sh/release-name"
+
+// shareRelease lets a later `helm upgrade` to twill's chart adopt an object.
+func (c *cluster) shareRelease(metadata tree) {
+	if release := c.daemonSet.at("metadata", "annotations").text(releaseAnnotation); release != "" {
+		metadata.ensure("labels")["app.kubernetes.io/managed-by"] = "Helm"
+		metadata["annotations"] = tree{releaseAnnotation: release, "meta.helm.sh/release-namespace": c.namespace}
+	}
+}

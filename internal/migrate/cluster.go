@@ -1,0 +1,181 @@
+// Package migrate changes a whole cluster through its API server: from Flannel
+// to twill, back again, or to no pod network at all.
+//
+// Each command works out its next step from what the cluster holds, so running
+// it again carries on from wherever it stopped.
+package migrate
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+)
+
+// Options are the settings of the commands.
+type Options struct {
+	Server *rest.Config
+	// Namespace, if set, is the only one in which to look for the DaemonSet.
+	Namespace string
+	// Image is twill's.
+	Image string
+	// HealthPort serves the readiness probe where Flannel's flags name no port.
+	HealthPort uint16
+	// Timeout bounds each wait for one node.
+	Timeout time.Duration
+	DryRun  bool
+	// ReadFlags returns the value of each of the agent's flags under a
+	// container's arguments and variables, or why the agent would refuse them.
+	ReadFlags func(args []string, env map[string]string) (map[string]string, error)
+	Out       io.Writer
+}
+
+// A cluster is the DaemonSet of the pod network, and the way to it.
+type cluster struct {
+	Options
+	api             api
+	namespace, name string
+	daemonSet       tree
+	// record is nil unless a takeover has begun.
+	record *record
+}
+
+// A record is what a takeover replaced. It is kept in a ConfigMap.
+type record struct {
+	Version  int    `json:"version"`
+	Image    string `json:"image"`
+	Template tree   `json:"template"`
+	Strategy tree   `json:"updateStrategy"`
+}
+
+const (
+	recordName    = "twill-migration"
+	recordKey     = "flannel.json"
+	recordVersion = 1
+)
+
+func open(ctx context.Context, options Options) (*cluster, error) {
+	a, err := connect(options.Server)
+	if err != nil {
+		return nil, err
+	}
+	c := &cluster{Options: options, api: a}
+	if err := c.findDaemonSet(ctx); err != nil {
+		return nil, err
+	}
+	saved, err := get[tree](ctx, a, pathOf(c.configMap(recordName)))
+	if apierrors.IsNotFound(err) {
+		return c, nil
+	} else if err != nil {
+		return nil, err
+	}
+	err = json.Unmarshal([]byte(saved.at("data").text(recordKey)), &c.record)
+	if err != nil || c.record == nil || c.record.Version != recordVersion || (template{c.record.Template}).agent() == nil {
+		return nil, fmt.Errorf("%s is damaged, or from a newer twill; use that twill, or delete it", describe(saved))
+	}
+	return c, nil
+}
+
+func (c *cluster) findDaemonSet(ctx context.Context) error {
+	all, err := list[tree](ctx, c.api, pathOf(tree{"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": tree{"namespace": c.Namespace}}))
+	if err != nil {
+		return err
+	}
+	var found []string
+	for _, daemonSet := range all {
+		if (template{daemonSet.at("spec", "template")}).agent() != nil {
+			daemonSet["apiVersion"], daemonSet["kind"] = "apps/v1", "DaemonSet"
+			c.daemonSet, found = daemonSet, append(found, describe(daemonSet))
+		}
+	}
+	if len(found) == 0 {
+		return fmt.Errorf("no DaemonSet runs %s; check the kubeconfig's context and --namespace", agentPath)
+	} else if len(found) > 1 {
+		return fmt.Errorf("several DaemonSets run %s (%s); choose one with --namespace, or delete those that run nowhere", agentPath, strings.Join(found, ", "))
+	}
+	c.namespace, c.name = c.daemonSet.at("metadata").text("namespace"), c.daemonSet.at("metadata").name()
+	return nil
+}
+
+func (c *cluster) say(format string, args ...any) { fmt.Fprintf(c.Out, format+"\n", args...) }
+
+// template returns the DaemonSet's template as it was found.
+func (c *cluster) template() template { return template{c.daemonSet.at("spec", "template")} }
+
+func (c *cluster) configMap(name string) tree {
+	return tree{"apiVersion": "v1", "kind": "ConfigMap", "metadata": tree{"namespace": c.namespace, "name": name}}
+}
+
+func (c *cluster) saveRecord(ctx context.Context) error {
+	text, err := json.Marshal(c.record)
+	if err != nil {
+		return err
+	}
+	object := c.configMap(recordName)
+	object["data"] = tree{recordKey: string(text)}
+	return c.api.apply(ctx, object)
+}
+
+// setSpec replaces fields of the DaemonSet's spec, all at once.
+func (c *cluster) setSpec(ctx context.Context, fields tree) error {
+	var patch []tree
+	for key, value := range fields {
+		patch = append(patch, tree{"op": "add", "path": "/spec/" + key, "value": value})
+	}
+	text, err := json.Marshal(patch)
+	if err == nil {
+		err = c.api.Patch(types.JSONPatchType).AbsPath(pathOf(c.daemonSet)).Body(text).Do(ctx).Error()
+	}
+	if err != nil {
+		return fmt.Errorf("changing %s: %w", describe(c.daemonSet), err)
+	}
+	return nil
+}
+
+func (c *cluster) podsPath() string { return "/api/v1/namespaces/" + c.namespace + "/pods" }
+
+// agents returns the DaemonSet's pods: those on one node, or with "" all that have a node.
+func (c *cluster) agents(ctx context.Context, node string) ([]pod, error) {
+	var labels metav1.LabelSelector
+	err := json.Unmarshal(c.daemonSet.at("spec", "selector").bytes(), &labels)
+	selector, selectorErr := metav1.LabelSelectorAsSelector(&labels)
+	if err := errors.Join(err, selectorErr); err != nil {
+		return nil, err
+	}
+	field := "spec.nodeName=" + node
+	if node == "" {
+		field = "spec.nodeName!="
+	}
+	pods, err := list[pod](ctx, c.api, c.podsPath(), "labelSelector", selector.String(), "fieldSelector", field)
+	return slices.DeleteFunc(pods, func(p pod) bool {
+		owner := metav1.GetControllerOf(&p.Metadata)
+		return owner == nil || string(owner.UID) != c.daemonSet.at("metadata").text("uid")
+	}), err
+}
+
+// nodes names the nodes that run an agent. Those whose agent is not ready come
+// first, so that a run which stopped at one gets no further until it is mended.
+func (c *cluster) nodes(ctx context.Context) ([]string, error) {
+	pods, err := c.agents(ctx, "")
+	var unready, ready []string
+	for _, p := range pods {
+		if p.ready() {
+			ready = append(ready, p.node())
+		} else {
+			unready = append(unready, p.node())
+		}
+	}
+	slices.Sort(unready)
+	slices.Sort(ready)
+	ready = slices.DeleteFunc(ready, func(node string) bool { return slices.Contains(unready, node) })
+	return slices.Compact(append(unready, ready...)), err
+}

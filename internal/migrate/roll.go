@@ -1,0 +1,104 @@
+package migrate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+)
+
+const pollInterval = 250 * time.Millisecond
+
+// onDelete has the DaemonSet's controller replace no pod until twill deletes it.
+var onDelete = tree{"type": "OnDelete"}
+
+// eachNode does one node at a time, shows progress, and stops at the first that fails.
+func (c *cluster) eachNode(ctx context.Context, nodes []string, do func(node string) (outcome string, err error)) error {
+	for i, name := range nodes {
+		fmt.Fprintf(c.Out, "[%d/%d] %s: ", i+1, len(nodes), name)
+		began := time.Now()
+		if _, err := get[node](ctx, c.api, "/api/v1/nodes/"+name); apierrors.IsNotFound(err) {
+			c.say("has left the cluster")
+			continue
+		}
+		outcome, err := do(name)
+		if err != nil {
+			c.say("failed")
+			return fmt.Errorf("stopped at %s: %w", name, err)
+		}
+		first, rest, more := strings.Cut(outcome, "\n")
+		c.say("%s (%s)", first, time.Since(began).Round(100*time.Millisecond))
+		if more {
+			c.say("    %s", strings.ReplaceAll(rest, "\n", "\n    "))
+		}
+	}
+	return nil
+}
+
+// await calls check until it returns nil. An API server that is briefly away
+// is waited out like anything else; one that refuses is not.
+func (c *cluster) await(ctx context.Context, check func() error) error {
+	deadline := time.Now().Add(c.Timeout)
+	for {
+		err := check()
+		if err == nil || apierrors.IsForbidden(err) || apierrors.IsInvalid(err) {
+			return err
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("after %s, %w", c.Timeout, err)
+		}
+		select {
+		case <-ctx.Done():
+			return errors.New("interrupted")
+		case <-time.After(pollInterval):
+		}
+	}
+}
+
+// replaceAgent deletes a node's agent unless it is the wanted kind, and waits
+// until one of that kind is ready.
+func (c *cluster) replaceAgent(ctx context.Context, node string, wanted func(pod) bool) error {
+	return c.await(ctx, func() error {
+		pods, err := c.agents(ctx, node)
+		if err != nil {
+			return err
+		}
+		for _, p := range pods {
+			switch {
+			case p.Metadata.DeletionTimestamp != nil:
+				return fmt.Errorf("the pod %s has not ended; check the node's kubelet", p.Metadata.Name)
+			case !wanted(p):
+				return errors.Join(c.api.remove(ctx, c.podsPath()+"/"+p.Metadata.Name), fmt.Errorf("the pod %s is still of the old template", p.Metadata.Name))
+			case !p.ready():
+				return errors.New(p.holdup())
+			}
+		}
+		if len(pods) == 0 {
+			return fmt.Errorf("the node has no agent's pod; see `kubectl -n %s describe daemonset %s`", c.namespace, c.name)
+		}
+		return nil
+	})
+}
+
+// applyAll writes objects, and removeAll deletes them, last first.
+func (c *cluster) applyAll(ctx context.Context, objects []tree) error {
+	for _, object := range objects {
+		if err := c.api.apply(ctx, object); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *cluster) removeAll(ctx context.Context, objects []tree) error {
+	for _, object := range slices.Backward(objects) {
+		if err := c.api.remove(ctx, pathOf(object)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,150 @@
+package migrate
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+)
+
+// Takeover replaces Flannel with twill, one node at a time.
+func Takeover(ctx context.Context, options Options) error {
+	c, err := open(ctx, options)
+	if err != nil {
+		return err
+	}
+	if c.record == nil && c.template().runsTwill() {
+		c.say("%s already runs twill.", describe(c.daemonSet))
+		return nil
+	}
+	if c.record != nil {
+		c.Image = cmp.Or(c.Image, c.record.Image)
+	}
+	if c.Image == "" {
+		return errors.New("name twill's image with --image; `make push` builds one")
+	}
+	s, err := c.survey(ctx)
+	if err != nil {
+		return err
+	}
+	s.checkDaemonSet()
+	s.checkBackend()
+	s.noteGap()
+	if err := cmp.Or(s.checkConflist(ctx), s.checkNodes(ctx)); err != nil {
+		return err
+	}
+	access := c.access(s.annotationPrefix)
+	if !s.mayConfine() {
+		access.confinement = nil
+	}
+	twill := s.twillTemplate()
+
+	s.sayFacts(s.flannel, twill)
+	c.say("plan:")
+	c.say("  save Flannel's template in %s, for --back", describe(c.configMap(recordName)))
+	c.say("  add %s", describeAll(access.rights))
+	c.say("  put twill in the DaemonSet, with its selector, ConfigMap and flags kept")
+	c.say("  replace the agent on each node in turn, and wait until it is ready")
+	if access.confinement != nil {
+		c.say("  add %s", describeAll(access.confinement))
+	}
+	if err := s.report(); err != nil {
+		return err
+	}
+	if !c.DryRun {
+		if err := s.takeOver(ctx, twill, access); err != nil {
+			return fmt.Errorf("%w. Run this again to carry on, or with --back to return to Flannel", err)
+		}
+		c.say("Every node runs twill.")
+	}
+	c.sayEnforcement(twill)
+	return nil
+}
+
+// twillTemplate keeps whatever has been changed since an earlier run, such as a mode.
+func (s *survey) twillTemplate() template {
+	if s.template().runsTwill() {
+		return s.template().withImage(s.Image)
+	}
+	twill := s.convert(s.flannel, s.Image, s.flags)
+	if s.config.BackendType == "udp" {
+		twill.mount(tree{"name": "tun", "mountPath": tunPath}, tree{"name": "tun", "hostPath": tree{"path": tunPath, "type": "CharDevice"}})
+	}
+	return twill
+}
+
+func (s *survey) takeOver(ctx context.Context, twill template, access access) error {
+	if err := s.remember(ctx); err != nil {
+		return err
+	}
+	if err := s.applyAll(ctx, access.rights); err != nil {
+		return err
+	}
+	if err := s.setSpec(ctx, tree{"template": twill.tree, "updateStrategy": onDelete}); err != nil {
+		return err
+	}
+	err := s.roll(ctx, func(node string) (string, error) {
+		return "twill is ready", s.replaceAgent(ctx, node, func(p pod) bool { return p.Metadata.Annotations[imageAnnotation] == s.Image })
+	})
+	if err != nil {
+		return err
+	}
+	// The policy comes last, so that it never judges Flannel.
+	if err := s.applyAll(ctx, access.confinement); err != nil {
+		return err
+	}
+	return s.setSpec(ctx, tree{"updateStrategy": s.record.Strategy})
+}
+
+// remember saves what is about to be replaced. A strategy of OnDelete may be
+// that of an earlier run, so then the saved one stands.
+func (s *survey) remember(ctx context.Context) error {
+	strategy := s.daemonSet.at("spec", "updateStrategy")
+	if s.record != nil && strategy.text("type") == onDelete.text("type") {
+		strategy = s.record.Strategy
+	}
+	s.record = &record{Version: recordVersion, Image: s.Image, Template: s.flannel.tree, Strategy: strategy}
+	return s.saveRecord(ctx)
+}
+
+// roll is eachNode for the nodes as they are now, since one may have joined,
+// under the old template, after the survey.
+func (c *cluster) roll(ctx context.Context, do func(node string) (string, error)) error {
+	nodes, err := c.nodes(ctx)
+	if err != nil {
+		return err
+	}
+	return c.eachNode(ctx, nodes, do)
+}
+
+func (s *survey) sayFacts(from, to template) {
+	s.say("cluster:  %s, Kubernetes %s", s.Server.Host, s.kubernetes)
+	s.say("agents:   %s, on %d nodes", describe(s.daemonSet), len(s.nodes))
+	s.say("network:  %s, with the backend %s", s.config.Networks, s.config.BackendType)
+	s.say("from:     %s", from.agent().text("image"))
+	s.say("to:       %s", to.agent().text("image"))
+}
+
+func describeAll(objects []tree) string {
+	names := make([]string, len(objects))
+	for i, object := range objects {
+		names[i] = describe(object)
+	}
+	return strings.Join(names, ", ")
+}
+
+// sayEnforcement prints the command that ends audit mode, for whatever is in it.
+func (c *cluster) sayEnforcement(twill template) {
+	var settings []string
+	for _, name := range []string{filterVariable, policyVariable} {
+		if twill.agent().find("env", "name", name).text("value") == "audit" {
+			settings = append(settings, name+"=enforce")
+		}
+	}
+	if settings != nil {
+		c.say("twill starts in audit mode: it counts what it would drop, and lets it pass. Once")
+		c.say("`twill status` and `twill policy status` count nothing that you need, enforce with:")
+		c.say("  kubectl -n %s set env daemonset/%s -c %s %s", c.namespace, c.name, twill.agent().name(), strings.Join(settings, " "))
+	}
+}

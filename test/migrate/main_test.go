@@ -1,0 +1,161 @@
+// Package migrate_test takes clusters from Flannel to twill and back. The API
+// server, the kernel and twill are real. The tests play the kubelet and the
+// DaemonSet's controller, and Flannel too unless PEER_DIR names its binaries.
+package migrate_test
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"text/template"
+
+	appsv1 "k8s.io/api/apps/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"twill/internal/lab"
+	"twill/internal/lab/sandbox"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+const (
+	namespace  = "kube-flannel"
+	daemonSet  = "kube-flannel-ds"
+	twillImage = "localhost/twill:v0.1.0"
+)
+
+// A setup says how Flannel was installed.
+type setup struct {
+	lab.Options
+	// chart has the chart's selector, and its flags in the command.
+	chart bool
+	// upstream runs Flannel's own binaries.
+	upstream bool
+}
+
+// A cluster is a lab whose agents are run from its DaemonSet.
+type cluster struct {
+	*lab.Cluster
+	*testing.T
+	setup    setup
+	kubelets []*kubelet
+}
+
+// newCluster installs Flannel, on no node yet. The tests take turns, so that
+// they all borrow one API server.
+func newCluster(t *testing.T, s setup) *cluster {
+	t.Helper()
+	if s.upstream {
+		lab.NeedFlannel(t)
+	}
+	c := &cluster{Cluster: lab.New(t, s.Options), T: t, setup: s}
+	t.Cleanup(func() {
+		for _, k := range c.kubelets {
+			if t.Failed() {
+				t.Logf("the agent on %s: %+v", k, k.agent)
+			}
+		}
+	})
+	c.kubectl("delete", "--wait=false", "--namespace="+namespace, "daemonset/"+daemonSet, "clusterrole/flannel",
+		"validatingadmissionpolicybinding/twill-own-lease", "validatingadmissionpolicy/twill-own-lease")
+	var manifest strings.Builder
+	c.must(template.Must(template.ParseFiles("testdata/flannel.yaml")).Execute(&manifest, struct {
+		NetConf string
+		Chart   bool
+	}{c.NetConf(), s.chart}))
+	c.apply([]byte(manifest.String()))
+	return c
+}
+
+func (c *cluster) must(err error) {
+	c.Helper()
+	if err != nil {
+		c.Fatal(err)
+	}
+}
+
+func (c *cluster) kubectl(args ...string) string {
+	c.Helper()
+	return c.Outside.Run(sandbox.Tool(c.T, "kubectl"), append([]string{"--kubeconfig=" + c.API.Kubeconfig, "--cache-dir=/run/kubectl"}, args...)...)
+}
+
+func (c *cluster) apply(manifest []byte) {
+	c.Helper()
+	path := c.TempDir() + "/manifest.yaml"
+	c.must(os.WriteFile(path, manifest, 0o600))
+	c.kubectl("apply", "--validate=false", "--filename="+path)
+}
+
+func (c *cluster) daemonSet() *appsv1.DaemonSet {
+	c.Helper()
+	found, err := c.Kube.AppsV1().DaemonSets(namespace).Get(c.Context(), daemonSet, metav1.GetOptions{})
+	c.must(err)
+	return found
+}
+
+// twill runs a command of twill's from outside the cluster, which works meanwhile.
+func (c *cluster) twill(args ...string) (output string, succeeded bool) {
+	c.Helper()
+	command := c.Outside.Process(lab.Binary("twill"), append(args, "--kubeconfig="+c.API.Kubeconfig)...)
+	command.Launch()
+	// Each node that moves on gets a patience of its own.
+	for command.Running() {
+		before := command.Log()
+		c.until(func() error {
+			if command.Running() && command.Log() == before {
+				return fmt.Errorf("twill %s is stuck:\n%s", args[0], before)
+			}
+			return nil
+		})
+	}
+	return command.Log(), command.Wait() == 0
+}
+
+// succeeds and fails run twill, and check what it printed.
+func (c *cluster) succeeds(command string, want ...string) string {
+	c.Helper()
+	return c.expect(true, command, want)
+}
+
+func (c *cluster) fails(command string, want ...string) string {
+	c.Helper()
+	return c.expect(false, command, want)
+}
+
+func (c *cluster) expect(success bool, command string, want []string) string {
+	c.Helper()
+	output, succeeded := c.twill(strings.Fields(command)...)
+	c.Logf("$ twill %s\n%s", command, output)
+	if succeeded != success {
+		c.Fatalf("twill %s: success is %t", command, succeeded)
+	}
+	for _, text := range want {
+		if !strings.Contains(output, text) {
+			c.Fatalf("twill %s did not print %q", command, text)
+		}
+	}
+	return output
+}
+
+// until keeps the cluster working until check passes.
+func (c *cluster) until(check func() error) {
+	c.Helper()
+	lab.Eventually(c.T, func() error {
+		c.reconcile()
+		return check()
+	})
+}
+
+// settle waits until every node has a ready agent.
+func (c *cluster) settle() {
+	c.Helper()
+	c.until(func() error {
+		for _, k := range c.kubelets {
+			if k.agent == nil || !k.agent.ready {
+				return fmt.Errorf("%s has no ready agent", k)
+			}
+		}
+		return nil
+	})
+}
