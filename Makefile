@@ -62,7 +62,7 @@ lab-tools:
 	@tools/provide.sh /proc/sys/net/bridge
 
 test-tools: lab-tools
-	@tools/provide.sh gcc conntrack ethtool ipvsadm /usr/lib/cni helm
+	@tools/provide.sh gcc conntrack ethtool ipvsadm /usr/lib/cni helm bird /usr/lib/frr
 	@$(MAKE) -s kernels || echo "The tests that need a virtual machine will be skipped, or fail in CI."
 
 kernels:

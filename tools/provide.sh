@@ -37,6 +37,10 @@ for need; do
 		echo "Loading the kernel module br_netfilter, which every Kubernetes node needs"
 		as_root modprobe br_netfilter
 		;;
+	bird | /usr/lib/frr)
+		# Their packages start routing daemons, which is for the machine's owner to decide.
+		echo "$need is missing, so BGP tests will be skipped, or fail in CI: install Debian's bird2 and frr" >&2
+		;;
 	ip) packages="$packages iproute2" ;;
 	nft) packages="$packages nftables" ;;
 	depmod) packages="$packages kmod" ;;
