@@ -38,6 +38,8 @@ type savedLease struct {
 	Networks     subnet.Networks
 	ConfigSource string
 	Config       string
+	// Annotations are the node's own settings, such as its rack's routers.
+	Annotations map[string]string `json:",omitempty"`
 }
 
 // recall reads the last lease. The store has the truth, so one that cannot be
@@ -108,7 +110,8 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 func (m *memory) remember(pass *backend.Pass, claim subnet.Claim) error {
 	saved := savedLease{
 		Version: leaseVersion, Pod: m.pod, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
-		Lease: subnet.Lease{Name: pass.Node.Name, Backend: claim.Backend, Endpoints: claim.Endpoints},
+		Lease:       subnet.Lease{Name: pass.Node.Name, Backend: claim.Backend, Endpoints: claim.Endpoints},
+		Annotations: pass.Node.Annotations,
 	}
 	if reflect.DeepEqual(saved, m.saved) {
 		return nil

@@ -58,12 +58,15 @@ func (in planInputs) equal(other planInputs) bool {
 
 // replan makes a new plan for the node if anything that it rests on has changed.
 func (a *Agent) replan() error {
-	config, own := a.view.Config, a.view.Own
+	config, own, annotations := a.view.Config, a.view.Own, a.view.Annotations
 	if !a.view.Listed {
 		if time.Since(a.started) < patience {
 			return nil
 		}
 		config, own = a.memory.standIn(config, own.Name)
+		if len(annotations) == 0 {
+			annotations = a.memory.saved.Annotations
+		}
 	}
 	if config == nil {
 		return nil // The store says what it is waiting for.
@@ -72,7 +75,7 @@ func (a *Agent) replan() error {
 	if err := a.kernel.Refresh(); err != nil {
 		return err
 	}
-	inputs := planInputs{a.view.Listed, config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, a.view.Annotations}
+	inputs := planInputs{a.view.Listed, config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, annotations}
 	if inputs.equal(a.planner.inputs) {
 		return nil
 	}
@@ -89,7 +92,7 @@ func (a *Agent) replan() error {
 		return err
 	}
 	node := backend.Node{
-		Name: own.Name, Networks: config.Networks, Subnets: own.Subnets(), Annotations: a.view.Annotations,
+		Name: own.Name, Networks: config.Networks, Subnets: own.Subnets(), Annotations: annotations,
 		Underlay: [2]underlay.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
 		Segments: underlay.SegmentsOf(inputs.host),
 	}
