@@ -66,10 +66,14 @@ func (d *driver) Sync(pass *backend.Pass) (backend.Learned, error) {
 	}
 	current := d.latest.Load()
 	wanted, err := d.options.setupFor(node)
-	if current == nil || err == nil && !reflect.DeepEqual(wanted, current.setup) {
-		if err != nil {
-			wanted = setup{restartTime: d.options.restartTime} // No sessions, but an end to the wait for them.
-		}
+	switch {
+	case err == nil:
+	case current == nil:
+		wanted = setup{restartTime: d.options.restartTime} // No sessions, but an end to the wait for them.
+	default:
+		wanted = current.setup.holding(node.Subnets)
+	}
+	if current == nil || !reflect.DeepEqual(wanted, current.setup) {
 		current = newRIB(wanted)
 		d.latest.Store(current)
 		select {

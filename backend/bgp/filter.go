@@ -2,6 +2,7 @@ package bgp
 
 import (
 	"context"
+	"net/netip"
 
 	"github.com/osrg/gobgp/v4/api"
 	"github.com/osrg/gobgp/v4/pkg/server"
@@ -12,12 +13,15 @@ import (
 const (
 	accept = api.RouteAction_ROUTE_ACTION_ACCEPT
 	reject = api.RouteAction_ROUTE_ACTION_REJECT
+	// lowestPreference is not zero, which GoBGP takes for no action.
+	lowestPreference = 1
 )
 
 // filter lets in only prefixes that lie in the pod networks and outside the
 // node's subnets, and lets out only the node's own. It acts before the best
 // path is chosen, so no router's offer can displace the node's announcement.
-func filter(ctx context.Context, bgp *server.BgpServer, s setup) error {
+// What the routers that are down once offered is a last resort.
+func filter(ctx context.Context, bgp *server.BgpServer, s setup, down []netip.Addr) error {
 	statement := func(name string, conditions *api.Conditions, action api.RouteAction) *api.Statement {
 		return &api.Statement{Name: name, Conditions: conditions, Actions: &api.Actions{RouteAction: action}}
 	}
@@ -26,6 +30,18 @@ func filter(ctx context.Context, bgp *server.BgpServer, s setup) error {
 	out := &api.Policy{Name: "export", Statements: []*api.Statement{statement("announce", local, accept)}}
 	request := &api.SetPoliciesRequest{Policies: []*api.Policy{in, out}}
 
+	if len(down) > 0 { // An empty set matches every router.
+		set := &api.DefinedSet{DefinedType: api.DefinedType_DEFINED_TYPE_NEIGHBOR, Name: "down"}
+		for _, router := range down {
+			set.List = append(set.List, subnet.Host(router).String())
+		}
+		request.DefinedSets = append(request.DefinedSets, set)
+		in.Statements = append(in.Statements, &api.Statement{
+			Name:       set.Name,
+			Conditions: &api.Conditions{NeighborSet: &api.MatchSet{Type: api.MatchSet_TYPE_ANY, Name: set.Name}},
+			Actions:    &api.Actions{LocalPref: &api.LocalPrefAction{Value: lowestPreference}},
+		})
+	}
 	within := func(name string, ranges subnet.Networks, action api.RouteAction) {
 		set := &api.DefinedSet{DefinedType: api.DefinedType_DEFINED_TYPE_PREFIX, Name: name}
 		for _, r := range ranges {

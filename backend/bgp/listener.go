@@ -20,6 +20,8 @@ type listener struct {
 	rib  *rib
 	log  *slog.Logger
 	wake func()
+	// rerank is called when a router's session has come or gone.
+	rerank func(router netip.Addr) error
 	// ended returns an error once the speaker is stopping. GoBGP withdraws
 	// every route then, and the kernel must keep them.
 	ended func() error
@@ -87,13 +89,18 @@ func (l listener) stateChange(event *apiutil.WatchEventMessage_PeerEvent, _ time
 		}
 	}
 	state := strings.ToLower(strings.TrimPrefix(peer.SessionState.String(), "BGP_FSM_"))
-	switch flipped := l.rib.setState(router, state, up, carried); {
-	case flipped && up:
+	defer l.wake()
+	if flipped := l.rib.setState(router, state, up, carried); !flipped {
+		return
+	}
+	if up {
 		l.log.Info("BGP session established", "router", router, "ipv4", carried[subnet.IPv4], "ipv6", carried[subnet.IPv6])
-	case flipped:
+	} else {
 		l.log.Warn("BGP session lost", "router", router, "reason", peer.DisconnectMessage)
 	}
-	l.wake()
+	if err := l.rerank(router); err != nil && l.ended() == nil {
+		l.log.Warn("cannot rank a router's routes again", "router", router, "error", err)
+	}
 }
 
 // warnings passes on what GoBGP warns of, such as a router's NOTIFICATION,

@@ -103,6 +103,17 @@ func (r *rib) take(all bool) (offers map[netip.Prefix]offer, complete bool) {
 	return offers, complete || time.Now().After(r.deadline)
 }
 
+// down lists the routers whose sessions are not established.
+func (r *rib) down() []netip.Addr {
+	var routers []netip.Addr
+	for _, s := range r.sessions() {
+		if !s.Up {
+			routers = append(routers, s.Address)
+		}
+	}
+	return routers
+}
+
 func (r *rib) sessions() []backend.Session {
 	r.mu.Lock()
 	defer r.mu.Unlock()

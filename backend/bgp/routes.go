@@ -2,10 +2,12 @@ package bgp
 
 import (
 	"net/netip"
+	"slices"
 
 	"twill/backend"
 	"twill/internal/kernel"
 	"twill/internal/underlay"
+	"twill/subnet"
 )
 
 // learnedMetric is above either family's default, which direct routes have.
@@ -20,8 +22,8 @@ type routeTable struct {
 	// and stay until source is complete or says otherwise.
 	source *rib
 	stale  map[netip.Prefix]struct{}
-	// settled says that some rib has been complete, and so that what an earlier
-	// agent left in the kernel may go.
+	// settled says that some rib with routers has been complete, and so that
+	// what an earlier agent left in the kernel may go.
 	settled bool
 }
 
@@ -46,13 +48,16 @@ func (t *routeTable) follow(source *rib, links underlay.Segments, replanned bool
 		for prefix := range t.stale {
 			offers[prefix] = offer{}
 		}
-		t.stale, t.settled = nil, true
+		t.stale, t.settled = nil, t.settled || len(source.setup.routers) > 0
 	}
 
-	learned := backend.Learned{Incomplete: !t.settled}
+	learned := backend.Learned{Incomplete: !t.settled && !complete}
 	for prefix, best := range offers {
 		old, had := t.planned[prefix]
 		route, usable := best.route(prefix, links)
+		if divertsLink(prefix, links, source.setup.networks) {
+			route, usable = kernel.Route{}, false
+		}
 		if had && route != old {
 			learned.Withdrawn = append(learned.Withdrawn, old)
 			delete(t.planned, prefix)
@@ -63,6 +68,14 @@ func (t *routeTable) follow(source *rib, links underlay.Segments, replanned bool
 		}
 	}
 	return learned
+}
+
+// divertsLink reports whether prefix is part of one of the node's links, as it
+// can be where machines have a range inside the pod network.
+func divertsLink(prefix netip.Prefix, links underlay.Segments, pods subnet.Networks) bool {
+	return slices.ContainsFunc(links, func(link underlay.Segment) bool {
+		return subnet.Covers(link.Range, prefix) && pods.Covers(link.Range) && !slices.Contains(pods, link.Range)
+	})
 }
 
 // route returns the offer as a route. One whose next hop is on none of the

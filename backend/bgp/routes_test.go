@@ -94,3 +94,33 @@ func TestRoutesFollowOffersAcrossRestarts(t *testing.T) {
 		})
 	})
 }
+
+func TestNoRouteDivertsALink(t *testing.T) {
+	for _, test := range []struct {
+		network, prefix string
+		taken           bool
+	}{
+		{"192.0.0.0/16", "192.0.2.128/25", false},
+		{"192.0.0.0/16", "192.0.3.0/24", true},
+		{"192.0.0.0/16", "192.0.0.0/16", true},
+		{"192.0.2.128/25", "192.0.2.128/28", true}, // The pods have a range inside the link's.
+	} {
+		table, r := newRouteTable(), testRIB()
+		r.setup.networks = subnet.Networks{netip.MustParsePrefix(test.network)}
+		r.setBest(netip.MustParsePrefix(test.prefix), offer{testRouter, testRouter})
+		if added := table.follow(r, testLinks, false).Added; len(added) > 0 != test.taken {
+			t.Errorf("%s in the pod network %s adds %v", test.prefix, test.network, added)
+		}
+	}
+}
+
+func TestTheFirstRoutersAreAwaitedHoweverLateTheyAreNamed(t *testing.T) {
+	table, none := newRouteTable(), newRIB(setup{})
+	none.deadline = time.Time{}
+	if table.follow(none, testLinks, false).Incomplete {
+		t.Error("the wait for no router has no end")
+	}
+	if !table.follow(testRIB(), testLinks, false).Incomplete {
+		t.Error("an earlier agent's routes may go before any router has spoken")
+	}
+}

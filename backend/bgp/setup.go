@@ -59,6 +59,16 @@ func (o options) setupFor(node backend.Node) (setup, error) {
 	return s, nil
 }
 
+// holding returns s without the subnets that the node no longer holds.
+func (s setup) holding(subnets [2]netip.Prefix) setup {
+	for family, held := range subnets {
+		if s.subnets[family] != held {
+			s.subnets[family] = netip.Prefix{}
+		}
+	}
+	return s
+}
+
 func (o options) peeringFor(node backend.Node) (peering, error) {
 	keys := subnet.ReadKeys("", subnet.TrimByteOrderMark([]byte(node.Annotations[annotation])))
 	p := o.overriddenBy(keys)

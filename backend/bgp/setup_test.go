@@ -99,3 +99,21 @@ func TestAPasswordIsReadWholeOrRefusedUnquoted(t *testing.T) {
 		}
 	})
 }
+
+func TestBadSettingsKeepNoLostSubnetAnnounced(t *testing.T) {
+	d := New(subnet.ReadKeys("Backend", []byte("{"+oneRouter+"}")), backend.Env{}).(*driver)
+	held := [2]netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")}
+	for _, step := range []struct {
+		annotated string
+		unleased  bool
+		want      [2]netip.Prefix
+	}{{"", false, held}, {"rack 7", false, held}, {"rack 7", true, [2]netip.Prefix{}}} {
+		_, err := d.Sync(&backend.Pass{Unleased: step.unleased, Node: backend.Node{
+			Underlay: [2]underlay.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
+			Subnets:  held, Annotations: map[string]string{annotation: step.annotated},
+		}})
+		if s := d.latest.Load().setup; (err == nil) != (step.annotated == "") || s.subnets != step.want || len(s.routers) != 1 {
+			t.Errorf("%+v announces %v to %v, with the error %v", step, s.subnets, s.routers, err)
+		}
+	}
+}

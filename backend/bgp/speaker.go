@@ -45,7 +45,8 @@ func startSpeaker(ctx context.Context, r *rib, log *slog.Logger, wake func()) (*
 	s := &speaker{setup: r.setup, deafen: deafen}
 	s.bgp = server.NewBgpServer(server.LoggerOption(slog.New(warnings{log.Handler(), ctx.Err}), new(slog.LevelVar)))
 	go s.bgp.Serve()
-	if err := s.start(ctx, listener{r, log, wake, ctx.Err}); err != nil {
+	rerank := func(router netip.Addr) error { return s.rerank(ctx, router, r.down()) }
+	if err := s.start(ctx, listener{r, log, wake, rerank, ctx.Err}); err != nil {
 		s.stop()
 		return nil, fmt.Errorf("start BGP: %w", err)
 	}
@@ -58,7 +59,7 @@ func (s *speaker) start(ctx context.Context, l listener) error {
 	if err := s.bgp.StartBgp(ctx, &api.StartBgpRequest{Global: global}); err != nil {
 		return err
 	}
-	if err := filter(ctx, s.bgp, s.setup); err != nil {
+	if err := filter(ctx, s.bgp, s.setup, nil); err != nil {
 		return err
 	}
 	if err := s.bgp.WatchEvent(ctx, l.callbacks(), server.WatchBestPath(false), server.WatchEor(false), server.WatchPeer()); err != nil {
@@ -78,6 +79,16 @@ func (s *speaker) start(ctx context.Context, l listener) error {
 		}
 	}
 	return nil
+}
+
+// rerank judges a router's routes again after its session came or went. GoBGP
+// takes even a router that fell silent to be restarting, and would go on
+// preferring its routes to a live one's for minutes.
+func (s *speaker) rerank(ctx context.Context, router netip.Addr, down []netip.Addr) error {
+	if err := filter(ctx, s.bgp, s.setup, down); err != nil {
+		return err
+	}
+	return s.bgp.ResetPeer(ctx, &api.ResetPeerRequest{Address: router.String(), Soft: true, Direction: api.ResetPeerRequest_DIRECTION_IN})
 }
 
 func (s *speaker) announce(own netip.Prefix, nextHop netip.Addr) error {

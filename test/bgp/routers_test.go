@@ -18,9 +18,11 @@ type routerConfig struct {
 	neighbors []neighbor
 	password  string
 	// originate lists prefixes to announce but not to route. Only BIRD does
-	// this, and multihop.
+	// this and what follows.
 	originate []netip.Prefix
 	multihop  bool
+	// restarts asks neighbors to keep its routes while it is away.
+	restarts bool
 }
 
 type neighbor struct {
@@ -72,6 +74,9 @@ func bird(t *testing.T, host *lab.Host, config routerConfig) *router {
 			text.WriteString("multihop;\n")
 		} else {
 			text.WriteString("direct;\n")
+		}
+		if config.restarts {
+			text.WriteString("graceful restart on; graceful restart time 600;\n")
 		}
 		if n.asn == config.asn {
 			text.WriteString("rr client; default bgp_local_pref 200;\n")

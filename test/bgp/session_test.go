@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"twill/internal/lab"
 )
 
@@ -76,6 +78,14 @@ func TestAnAnnotationMovesARunningNode(t *testing.T) {
 		waitRoutes(t, third, fromDaemon, routesTo(node)...)
 		waitText(t, page(node, "/metrics"), fmt.Sprintf("twill_bgp_session_up{router=\"%s\"} 1", second.IP(lab.IPv4)))
 	})
+
+	// An agent that starts without the API server goes back to the annotation's routers.
+	c.API.Cut()
+	losingNothing(t, pod, []*lab.Host{second}, func() {
+		node.Agent.Stop()
+		node.Agent.Launch()
+		waitText(t, page(node, "/metrics"), fmt.Sprintf("twill_bgp_session_up{router=\"%s\"} 1", second.IP(lab.IPv4)))
+	})
 }
 
 // The nodes have only IPv6, and their router's address is on another link.
@@ -128,4 +138,26 @@ func TestAWrongPasswordIsSurvivedAndCorrected(t *testing.T) {
 	if strings.Contains(node.Agent.FullLog(), password) {
 		t.Error("the password is in the log")
 	}
+}
+
+func TestASilentRouterYieldsToALiveOne(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Backend: `{"Type": "bgp", "HoldTime": 4}`})
+	first, second := c.Underlay.AddHost("first"), c.Underlay.AddHost("second")
+	node := c.AddNode(lab.NodeOptions{Stopped: true})
+	// Over iBGP the first router's local preference wins, whichever route is older.
+	annotate(node, fmt.Sprintf(`{"ASN": %d, "Peers": [{"Address": "%s", "ASN": %[1]d}, {"Address": "%[3]s", "ASN": %d}]}`,
+		nodeASN, first.IP(lab.IPv4), second.IP(lab.IPv4), routerASN))
+	shared, sole := c.Subnet(lab.IPv4, 200), c.Subnet(lab.IPv4, 201)
+	neighbors := []neighbor{{node.IP(lab.IPv4), nodeASN}}
+	preferred := bird(t, first, routerConfig{asn: nodeASN, neighbors: neighbors, originate: []netip.Prefix{shared, sole}, restarts: true})
+	bird(t, second, routerConfig{asn: routerASN, neighbors: neighbors, originate: []netip.Prefix{shared}})
+	node.Agent.Start()
+	waitRoutes(t, node.Host, learned, routesThrough(first.IP, shared, sole)...)
+
+	// It may only be restarting, so the route that no other router has stays.
+	preferred.daemon.Signal(unix.SIGSTOP)
+	waitRoutes(t, node.Host, learned, slices.Concat(routesThrough(second.IP, shared), routesThrough(first.IP, sole))...)
+	preferred.daemon.Signal(unix.SIGCONT)
+	waitRoutes(t, node.Host, learned, routesThrough(first.IP, shared, sole)...)
 }
