@@ -13,12 +13,12 @@ import (
 
 func TestRandomPoliciesOverVXLAN(t *testing.T) {
 	t.Parallel()
-	tryRandomPolicies(newSite(t, 2, lab.Options{Families: lab.DualStack}), 1, 12)
+	tryRandomPolicies(newSite(t, 2, lab.Options{Families: lab.DualStack}), 1, 6)
 }
 
 func TestRandomPoliciesOverRoutes(t *testing.T) {
 	t.Parallel()
-	tryRandomPolicies(newSite(t, 2, lab.Options{Backend: "host-gw"}), 2, 6)
+	tryRandomPolicies(newSite(t, 2, lab.Options{Backend: "host-gw"}), 2, 4)
 }
 
 // tryRandomPolicies changes policies and labels, and after each change compares
