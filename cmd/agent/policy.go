@@ -11,7 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/agent"
+	"twill/internal/firewall"
 	"twill/internal/policy"
 	"twill/internal/policy/enforcer"
 )
@@ -82,18 +82,18 @@ func printExplanation(w io.Writer, e enforcer.Explanation) {
 	fmt.Fprintf(w, "%s: %s\n", word[e.Allowed], e.Connection)
 	fmt.Fprintf(w, "  egress\t%s\t%s\n", word[e.Egress.Allowed], e.Egress.Reason)
 	fmt.Fprintf(w, "  ingress\t%s\t%s\n", word[e.Ingress.Allowed], e.Ingress.Reason)
-	if !e.Allowed && e.Mode == string(agent.Audit) {
+	if !e.Allowed && e.Mode == string(firewall.Audit) {
 		fmt.Fprintln(w, "This node only audits: it counts these packets and lets them pass.")
 	}
 }
 
 func printPolicyStatus(w io.Writer, status enforcer.Status) {
-	if status.Mode == string(agent.Off) {
+	if status.Mode == string(firewall.Off) {
 		fmt.Fprintln(w, "mode: off")
 		return
 	}
 	fate := "dropped"
-	if status.Mode == string(agent.Audit) {
+	if status.Mode == string(firewall.Audit) {
 		fate = "would have dropped"
 	}
 	fmt.Fprintf(w, "mode: %s, state: %s, policies: %d\n", status.Mode, status.State, status.Policies)

@@ -15,6 +15,7 @@ import (
 	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/agent"
+	"twill/internal/firewall"
 	"twill/internal/journal"
 	"twill/subnet"
 )
@@ -80,7 +81,7 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.noRandomPorts, "ip-masq-fully-random-disable", false, "keep source ports where possible when masquerading")
 	flags.BoolVar(&f.OpenForward, "iptables-forward-rules", true, "open iptables' FORWARD chain for pod traffic")
 	flags.BoolVar(&f.Blackhole, "ip-blackhole-route", false, "silently drop traffic for the node's subnet that no pod takes")
-	f.TunnelFilter, f.Policy = agent.Enforce, agent.Off
+	f.TunnelFilter, f.Policy = firewall.Enforce, firewall.Off
 	flags.Var(&f.TunnelFilter, "tunnel-filter", "drop tunnel packets that come from no peer: enforce, audit or off")
 	flags.Var(&f.Policy, "network-policy", "apply NetworkPolicies: enforce, audit or off")
 	bindFastPath(flags, &f.FastPath)

@@ -20,6 +20,6 @@ func (a *Agent) firewallStage() (stage, error) {
 		Masquerade:  a.options.Masquerade,
 		RandomPorts: a.options.RandomPorts,
 		OpenForward: a.options.OpenForward,
-		Filter:      firewall.Filter(a.options.TunnelFilter),
+		Filter:      a.options.TunnelFilter,
 	}, a.journal)
 }

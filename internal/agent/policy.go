@@ -8,6 +8,7 @@ import (
 	"io/fs"
 
 	"twill/backend"
+	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/internal/kubeapi"
 	"twill/internal/policy"
@@ -28,7 +29,7 @@ func (a *Agent) policyStage() (stage, error) {
 	})
 	enforcer.ExplainEndpoint.Handle(a.control, a.explainPolicy)
 
-	if a.options.Policy == Off {
+	if a.options.Policy == firewall.Off {
 		removed := false
 		return polled(func(*backend.Pass) (err error) {
 			if !removed {
@@ -47,7 +48,7 @@ func (a *Agent) policyStage() (stage, error) {
 	}
 	return &policyEnforcement{
 		Enforcer: enforcer.New(enforcer.Options{
-			Client: client, Nftables: conn, Journal: a.journal, StateDir: a.options.StateDir, Audit: a.options.Policy == Audit,
+			Client: client, Nftables: conn, Journal: a.journal, StateDir: a.options.StateDir, Audit: a.options.Policy == firewall.Audit,
 		}),
 		sysctls: &sysctls{dir: a.options.SysctlDir, journal: a.journal, seenOn: map[string]bool{}},
 	}, nil

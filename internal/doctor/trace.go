@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni/attachment"
+	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/internal/policy"
 	"twill/internal/policy/enforcer"
@@ -147,7 +148,7 @@ func (t *tracer) passPolicy(ctx context.Context) Result {
 		return fault(check, "%v", err)
 	case answer.Allowed:
 		return result(check, "allowed ("+reasons+")")
-	case answer.Mode == "audit":
+	case answer.Mode == string(firewall.Audit):
 		return result(check, "denied, but this node only audits ("+reasons+")")
 	}
 	return fault(check, "denied (%s); add a rule that allows port %s", reasons, t.port)

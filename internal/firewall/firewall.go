@@ -21,20 +21,11 @@ import (
 // Table is the agent's nftables table.
 var Table = nft.ID{Family: nft.Inet, Name: "twill"}
 
-// A Filter says what happens to tunnel packets from hosts outside the cluster.
-type Filter string
-
-// The filters.
-const (
-	Enforce Filter = "enforce"
-	Audit   Filter = "audit"
-	Off     Filter = "off"
-)
-
 // Options are the firewall's settings from the command line.
 type Options struct {
 	Masquerade, RandomPorts, OpenForward bool
-	Filter                               Filter
+	// Filter says what happens to tunnel packets from hosts outside the cluster.
+	Filter Mode
 }
 
 // A Firewall is a stage of the agent's loop.
