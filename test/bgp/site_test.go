@@ -3,7 +3,9 @@ package bgp_test
 
 import (
 	"encoding/json"
+	"flag"
 	"fmt"
+	"log"
 	"net/netip"
 	"slices"
 	"strings"
@@ -17,7 +19,13 @@ import (
 	"twill/subnet"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	// These tests mostly wait for BGP's timers, so more fit than there are cores.
+	if err := flag.Set("test.parallel", "5"); err != nil {
+		log.Fatal(err)
+	}
+	lab.Main(m)
+}
 
 const (
 	nodeASN      = 64512
