@@ -14,6 +14,7 @@ import (
 	"twill/internal/firewall/nft"
 	"twill/internal/journal"
 	"twill/internal/kernel"
+	"twill/internal/policy/enforcer"
 	"twill/internal/policy/ruleset"
 )
 
@@ -136,12 +137,9 @@ func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
 }
 
 func (u *uninstaller) removeFilters(context.Context) ([]string, error) {
-	policyTables := []nft.ID{ruleset.InetTable, ruleset.BridgeTable}
-	found, err := u.tables(policyTables...)
-	for _, table := range policyTables {
-		if err == nil && !u.DryRun {
-			err = u.nftables.Delete(table)
-		}
+	found, err := u.tables(ruleset.InetTable, ruleset.BridgeTable)
+	if err == nil && !u.DryRun {
+		err = enforcer.RemoveRules(u.nftables)
 	}
 	more, firewallErr := firewall.Remove(u.nftables, u.DryRun)
 	return append(found, more...), errors.Join(err, firewallErr)
