@@ -56,9 +56,10 @@ var (
 		kind: unix.SOCK_STREAM, messages: 1, size: 1, exchanges: 200, warmUp: time.Second, rounds: 31,
 		targets: []Target{AtLeast(1, Flannel)},
 	}
+	// Its rounds are short, or twill would forget the flows while the others take their turns.
 	manyFlows = workload{
 		name: "UDP requests", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_DGRAM, messages: 1, size: 64, connections: meshSide * meshSide, exchanges: 50_000, warmUp: 15 * time.Second, rounds: 3,
+		kind: unix.SOCK_DGRAM, messages: 1, size: 64, connections: meshSide * meshSide, exchanges: 20_000, warmUp: 15 * time.Second, rounds: 3,
 	}
 )
 
