@@ -49,6 +49,11 @@ func (s Server) check() error {
 	return err
 }
 
+func (s Server) ignoresTLSFiles() bool {
+	plain := func(endpoint string) bool { return strings.HasPrefix(endpoint, "http://") }
+	return s.CAFile+s.CertFile != "" && slices.ContainsFunc(s.Endpoints, plain)
+}
+
 // tlsConfig reads the files anew, so that each connection takes the latest.
 func (s Server) tlsConfig() (*tls.Config, error) {
 	config := &tls.Config{MinVersion: tls.VersionTLS12}

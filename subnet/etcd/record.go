@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -22,6 +23,9 @@ type record struct {
 	// expiry is the etcd lease that the key ends with. A reservation has none.
 	expiry            clientv3.LeaseID
 	created, modified int64
+	// unclaimed says that it is a reservation as an operator wrote it, with no
+	// agent behind it yet.
+	unclaimed bool
 }
 
 func (r *record) reserved() bool { return r.expiry == clientv3.NoLease }
@@ -109,6 +113,8 @@ func parseRecord(name string, kv *mvccpb.KeyValue) *record {
 	r := &record{lease: parseLease(name, kv.Value), expiry: clientv3.LeaseID(kv.Lease), created: kv.CreateRevision, modified: kv.ModRevision}
 	// etcd keeps no times, but its revisions give the same order.
 	r.lease.Age = time.Unix(kv.CreateRevision, 0).UTC()
+	// Flannel's udp and alloc backends name no type either, but leave this mark.
+	r.unclaimed = r.reserved() && r.lease.Defect == "" && r.lease.Backend == "" && !bytes.Contains(kv.Value, []byte(`"PublicIPv6":null`))
 	return r
 }
 

@@ -66,6 +66,9 @@ func New(options Options) (*Store, error) {
 	if options.RenewMargin < time.Minute || options.RenewMargin >= leaseTime {
 		return nil, fmt.Errorf("--subnet-lease-renew-margin: %.0f is out of range; use 1 to %.0f minutes", options.RenewMargin.Minutes(), leaseTime.Minutes()-1)
 	}
+	if options.Server.ignoresTLSFiles() {
+		options.Log.Warn("--etcd-endpoints has an http URL, which takes no certificate: traffic to etcd is not encrypted; use https")
+	}
 	return &Store{
 		options:   options,
 		configKey: path.Join(options.Prefix, "config"),
@@ -132,8 +135,13 @@ func (s *Store) post(trouble error, wake func()) {
 	view := subnet.View{Config: s.network.config, Listed: s.records != nil, Trouble: trouble}
 	if own := s.findOwn(s.claim); own != nil {
 		view.Own = own.lease
-		if !s.holding.is(own) {
-			view.Own.Endpoints[subnet.IPv4].Subnet, view.Own.Endpoints[subnet.IPv6].Subnet = netip.Prefix{}, netip.Prefix{}
+		for _, family := range subnet.Families {
+			if !s.holding.is(own) {
+				view.Own.Endpoints[family].Subnet = netip.Prefix{}
+			}
+			if own.unclaimed {
+				view.Own.Endpoints[family].PublicIP = netip.Addr{}
+			}
 		}
 	}
 	view.Published = holds(view.Own, s.claim)
@@ -145,8 +153,9 @@ func (s *Store) post(trouble error, wake func()) {
 	}
 	changes := make(subnet.Changes, len(s.unposted))
 	for name := range s.unposted {
-		if changes[name] = nil; s.records[name] != nil && name != s.hidden {
-			changes[name] = &s.records[name].lease
+		changes[name] = nil
+		if r := s.records[name]; r != nil && !r.unclaimed && name != s.hidden {
+			changes[name] = &r.lease
 		}
 	}
 	clear(s.unposted)
@@ -159,7 +168,7 @@ func (s *Store) post(trouble error, wake func()) {
 
 // setRecord notes that a record changed or, if it is nil, is gone.
 func (s *Store) setRecord(name string, r *record) {
-	if old := s.records[name]; old == nil || r == nil || !old.lease.Equal(r.lease) {
+	if old := s.records[name]; old == nil || r == nil || old.unclaimed != r.unclaimed || !old.lease.Equal(r.lease) {
 		s.unposted[name] = struct{}{}
 	}
 	if s.records[name] = r; r == nil {

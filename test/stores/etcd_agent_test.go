@@ -17,13 +17,20 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/lab"
+	"twill/internal/lab/sandbox"
 )
 
 func TestEtcdHostsKeepTheirSubnets(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t, lab.Options{Etcd: true, Families: lab.DualStack})
+	// Written as the manual says, for the second host and for one that never comes.
+	for name, host := range map[string]int{"10.244.200.0-24&fd00:244:0:c8::-64": 12, "10.244.201.0-24&fd00:244:0:c9::-64": 77} {
+		_, err := c.Etcd.Client.Put(t.Context(), lab.EtcdPrefix+"/subnets/"+name, fmt.Sprintf(`{"PublicIP": "%s"}`, c.Underlay.Addr(lab.IPv4, host)))
+		must(t, err)
+	}
 	nodes := c.AddNodes(2)
 	a, b := nodes[0], nodes[1]
+	expect(t, "the reserved subnet", b.Subnet(lab.IPv4).String(), "10.244.200.0/24")
 	podA, podB := a.AddPod(), b.AddPod()
 	lab.Mesh(t, podA, podB)
 	held := fmt.Sprint(a.SubnetEnv())
@@ -107,8 +114,10 @@ func TestEtcdWithTLSAndAPassword(t *testing.T) {
 	done(admin.RoleGrantPermission(ctx, "network", "/other/subnets/", clientv3.GetPrefixRangeEnd("/other/subnets/"), clientv3.PermissionType(clientv3.PermReadWrite)))
 	done(admin.AuthEnable(ctx))
 
-	node := c.AddNode(lab.NodeOptions{Stopped: true, Flags: []string{"-v=9", fmt.Sprintf("-etcd-endpoints=https://%s:2443", c.Outside.IP(lab.IPv4))}})
+	secure := fmt.Sprintf("-etcd-endpoints=https://%s:2443", c.Outside.IP(lab.IPv4))
+	node := c.AddNode(lab.NodeOptions{Stopped: true, Flags: []string{"-v=9", "-etcd-cafile=" + cert}})
 	for _, step := range []struct{ complaint, remedy string }{
+		{"traffic to etcd is not encrypted", secure + " -etcd-cafile="},
 		{"unknown authority", "-etcd-cafile=" + cert},
 		{"check --etcd-cafile, --etcd-certfile and --etcd-keyfile", "-etcd-certfile=" + cert + " -etcd-keyfile=" + key + " -etcd-username=network -etcd-password=" + wrong},
 		{"check --etcd-username and --etcd-password", "-etcd-password=" + password},
@@ -116,7 +125,7 @@ func TestEtcdWithTLSAndAPassword(t *testing.T) {
 	} {
 		node.Agent.Launch()
 		node.Agent.WaitLog(step.complaint)
-		node.Agent.Stop()
+		node.Agent.Kill()
 		node.Agent.Args = append(node.Agent.Args, strings.Fields(step.remedy)...)
 	}
 	node.Agent.Start()
@@ -128,7 +137,7 @@ func TestEtcdWithTLSAndAPassword(t *testing.T) {
 
 func TestBadStoreFlagsGetOneLine(t *testing.T) {
 	t.Parallel()
-	node := lab.New(t, lab.Options{Etcd: true}).AddNode(lab.NodeOptions{Stopped: true})
+	node := sandbox.NewHost(t)
 	node.WriteFile(lab.NetConfPath, "{}")
 	const kubernetes = "--kube-subnet-mgr --kube-api-url=https://192.168.50.1:6443 "
 	for args, want := range map[string]string{

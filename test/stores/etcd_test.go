@@ -28,8 +28,10 @@ type etcdNetwork struct {
 	t      *testing.T
 	c      *lab.Cluster
 	prefix string
-	relays []*relay
+	relay  *relay
 	log    *os.File
+	// onLog, if set, runs in a store's own goroutine with each line that it logs.
+	onLog func(line string)
 }
 
 func TestEtcd(t *testing.T) {
@@ -47,6 +49,8 @@ func TestEtcd(t *testing.T) {
 		"change of network":   followsTheNetworkAtRestart,
 		"one address for two": twoHostsWithOneAddressAreTold,
 		"garbage":             reportsGarbage,
+		"compaction":          survivesCompaction,
+		"absent hosts":        reservationsOfAbsentHostsAreNoPeers,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -59,17 +63,15 @@ func newEtcdNetwork(t *testing.T, c *lab.Cluster, prefix string) *etcdNetwork {
 	log, err := os.CreateTemp(t.TempDir(), "log")
 	must(t, err)
 	t.Cleanup(func() { _ = log.Close() })
-	n := &etcdNetwork{t: t, c: c, prefix: prefix, relays: []*relay{newRelay(t, c)}, log: log}
+	n := &etcdNetwork{t: t, c: c, prefix: prefix, relay: newRelay(t, c), log: log}
 	n.put("config", netConf)
 	return n
 }
 
 func (n *etcdNetwork) start(claim subnet.Claim) *follower {
 	n.t.Helper()
-	options := etcd.Options{Prefix: n.prefix, RenewMargin: time.Hour, Log: slog.New(slog.NewTextHandler(n.log, nil))}
-	for _, r := range n.relays {
-		options.Server.Endpoints = append(options.Server.Endpoints, "unix://"+r.path)
-	}
+	options := etcd.Options{Prefix: n.prefix, RenewMargin: time.Hour, Log: slog.New(slog.NewTextHandler(n, nil))}
+	options.Server.Endpoints = []string{"unix://" + n.relay.path}
 	store, err := etcd.New(options)
 	must(n.t, err)
 	store.Publish(claim)
@@ -99,15 +101,18 @@ func (n *etcdNetwork) only() *mvccpb.KeyValue {
 	return answer.Kvs[0]
 }
 
-func (n *etcdNetwork) logged(text string) bool {
-	log, err := os.ReadFile(n.log.Name())
-	return err == nil && strings.Contains(string(log), text)
+// Write takes the stores' log.
+func (n *etcdNetwork) Write(line []byte) (int, error) {
+	if n.onLog != nil {
+		n.onLog(string(line))
+	}
+	return n.log.Write(line)
 }
 
 func (n *etcdNetwork) awaitLog(text string) {
 	n.t.Helper()
 	lab.Eventually(n.t, func() error {
-		if !n.logged(text) {
+		if log, _ := os.ReadFile(n.log.Name()); !strings.Contains(string(log), text) {
 			return fmt.Errorf("no store has logged %q", text)
 		}
 		return nil
@@ -210,26 +215,40 @@ func waitsForAFreeSubnet(t *testing.T, n *etcdNetwork) {
 
 func renewsWithoutAWrite(t *testing.T, n *etcdNetwork) {
 	store := n.start(claimAt(1))
-	own := store.awaitPublished().Own.Name
+	store.awaitPublished()
 	client, first := n.c.Etcd.Client, n.only()
 	left, err := client.TimeToLive(t.Context(), clientv3.LeaseID(first.Lease))
 	must(t, err)
 	expect(t, "the lease's length", left.GrantedTTL, 24*3600)
 
-	// Move it to a lease short enough to watch: its remaining time must jump back up.
-	short, err := client.Grant(t.Context(), 15)
-	must(t, err)
-	revision := n.put("subnets/"+own, string(first.Value), clientv3.WithLease(short.ID))
-	lowest := short.TTL
-	lab.Eventually(t, func() error {
-		left, err := client.TimeToLive(t.Context(), short.ID)
-		if err != nil || lowest <= 11 && left.TTL > lowest {
-			return err
+	// Move it to a lease short enough to watch, or a longer one if the machine is too slow for that.
+	for seconds := int64(4); seconds <= 64; seconds *= 2 {
+		short, err := client.Grant(t.Context(), seconds)
+		must(t, err)
+		written, err := client.Put(t.Context(), string(first.Key), string(first.Value), clientv3.WithLease(short.ID))
+		if err == nil && isRenewedTwice(t, client, short) {
+			if now, err := client.Get(t.Context(), string(first.Key)); err == nil && len(now.Kvs) == 1 && now.Kvs[0].Lease == int64(short.ID) {
+				expect(t, "the key's revision", now.Kvs[0].ModRevision, written.Header.Revision)
+				return
+			}
 		}
-		lowest = min(lowest, left.TTL)
-		return fmt.Errorf("the lease has run down to %d seconds", left.TTL)
-	})
-	expect(t, "the key's revision", n.only().ModRevision, revision)
+	}
+	t.Error("every short lease expired")
+}
+
+// isRenewedTwice watches the time that a lease has left, until it has jumped up twice or run out.
+func isRenewedTwice(t *testing.T, client *clientv3.Client, lease *clientv3.LeaseGrantResponse) bool {
+	for last, jumps := lease.TTL, 0; jumps < 2; time.Sleep(50 * time.Millisecond) {
+		left, err := client.TimeToLive(t.Context(), lease.ID)
+		if must(t, err); left.TTL < 0 {
+			return false
+		}
+		if left.TTL > last {
+			jumps++
+		}
+		last = left.TTL
+	}
+	return true
 }
 
 func survivesExpiry(t *testing.T, n *etcdNetwork) {
@@ -240,13 +259,13 @@ func survivesExpiry(t *testing.T, n *etcdNetwork) {
 	n.awaitLog("had expired or was deleted; took the same subnet again")
 	expect(t, "key", string(n.only().Key), "/expiry/subnets/"+own)
 
-	n.relays[0].cut()
+	n.relay.cut()
 	store.awaitTrouble("check --etcd-endpoints")
 	n.remove("subnets/" + own)
 	granted, err := n.c.Etcd.Client.Grant(t.Context(), 3600)
 	must(t, err)
 	n.put("subnets/"+own, leaseOf(2), clientv3.WithLease(granted.ID))
-	n.relays[0].restore()
+	n.relay.restore()
 	n.awaitLog("went to another node")
 	store.awaitPublished()
 	expect(t, "the new holder", store.awaitPeers(own).peers[own].Endpoints[subnet.IPv4].PublicIP.String(), "192.0.2.2")
@@ -266,6 +285,16 @@ func usesItsReservation(t *testing.T, n *etcdNetwork) {
 	expect(t, "lease", store.awaitPublished().Own.Name, "10.5.200.0-23")
 	expect(t, "the reservation's expiry", n.only().Lease, 0)
 	store.awaitPeers()
+}
+
+// With no backend type they would pass for Flannel's udp nodes, and hold every agent to that backend.
+func reservationsOfAbsentHostsAreNoPeers(t *testing.T, n *etcdNetwork) {
+	n.put("subnets/10.244.2.0-24", `{"PublicIP": "192.0.2.2"}`)
+	n.put("subnets/10.244.3.0-24", `{"PublicIP":"192.0.2.3","PublicIPv6":null}`)
+	store := n.start(claimAt(1))
+	store.awaitPeers("10.244.3.0-24")
+	n.put("subnets/10.244.2.0-24", `{"PublicIP":"192.0.2.2","PublicIPv6":null}`)
+	store.awaitPeers("10.244.2.0-24", "10.244.3.0-24")
 }
 
 // returning is the claim of a host that remembers a lease.
@@ -338,30 +367,38 @@ func reportsGarbage(t *testing.T, n *etcdNetwork) {
 	}
 }
 
-// A watch that moves to another endpoint goes on from its last revision, which may be gone.
-func TestEtcdCompaction(t *testing.T) {
-	t.Parallel()
-	c := lab.New(t, lab.Options{Etcd: true})
-	n := newEtcdNetwork(t, c, "/network")
-	n.relays = append(n.relays, newRelay(t, c))
+// A store logs a changed configuration after it has read everything and before
+// it watches, so a compaction at that moment is sure to get ahead of it.
+func survivesCompaction(t *testing.T, n *etcdNetwork) {
+	reached, compacted := make(chan struct{}), make(chan struct{})
+	pause := sync.OnceFunc(func() {
+		close(reached)
+		select {
+		case <-compacted:
+		case <-t.Context().Done():
+		}
+	})
+	n.onLog = func(line string) {
+		if strings.Contains(line, "restart twill to apply it") {
+			pause()
+		}
+	}
 	store := n.start(claimAt(1))
 	store.awaitPublished()
-	turn := 0
-	lab.Eventually(t, func() error {
-		if n.logged("etcd compacted changes") {
-			return nil
-		}
-		n.put("unwatched", "1")
-		_, err := c.Etcd.Client.Compact(t.Context(), n.put("unwatched", "2"))
-		must(t, err)
-		// Whichever relay carries the watch, the other has time to be in use.
-		turn++
-		n.relays[turn%2].cut()
-		n.relays[turn%2].restore()
-		time.Sleep(time.Duration(turn) * 100 * time.Millisecond)
-		return fmt.Errorf("no watch met a compaction in %d turns", turn)
-	})
+	n.relay.cut()
+	n.put("config", netConf+" ")
+	n.relay.restore()
+	select {
+	case <-reached:
+	case <-time.After(lab.Patience):
+		t.Fatal("the store did not read the configuration again")
+	}
+
 	n.put("subnets/10.244.0.0-24", leaseOf(2))
+	_, err := n.c.Etcd.Client.Compact(t.Context(), n.put("unwatched", ""))
+	must(t, err)
+	close(compacted)
+	n.awaitLog("etcd compacted changes")
 	store.awaitPeers("10.244.0.0-24")
 	store.awaitPublished()
 }

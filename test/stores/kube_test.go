@@ -184,8 +184,9 @@ func TestKubeStatusUpdatesAndRestartsCostNothing(t *testing.T) {
 	first := c.start(netConf)
 	first.Publish(readyClaim())
 	c.awaitSelf("NetworkUnavailable=False")
-	first.stop()
 	c.createPeer("early", 3)
+	first.awaitPeers("peer", "early") // So its watch has begun.
+	first.stop()
 
 	before := c.writes.Load()
 	store := c.start(netConf)
