@@ -16,6 +16,7 @@ const optionPrefix = "DOCKER_OPT_"
 
 var (
 	variableName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
+	hostOptions  = regexp.MustCompile(`(^| )--(bip|mtu)=\S*`)
 	// Between double quotes, a shell and systemd both take these escapes.
 	escaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, `$`, `\$`, "`", "\\`")
 )
@@ -30,7 +31,7 @@ type Format struct {
 }
 
 // Render returns the file's content. The options that environ already holds,
-// under Key or DOCKER_OPT_*, are kept.
+// under Key or DOCKER_OPT_*, are kept, but for those that subnet.env decides.
 func (f Format) Render(env subnet.Env, environ []string) ([]byte, error) {
 	if !variableName.MatchString(f.Key) {
 		return nil, fmt.Errorf("-k: %q cannot name a variable; use letters, digits and underscores", f.Key)
@@ -40,7 +41,7 @@ func (f Format) Render(env subnet.Env, environ []string) ([]byte, error) {
 		switch name, value, _ := strings.Cut(variable, "="); {
 		case value == "":
 		case name == f.Key:
-			combined = value + " "
+			combined = value
 		case strings.HasPrefix(name, optionPrefix) && variableName.MatchString(name):
 			options[name] = value
 		}
@@ -52,6 +53,15 @@ func (f Format) Render(env subnet.Env, environ []string) ([]byte, error) {
 	if !f.NoMasquerade {
 		// Whichever of the two masquerades, the other must not.
 		options[optionPrefix+"IPMASQ"] = fmt.Sprint("--ip-masq=", !env.Masquerade)
+	}
+
+	// systemd hands the last run's output to the next, and it must not pile up.
+	combined = hostOptions.ReplaceAllString(combined, "")
+	for _, option := range options {
+		combined = strings.TrimSpace(strings.ReplaceAll(" "+combined+" ", " "+option+" ", " "))
+	}
+	if combined != "" {
+		combined += " "
 	}
 
 	var text []byte

@@ -26,6 +26,11 @@ func TestRender(t *testing.T) {
 		"both by default": {format: dockeropts.Format{Key: "DOCKER_OPTS"}, want: bip + masq + mtu + "DOCKER_OPTS" + all},
 		"combined":        {format: dockeropts.Format{Key: "K", Combined: true}, want: "K" + all},
 		"no masquerading": {format: dockeropts.Format{Key: "K", Individual: true, NoMasquerade: true}, want: bip + mtu},
+		"its own earlier output": {
+			format:  dockeropts.Format{Key: "K", Combined: true},
+			environ: []string{"K=-D  --bip=10.1.9.1/24 --dns=192.0.2.1 --ip-masq=false --mtu=1472", "DOCKER_OPT_DNS=--dns=192.0.2.1"},
+			want:    "K=\"-D  --bip=10.1.74.1/24 --dns=192.0.2.1 --ip-masq=false --mtu=1450\"\n",
+		},
 		"earlier options": {
 			format: dockeropts.Format{Key: "K", Combined: true, NoMasquerade: true}, environ: []string{"K=-D", "DOCKER_OPT_DNS=--dns=192.0.2.1", "HOME=/"},
 			want: "K=\"-D  --bip=10.1.74.1/24 --dns=192.0.2.1 --mtu=1450\"\n",
