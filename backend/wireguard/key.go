@@ -12,6 +12,8 @@ import (
 
 	"github.com/google/renameio/v2"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"twill/subnet"
 )
 
 const (
@@ -25,7 +27,7 @@ const (
 var errNotAKey = errors.New("not a WireGuard key, which is 32 bytes in base64")
 
 func parseKey(text string) (wgtypes.Key, error) {
-	key, err := wgtypes.ParseKey(strings.TrimSpace(strings.TrimPrefix(text, "\uFEFF")))
+	key, err := wgtypes.ParseKey(strings.TrimSpace(text))
 	if err != nil || key == (wgtypes.Key{}) {
 		return wgtypes.Key{}, errNotAKey
 	}
@@ -83,7 +85,7 @@ func readKeyFile(path string) (wgtypes.Key, error) {
 	if err != nil {
 		return wgtypes.Key{}, err
 	}
-	return parseKey(string(text))
+	return parseKey(string(subnet.TrimByteOrderMark(text)))
 }
 
 // save writes a key that did not come from the file, in the form that Flannel reads.

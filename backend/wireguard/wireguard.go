@@ -167,13 +167,15 @@ func (w *wireGuard) deviceFamilies(node backend.Node) []subnet.Family {
 	return []subnet.Family{subnet.IPv4}
 }
 
-// PlanPeer only checks the lease: the way to the peer is in the device's own table.
+// PlanPeer adds a route that says no more than the network's. It is there to
+// replace one that an earlier backend left, which would lead around the tunnel.
 func (w *wireGuard) PlanPeer(node backend.Node, lease subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
 	key, _, err := w.locate(node, lease, family)
 	if err != nil {
 		return backend.PeerPlan{}, err
 	}
-	return backend.PeerPlan{Identity: "WireGuard key " + key.String()}, nil
+	route := kernel.Route{Dst: lease.Endpoints[family].Subnet, Link: w.devices[family].name}
+	return backend.PeerPlan{Entries: kernel.Entries{Routes: []kernel.Route{route}}, Identity: "WireGuard key " + key.String()}, nil
 }
 
 // Run has nothing to watch, because WireGuard sends no events.

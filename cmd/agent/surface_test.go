@@ -8,6 +8,8 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"twill/backend"
+	"twill/backend/catalog"
 	"twill/subnet"
 )
 
@@ -98,6 +100,19 @@ func TestEveryFlannelFlagAndVariable(t *testing.T) {
 			t.Setenv(variable, flag.value)
 			flag.expect(t, flag.value)
 		})
+	}
+}
+
+// The other variables with no flag need an API server, and are in test/stores.
+func TestWireGuardKeyFileVariable(t *testing.T) {
+	folder := t.TempDir() // It is no key, so the backend stops there and names it.
+	t.Setenv("WIREGUARD_KEY_FILE", folder)
+	made, _, err := catalog.New(&subnet.Config{BackendType: "wireguard"}, backend.Env{StateDir: t.TempDir()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := made.PlanNode(backend.Node{}, backend.Found{}); !strings.Contains(fmt.Sprint(err), "private key from "+folder) {
+		t.Errorf("the key is not read from %s: %v", folder, err)
 	}
 }
 

@@ -1,15 +1,19 @@
 package backends
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 )
 
@@ -19,6 +23,8 @@ type pair struct {
 	row
 	cluster   *lab.Cluster
 	near, far *lab.Pod
+	// farLink is the far node's, if that is not the near one's.
+	farLink *lab.Segment
 }
 
 // newPair makes the far node as it is told, and the near one plain.
@@ -26,7 +32,8 @@ func newPair(t *testing.T, r row, options lab.Options, far lab.NodeOptions) *pai
 	t.Helper()
 	p := &pair{T: t, row: r, cluster: lab.New(t, options)}
 	if r.routed {
-		far.Segment = p.cluster.AddSegment()
+		p.farLink = p.cluster.AddSegment()
+		far.Segment = p.farLink
 	}
 	p.near = p.cluster.AddNode().AddPod(lab.PodOptions{Labels: map[string]string{"side": "near"}})
 	p.far = p.cluster.AddNode(far).AddPod(lab.PodOptions{Labels: map[string]string{"side": "far"}})
@@ -44,6 +51,10 @@ func newPair(t *testing.T, r row, options lab.Options, far lab.NodeOptions) *pai
 func behaves(t *testing.T, r row, options lab.Options) {
 	p := newPair(t, r, options, lab.NodeOptions{})
 	p.carriesTraffic()
+	p.hasRepairedNothing()
+	if r.also != nil {
+		r.also(p)
+	}
 	p.holdsAPolicy()
 	p.restartsWithoutLoss()
 	p.repairsDamage()
@@ -65,12 +76,74 @@ func (p *pair) carriesTraffic() {
 		}
 	}
 	if after := p.fragmentsMade(); after != before {
-		p.Errorf("full-size packets were fragmented on the underlay:\n%s", after)
+		p.Errorf("full-size packets were fragmented on the underlay: the counts went from %s to %s", before, after)
 	}
 }
 
-func (p *pair) fragmentsMade() string {
-	return p.near.Node.Run("nstat", "--ignore", "--noupdate", "--zeros", "IpFragCreates", "Ip6FragCreates")
+func (p *pair) check(err error) {
+	p.Helper()
+	if err != nil {
+		p.Fatal(err)
+	}
+}
+
+// fragmentsMade returns the near node's count in each family.
+func (p *pair) fragmentsMade() [2]string {
+	v4, err := p.near.Node.ReadFile("/proc/thread-self/net/snmp")
+	p.check(err)
+	v6, err := p.near.Node.ReadFile("/proc/thread-self/net/snmp6")
+	p.check(err)
+	// IPv4 has a line of names over a line of values, and IPv6 a line for each.
+	lines, words := strings.Split(v4, "\n"), strings.Fields(v6)
+	return [2]string{
+		strings.Fields(lines[1])[slices.Index(strings.Fields(lines[0]), "FragCreates")],
+		words[slices.Index(words, "Ip6FragCreates")+1],
+	}
+}
+
+// link returns one of a node's links. These tests use netlink, and not ip,
+// because a process is slow to start in a virtual machine.
+func (p *pair) link(node *lab.Node, name string) netlink.Link {
+	link, err := node.Netlink().LinkByName(name)
+	p.check(err)
+	return link
+}
+
+// routes returns the near node's, and reads again if a change interrupts it.
+func (p *pair) routes() (routes []netlink.Route) {
+	lab.Eventually(p, func() (err error) {
+		routes, err = p.near.Node.Netlink().RouteList(nil, netlink.FAMILY_ALL)
+		return err
+	})
+	return routes
+}
+
+// tunnelsOnlyAcrossRouters puts each node on the other's link for a while.
+func (p *pair) tunnelsOnlyAcrossRouters() {
+	p.Log("DirectRouting")
+	p.farLink.Plug(p.near.Node, "eth1")
+	p.cluster.Underlay.Plug(p.far.Node, "eth1")
+	sides := map[*lab.Node]*lab.Pod{p.near.Node: p.far, p.far.Node: p.near}
+	for node, other := range sides {
+		lab.Eventually(p, func() error {
+			routes, err := node.Netlink().RouteGet(other.IP(lab.IPv4).AsSlice())
+			if err == nil && routes[0].LinkIndex != p.link(node, "eth1").Attrs().Index {
+				err = fmt.Errorf("%s reaches %s by %s", node, other, routes[0])
+			}
+			return err
+		})
+	}
+	lab.Mesh(p, p.near, p.far)
+	const size = 64 << 10
+	before := p.link(p.near.Node, p.device).Attrs().Statistics
+	p.check(p.near.Transfer(p.far.Echo(lab.IPv4), size))
+	if after := p.link(p.near.Node, p.device).Attrs().Statistics; after.TxBytes-before.TxBytes >= size || after.RxBytes-before.RxBytes >= size {
+		p.Errorf("traffic on one link went through %s", p.device)
+	}
+	for node := range sides {
+		p.check(node.Netlink().LinkDel(p.link(node, "eth1")))
+	}
+	lab.Mesh(p, p.near, p.far)
 }
 
 func (p *pair) restartsWithoutLoss() {
@@ -89,7 +162,11 @@ func (p *pair) restartsWithoutLoss() {
 		}
 	}
 	lab.Mesh(p, p.near, p.far)
-	if log := p.near.Node.Agent.FullLog(); strings.Contains(log, "repaired") {
+	p.hasRepairedNothing()
+}
+
+func (p *pair) hasRepairedNothing() {
+	if log := p.near.Node.Agent.Log(); strings.Contains(log, "repaired") {
 		p.Errorf("the agent found fault with its own work:\n%s", log)
 	}
 }
@@ -98,12 +175,17 @@ func (p *pair) repairsDamage() {
 	if p.othersRoute {
 		return
 	}
-	damage := []string{"ip route flush proto 116; ip -6 route flush proto 116"}
+	node := p.near.Node
+	p.heals("its routes are deleted", func() {
+		for _, route := range p.routes() {
+			if route.Protocol == kernel.RouteProtocol {
+				p.check(node.Netlink().RouteDel(&route))
+			}
+		}
+	})
 	if p.device != "" {
-		damage = append(damage, "ip link set "+p.device+" down", "ip link del "+p.device)
-	}
-	for _, script := range damage {
-		p.heals(script, func() { p.near.Node.Sh("%s", script) })
+		p.heals("its device is set down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
+		p.heals("its device is deleted", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
 	}
 }
 
@@ -124,38 +206,57 @@ func (p *pair) heals(what string, damage func()) {
 
 func (p *pair) forgetsAPeerThatLeaves() {
 	p.Log("a peer leaves")
-	// These two keep nothing about a peer in the kernel.
-	if p.backend == "alloc" || p.agentForwards {
+	if p.backend == "alloc" { // It keeps nothing about a peer.
 		return
 	}
-	var traces []string
+	p.far.Node.Agent.Kill()
+	if p.agentForwards {
+		p.stopsSendingToAPeerThatLeaves()
+		return
+	}
+	var subnets []netip.Prefix
 	for _, family := range p.cluster.Options.Families {
-		traces = append(traces, p.far.Node.Subnet(family).Addr().String())
+		subnets = append(subnets, p.far.Node.Subnet(family))
 	}
-	count := func() (found int) {
-		state := p.near.Node.Sh("ip route; ip -6 route; ip neigh show nud permanent") + wireGuardSubnets(p.near.Node)
-		for _, trace := range traces {
-			if strings.Contains(state, trace) {
-				found++
-			}
-		}
-		return found
+	if known := p.knownOf(subnets); len(known) != len(subnets) {
+		p.Fatalf("of %s, %s knows only %s", subnets, p.near.Node, known)
 	}
-	if count() != len(traces) {
-		p.Fatalf("%s holds nothing about one of %s", p.near.Node, traces)
-	}
-	p.far.Node.Remove()
-	if p.cluster.Options.Etcd {
-		key := etcdKey(p.far.Node, p.cluster.Options.Families[0])
-		if _, err := p.cluster.Etcd.Client.Delete(context.Background(), key, clientv3.WithPrefix()); err != nil {
-			p.Fatal(err)
-		}
-	}
+	p.deleteFarLease()
 	lab.Eventually(p, func() error {
-		if count() > 0 {
-			return fmt.Errorf("%s still knows one of %s", p.near.Node, traces)
+		if known := p.knownOf(subnets); len(known) > 0 {
+			return fmt.Errorf("%s still knows %s", p.near.Node, known)
 		}
 		return nil
+	})
+}
+
+func (p *pair) deleteFarLease() {
+	if !p.cluster.Options.Etcd {
+		p.far.Node.Unregister()
+		return
+	}
+	_, err := p.cluster.Etcd.Client.Delete(p.Context(), etcdKey(p.far.Node, p.cluster.Options.Families[0]), clientv3.WithPrefix())
+	p.check(err)
+}
+
+// knownOf returns the subnets of which the near node's kernel holds any trace.
+func (p *pair) knownOf(subnets []netip.Prefix) []netip.Prefix {
+	var traces []net.IP
+	for _, route := range p.routes() {
+		traces = append(traces, route.Dst.IP)
+	}
+	lab.Eventually(p, func() error {
+		neighbors, err := p.near.Node.Netlink().NeighList(0, netlink.FAMILY_ALL)
+		for _, neighbor := range neighbors {
+			if neighbor.State&netlink.NUD_PERMANENT != 0 {
+				traces = append(traces, neighbor.IP)
+			}
+		}
+		return err
+	})
+	traces = append(traces, wireGuardSubnets(p.near.Node)...)
+	return slices.DeleteFunc(slices.Clone(subnets), func(s netip.Prefix) bool {
+		return !slices.ContainsFunc(traces, net.IP(s.Addr().AsSlice()).Equal)
 	})
 }
 

@@ -3,7 +3,6 @@ package backends
 import (
 	"context"
 	"encoding/json"
-	"slices"
 	"testing"
 	"time"
 
@@ -59,9 +58,14 @@ func (p *pair) published(node *lab.Node) string {
 	return string(lease.BackendData) + " " + string(lease.BackendV6Data)
 }
 
-// sharedWithFlannel returns the rows that Flannel runs too.
-func sharedWithFlannel(rows []row) []row {
-	return slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return r.flannel == nil })
+// sharedWithFlannel returns the rows that Flannel runs too, for both stores.
+func sharedWithFlannel(rows []row) (shared []row) {
+	for _, r := range rows {
+		if r.store = ""; r.flannel != nil {
+			shared = append(shared, r)
+		}
+	}
+	return shared
 }
 
 // Flannel no longer runs commands through a shell, so these need none.

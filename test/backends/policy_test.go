@@ -1,12 +1,18 @@
 package backends
 
 import (
-	"errors"
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
 	"net/netip"
 	"strings"
 	"time"
 
+	"twill/internal/control"
 	"twill/internal/lab"
+	"twill/internal/policy/enforcer"
 )
 
 // The far pod may use the echo port, and only other pods the next one.
@@ -38,23 +44,43 @@ func (p *pair) holdsAPolicy() {
 	}
 
 	p.cluster.API.Apply(policy)
-	p.awaitPolicyStatus(func(status string) bool { return strings.Contains(status, "guard") })
+	lab.Eventually(p, func() error {
+		if status := p.nearPolicy(); len(status.Ingress) == 0 {
+			return fmt.Errorf("no policy holds for the pod yet: %+v", status)
+		}
+		return nil
+	})
 	lab.Reach(p, p.far, p.near)
 	for _, target := range guarded {
-		if _, err := p.far.DialWithin(100*time.Millisecond, "tcp", target); err == nil {
-			p.Errorf("%s is open to %s", target, p.far)
-		}
+		// The count shows that an attempt was dropped, and not just slow.
+		before := p.nearPolicy().Drops.Ingress
+		lab.Eventually(p, func() error {
+			if _, err := p.far.DialWithin(100*time.Millisecond, "tcp", target); err == nil {
+				p.Fatalf("%s is open to %s", target, p.far)
+			}
+			if p.nearPolicy().Drops.Ingress == before {
+				return fmt.Errorf("no packet for %s was dropped", target)
+			}
+			return nil
+		})
 	}
-	// The count shows that those attempts were dropped, and not just slow.
-	p.awaitPolicyStatus(func(status string) bool { return !strings.Contains(status, " 0 packets in") })
 }
 
-func (p *pair) awaitPolicyStatus(wanted func(string) bool) {
-	lab.Eventually(p, func() error {
-		status, err := p.near.Node.Twill("policy", "status")
-		if err == nil && !wanted(status) {
-			return errors.New("the policy's status is still:\n" + status)
-		}
-		return err
-	})
+// nearPolicy asks the agent what `twill policy status` does, without starting a process.
+func (p *pair) nearPolicy() enforcer.PodStatus {
+	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return p.near.Node.DialContext(ctx, "unix", control.SocketPath)
+	}
+	client := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
+	question, err := http.NewRequestWithContext(p.Context(), http.MethodPost, "http://agent"+string(enforcer.StatusEndpoint), strings.NewReader("{}"))
+	p.check(err)
+	answer, err := client.Do(question)
+	p.check(err)
+	defer answer.Body.Close()
+	var status enforcer.Status
+	p.check(json.NewDecoder(answer.Body).Decode(&status))
+	if len(status.Pods) == 0 {
+		return enforcer.PodStatus{}
+	}
+	return status.Pods[0]
 }

@@ -25,7 +25,20 @@ type row struct {
 	agentForwards bool
 	// flannel holds the families in which Flannel runs this backend too.
 	flannel []lab.Family
+	// store, if set, is the only one for this row: two rows of one backend share
+	// the stores out, because each cluster in a virtual machine costs seconds.
+	store string
+	// also checks what only this row does.
+	also func(*pair)
 }
+
+const kubernetes, etcd = "kubernetes", "etcd"
+
+func directRouting(backend string) string {
+	return `{"Type": "` + backend + `", "DirectRouting": true}`
+}
+
+func wireGuardIn(mode string) string { return `{"Type": "wireguard", "Mode": "` + mode + `"}` }
 
 const (
 	presharedKey = "dHdpbGwncyB0ZXN0cyBzaGFyZSB0aGlzIHNlY3JldCE="
@@ -40,7 +53,11 @@ const (
 
 // everyKernel holds the rows that need no more of the kernel than twill itself does.
 var everyKernel = []row{
-	{name: "vxlan", backend: "vxlan", families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true, flannel: lab.DualStack},
+	{name: "vxlan", backend: "vxlan", families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true, flannel: lab.DualStack, store: kubernetes},
+	{
+		name: "vxlan direct", backend: directRouting("vxlan"), families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true,
+		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
+	},
 	{name: "host-gw", backend: "host-gw", families: lab.DualStack, mtu: 1500, flannel: lab.DualStack},
 	{name: "udp", backend: "udp", families: lab.DualStack, mtu: 1472, device: "flannel0", routed: true, agentForwards: true, flannel: lab.IPv4Only},
 	{name: "udp over IPv6", backend: "udp", families: lab.IPv6Only, mtu: 1452, device: "flannel0", agentForwards: true},
@@ -50,18 +67,36 @@ var everyKernel = []row{
 
 // withModules holds the rows that need WireGuard, IPIP or GRE.
 var withModules = []row{
-	{name: "wireguard", backend: wireGuard, families: lab.DualStack, mtu: 1420, device: "flannel-wg", routed: true, flannel: lab.DualStack},
-	{name: "ipip", backend: "ipip", families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true, flannel: lab.IPv4Only},
-	{name: "gre", backend: "gre", families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true},
+	{
+		name: "wireguard", backend: wireGuard, families: lab.DualStack, mtu: 1420, device: "flannel-wg", routed: true, flannel: lab.DualStack,
+		store: kubernetes, also: (*pair).keepsWireGuardsState,
+	},
+	{
+		name: "wireguard in mode ipv4", backend: wireGuardIn("ipv4"), families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1420, device: "flannel-wg",
+		store: etcd, also: func(p *pair) { p.hasOneWireGuardDevice(lab.IPv4) },
+	},
+	{name: "ipip", backend: "ipip", families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true, flannel: lab.IPv4Only, store: kubernetes},
+	{
+		name: "ipip direct", backend: directRouting("ipip"), families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true,
+		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
+	},
+	{name: "gre", backend: "gre", families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true, store: kubernetes},
+	{
+		name: "gre direct", backend: directRouting("gre"), families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true,
+		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
+	},
 }
 
-// each runs a test for every row on both stores. They take turns, so that they share one API server.
+// each runs a test for every row on its stores. They take turns, so that they share one API server.
 func each(t *testing.T, rows []row, test func(*testing.T, row, lab.Options)) {
-	for _, store := range []string{"kubernetes", "etcd"} {
+	for _, store := range []string{kubernetes, etcd} {
 		t.Run(store, func(t *testing.T) {
 			for _, r := range rows {
+				if r.store != "" && r.store != store {
+					continue
+				}
 				t.Run(r.name, func(t *testing.T) {
-					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Etcd: store == "etcd"})
+					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Etcd: store == etcd})
 				})
 			}
 		})
@@ -87,7 +122,6 @@ func TestWithModules(t *testing.T) {
 	}
 	t.Run("behaviour", func(t *testing.T) { each(t, withModules, behaves) })
 	t.Run("wireguard modes", wireGuardModes)
-	t.Run("wireguard state", wireGuardState)
 }
 
 func TestWithModulesBesideFlannel(t *testing.T) {

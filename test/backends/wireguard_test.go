@@ -1,13 +1,18 @@
 package backends
 
 import (
+	"errors"
+	"fmt"
 	"net"
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
+	"twill/internal/kernel"
 	"twill/internal/lab"
 )
 
@@ -31,43 +36,59 @@ func wireGuardDevices(node *lab.Node) (devices []*wgtypes.Device) {
 	return devices
 }
 
-func wireGuardSubnets(node *lab.Node) string {
-	var subnets []string
+// wireGuardDevice returns the device that carries IPv4.
+func wireGuardDevice(node *lab.Node) (device *wgtypes.Device) {
+	withWireGuard(node, func(client *wgctrl.Client) (err error) {
+		device, err = client.Device("flannel-wg")
+		return err
+	})
+	return device
+}
+
+// wireGuardSubnets returns the first address of each subnet that a node's devices allow.
+func wireGuardSubnets(node *lab.Node) (subnets []net.IP) {
 	for _, device := range wireGuardDevices(node) {
 		for _, peer := range device.Peers {
 			for _, allowed := range peer.AllowedIPs {
-				subnets = append(subnets, allowed.String())
+				subnets = append(subnets, allowed.IP)
 			}
 		}
 	}
-	return strings.Join(subnets, " ")
+	return subnets
 }
 
-// wireGuardModes checks the modes that have one device for both families.
+func (p *pair) hasOneWireGuardDevice(outer lab.Family) {
+	devices := wireGuardDevices(p.near.Node)
+	if endpoint := devices[0].Peers[0].Endpoint; len(devices) != 1 || kernel.Addr(endpoint.IP) != p.far.Node.IP(outer) {
+		p.Errorf("%d devices, and the peer is at %s", len(devices), endpoint)
+	}
+}
+
+// wireGuardModes checks the modes that have no row in the table.
 func wireGuardModes(t *testing.T) {
-	for mode, underlay := range map[string][]lab.Family{"ipv4": lab.IPv4Only, "ipv6": lab.DualStack, "auto": lab.IPv6Only} {
+	for mode, underlay := range map[string][]lab.Family{"ipv6": lab.DualStack, "auto": lab.IPv6Only} {
 		t.Run(mode, func(t *testing.T) {
-			r := row{mtu: 1420, backend: `{"Type": "wireguard", "Mode": "` + mode + `"}`}
-			p := newPair(t, r, lab.Options{Backend: r.backend, Families: lab.DualStack, Underlay: underlay}, lab.NodeOptions{})
+			p := newPair(t, row{mtu: 1420}, lab.Options{Backend: wireGuardIn(mode), Families: lab.DualStack, Underlay: underlay}, lab.NodeOptions{})
 			p.carriesTraffic()
-			devices := wireGuardDevices(p.near.Node)
-			if len(devices) != 1 || (devices[0].Peers[0].Endpoint.IP.To4() != nil) != (mode == "ipv4") {
-				t.Errorf("%d devices, and the peer is at %s", len(devices), devices[0].Peers[0].Endpoint)
-			}
+			p.hasOneWireGuardDevice(lab.IPv6)
 		})
 	}
 }
 
-// wireGuardState checks what only this backend has: settings, a key, and secrecy.
-func wireGuardState(t *testing.T) {
-	p := newPair(t, row{}, lab.Options{Backend: wireGuard}, lab.NodeOptions{})
+// keepsWireGuardsState checks what only this backend has: settings, a key, and secrecy.
+func (p *pair) keepsWireGuardsState() {
 	node := p.near.Node
+	p.heals("a route of another backend leads around the tunnel", func() {
+		around := &netlink.Route{Dst: kernel.IPNet(p.far.Node.Subnet(lab.IPv4)), Gw: p.cluster.Underlay.Gateway(lab.IPv4).AsSlice()}
+		p.check(node.Netlink().RouteReplace(around))
+	})
 	// Any pod address on the underlay is a packet in the clear.
-	node.Sh(`nft 'add table ip watch; add chain ip watch out { type filter hook postrouting priority 500; };
-		add rule ip watch out oifname eth0 ip daddr %s counter'`, p.cluster.Network(lab.IPv4))
-	lab.Mesh(t, p.near, p.far)
+	node.Run("nft", fmt.Sprintf(`add table inet watch; add chain inet watch out { type filter hook postrouting priority 500; };
+		add counter inet watch clear;
+		add rule inet watch out oifname eth0 ip daddr %s counter name clear;
+		add rule inet watch out oifname eth0 ip6 daddr %s counter name clear`, p.cluster.Network(lab.IPv4), p.cluster.Network(lab.IPv6)))
 
-	original := wireGuardDevices(node)[0]
+	original := wireGuardDevice(node)
 	peer, stranger := original.Peers[0].PublicKey, wgtypes.Key{8, 7}
 	configure := func(config wgtypes.Config) {
 		withWireGuard(node, func(client *wgctrl.Client) error { return client.ConfigureDevice(original.Name, config) })
@@ -81,43 +102,49 @@ func wireGuardState(t *testing.T) {
 		p.heals(what, func() { configure(config) })
 	}
 
-	t.Log("a peer leaves while the agent is down")
+	p.Log("a peer leaves while the agent is down")
 	node.Agent.Stop()
 	configure(wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: stranger, Endpoint: &net.UDPAddr{IP: p.cluster.Outside.IP(lab.IPv4).AsSlice(), Port: 1}}}})
 	node.Agent.Start()
-	if peers := wireGuardDevices(node)[0].Peers; len(peers) != 1 || peers[0].PublicKey != peer {
-		t.Errorf("the device has %d peers, want only %s", len(peers), peer)
+	if peers := wireGuardDevice(node).Peers; len(peers) != 1 || peers[0].PublicKey != peer {
+		p.Errorf("the device has %d peers, want only %s", len(peers), peer)
 	}
 
-	t.Log("another preshared key is refused")
+	p.Log("another preshared key is refused")
 	node.Agent.Stop()
 	node.WriteFile(lab.NetConfPath, strings.Replace(p.cluster.NetConf(), presharedKey, stranger.String(), 1))
 	node.Agent.Launch()
 	node.Agent.WaitLog("Backend.PSK")
-	lab.Reach(t, p.near, p.far)
+	lab.Reach(p, p.near, p.far)
 	node.Agent.Stop()
 	node.WriteFile(lab.NetConfPath, p.cluster.NetConf())
 
-	t.Log("the device and /run are lost, as in a reboot")
-	node.Sh("ip link del %s; rm -r /run/flannel/*", original.Name)
-	if err := p.near.Ping(p.far.IP(lab.IPv4)); err == nil {
-		t.Error("traffic passes with no device")
+	p.Log("the device and /run are lost, as in a reboot")
+	for _, device := range wireGuardDevices(node) {
+		p.check(node.Netlink().LinkDel(p.link(node, device.Name)))
+	}
+	node.Sh("rm -r /run/flannel/*")
+	for _, family := range p.cluster.Options.Families {
+		if _, err := node.Netlink().RouteGet(p.far.IP(family).AsSlice()); !errors.Is(err, unix.EHOSTUNREACH) {
+			p.Errorf("with no device, the way to %s is not closed: %v", p.far.IP(family), err)
+		}
 	}
 	// With the peer's requests for a handshake dropped, only this node's greeting can make a session.
-	node.Sh(`nft 'add chain ip watch in { type filter hook input priority -500; };
-		add rule ip watch in udp dport %d @th,64,8 1 drop'`, original.ListenPort)
+	node.Run("nft", fmt.Sprintf(`add chain inet watch in { type filter hook input priority -500; };
+		add rule inet watch in udp dport %d @th,64,8 1 drop`, original.ListenPort))
 	node.Agent.Start()
-	lab.Reach(t, p.far, p.near)
-	if key := wireGuardDevices(node)[0].PublicKey; key != original.PublicKey {
-		t.Errorf("the key was %s and is %s", original.PublicKey, key)
+	lab.Reach(p, p.far, p.near)
+	if key := wireGuardDevice(node).PublicKey; key != original.PublicKey {
+		p.Errorf("the key was %s and is %s", original.PublicKey, key)
 	}
 
-	if rules := node.Run("nft", "list", "table", "ip", "watch"); !strings.Contains(rules, "packets 0 ") {
-		t.Errorf("pod traffic left unencrypted:\n%s", rules)
+	if rules := node.Run("nft", "list counter inet watch clear"); !strings.Contains(rules, "packets 0 ") {
+		p.Errorf("pod traffic left unencrypted:\n%s", rules)
 	}
+	node.Run("nft", "delete table inet watch")
 	for _, secret := range []string{presharedKey, original.PrivateKey.String(), stranger.String()} {
 		if strings.Contains(node.Agent.FullLog(), secret) {
-			t.Error("the log holds a secret")
+			p.Error("the log holds a secret")
 		}
 	}
 }
