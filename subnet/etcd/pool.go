@@ -115,7 +115,7 @@ func (p *pool) free(taken []netip.Prefix) []netip.Prefix {
 		}
 		for network.Contains(addr) && len(free) < choices && (!p.Max.IsValid() || !p.Max.Less(addr)) {
 			candidate := netip.PrefixFrom(addr, p.Len)
-			for len(taken) > 0 && lastAddr(taken[0]).Less(addr) {
+			for len(taken) > 0 && subnet.LastAddr(taken[0]).Less(addr) {
 				taken = taken[1:]
 			}
 			if len(taken) > 0 && taken[0].Overlaps(candidate) {
@@ -124,17 +124,8 @@ func (p *pool) free(taken []netip.Prefix) []netip.Prefix {
 			} else if p.allows(candidate) {
 				free = append(free, candidate)
 			}
-			addr = lastAddr(candidate).Next()
+			addr = subnet.LastAddr(candidate).Next()
 		}
 	}
 	return free
-}
-
-func lastAddr(prefix netip.Prefix) netip.Addr {
-	bytes := prefix.Addr().AsSlice()
-	for bit := prefix.Bits(); bit < 8*len(bytes); bit++ {
-		bytes[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(bytes)
-	return last
 }

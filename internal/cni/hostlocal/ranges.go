@@ -59,11 +59,7 @@ func orElse(given, fallback netip.Addr) netip.Addr {
 
 // lastUsable returns a subnet's last address, short of IPv4's broadcast address.
 func lastUsable(prefix netip.Prefix) netip.Addr {
-	bytes := prefix.Addr().AsSlice()
-	for bit := prefix.Bits(); bit < 8*len(bytes); bit++ {
-		bytes[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(bytes)
+	last := subnet.LastAddr(prefix)
 	if last.Is4() {
 		return last.Prev()
 	}
