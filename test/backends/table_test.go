@@ -28,11 +28,16 @@ type row struct {
 	// store, if set, is the only one for this row: two rows of one backend share
 	// the stores out, because each cluster in a virtual machine costs seconds.
 	store string
+	flags []string
 	// also checks what only this row does.
 	also func(*pair)
 }
 
 const kubernetes, etcd = "kubernetes", "etcd"
+
+// noFastPath is for rows that would turn it on only for one step. Loading it
+// takes seconds under emulation, and Linux 6.1 drops a packet as it detaches.
+var noFastPath = []string{"--fast-path=off"}
 
 func directRouting(backend string) string {
 	return `{"Type": "` + backend + `", "DirectRouting": true}`
@@ -78,12 +83,12 @@ var withModules = []row{
 	{name: "ipip", backend: "ipip", families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true, flannel: lab.IPv4Only, store: kubernetes},
 	{
 		name: "ipip direct", backend: directRouting("ipip"), families: lab.IPv4Only, mtu: 1480, device: "flannel.ipip", routed: true,
-		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
+		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters, flags: noFastPath,
 	},
 	{name: "gre", backend: "gre", families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true, store: kubernetes},
 	{
 		name: "gre direct", backend: directRouting("gre"), families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1476, device: "flannel.gre", routed: true,
-		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
+		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters, flags: noFastPath,
 	},
 }
 
@@ -96,7 +101,7 @@ func each(t *testing.T, rows []row, test func(*testing.T, row, lab.Options)) {
 					continue
 				}
 				t.Run(r.name, func(t *testing.T) {
-					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Etcd: store == etcd})
+					test(t, r, lab.Options{Backend: r.backend, Families: r.families, Underlay: r.underlay, Flags: r.flags, Etcd: store == etcd})
 				})
 			}
 		})
