@@ -288,7 +288,7 @@ func usesItsReservation(t *testing.T, n *etcdNetwork) {
 }
 
 // With no backend type they would pass for Flannel's udp nodes, and hold every agent to that backend.
-func reservationsOfAbsentHostsAreNoPeers(t *testing.T, n *etcdNetwork) {
+func reservationsOfAbsentHostsAreNoPeers(_ *testing.T, n *etcdNetwork) {
 	n.put("subnets/10.244.2.0-24", `{"PublicIP": "192.0.2.2"}`)
 	n.put("subnets/10.244.3.0-24", `{"PublicIP":"192.0.2.3","PublicIPv6":null}`)
 	store := n.start(claimAt(1))
