@@ -262,5 +262,6 @@ func (p *pair) knownOf(subnets []netip.Prefix) []netip.Prefix {
 
 // etcdKey returns how the key of a node's lease starts.
 func etcdKey(node *lab.Node, first lab.Family) string {
-	return lab.EtcdPrefix + "/subnets/" + node.Subnet(first).Addr().String() + "-"
+	noIPv4 := [...]string{lab.IPv6: "0.0.0.0-0&"}[first]
+	return lab.EtcdPrefix + "/subnets/" + noIPv4 + node.Subnet(first).Addr().String() + "-"
 }
