@@ -105,11 +105,14 @@ func TestReleases(t *testing.T) {
 		}
 	})
 
-	run("reused values keep their meaning", func(_ *testing.T, r release) {
+	run("reused values keep their meaning", func(t *testing.T, r release) {
 		r.install(flannelChart, "--set=podCidr=10.8.0.0/14,flannel.backend=wireguard,selector.k8s-app=flannel")
 		r.upgrade("--reuse-values")
 		r.expect("audit", "audit", `{"Network": "10.8.0.0/14", "Backend": {"Type": "wireguard"}}`)
 		r.expectSelector(map[string]string{"app": "flannel", "k8s-app": "flannel"})
+		if pod := r.daemonSet().Spec.Template.Spec; pod.Containers[0].ReadinessProbe == nil || len(pod.Tolerations) == 0 {
+			t.Error("values that say nothing of them left the agent without its probe or its tolerations")
+		}
 	})
 
 	run("policy stays enforced where Flannel's add-on ran", func(_ *testing.T, r release) {

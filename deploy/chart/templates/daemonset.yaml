@@ -1,4 +1,7 @@
 {{- $flannel := .Values.flannel }}
+{{- /* The reused values of an older Flannel release may lack these. */}}
+{{- $healthz := dig "healthz" (dict "port" 8081) $flannel }}
+{{- $tolerations := dig "tolerations" (list (dict "operator" "Exists")) $flannel }}
 {{- $modes := include "twill.modes" . | fromYaml }}
 {{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
 {{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
@@ -30,7 +33,7 @@ spec:
       priorityClassName: system-node-critical
       nodeSelector:
         {{- merge dict ($flannel.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
-      {{- with $flannel.tolerations }}
+      {{- with $tolerations }}
       tolerations:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -71,7 +74,7 @@ spec:
             {{- range $flannel.args }}
             - {{ quote . }}
             {{- end }}
-            {{- with ($flannel.healthz).port }}
+            {{- with $healthz.port }}
             - "--healthz-port={{ int . }}"
             {{- end }}
           # What Flannel has no flag for is set here, which leaves the arguments
@@ -93,17 +96,17 @@ spec:
             # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
             - {name: FLANNELD_BPF_DIR, value: /host/bpf}
-          {{- if ($flannel.healthz).port }}
+          {{- if $healthz.port }}
           ports:
-            - {name: healthz, containerPort: {{ int $flannel.healthz.port }}, protocol: TCP}
+            - {name: healthz, containerPort: {{ int $healthz.port }}, protocol: TCP}
           livenessProbe:
             httpGet: {path: /healthz, port: healthz}
-            {{- with $flannel.healthz.livenessProbe }}
+            {{- with $healthz.livenessProbe }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           readinessProbe:
             httpGet: {path: /readyz, port: healthz}
-            {{- with $flannel.healthz.readinessProbe }}
+            {{- with $healthz.readinessProbe }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           {{- end }}
