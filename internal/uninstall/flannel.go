@@ -18,7 +18,6 @@ import (
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/flannel"
 	"twill/internal/cni/hostlocal"
-	"twill/internal/cni/install"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/rules"
 	"twill/internal/firewall"
@@ -94,8 +93,7 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 // pod's host ports would cut it off, so they stay, with the plugin that
 // Flannel's DEL calls to remove them.
 func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
-	isOurs := func(name string) bool { return install.IsPlugin(filepath.Join(u.BinDir, name)) }
-	standIns := slices.DeleteFunc([]string{flannel.Name, bridge.Name, hostlocal.Name, portmap.Name}, func(name string) bool { return !isOurs(name) })
+	standIns := slices.DeleteFunc(u.pluginNames(), func(name string) bool { return name == bridge.OwnName })
 	if len(standIns) > 0 {
 		u.note("kept twill's %s in %s, since the node has no other", strings.Join(standIns, ", "), u.BinDir)
 	}
@@ -106,7 +104,7 @@ func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
 	if len(pods) > 0 {
 		u.note("kept the host ports or ipMasq that twill set up for %s, in its table twill_cni; they end with those pods", strings.Join(pods, ", "))
 	}
-	if len(pods)+len(standIns) > 0 {
+	if len(pods) > 0 || slices.ContainsFunc(standIns, keepsState) {
 		return nil, nil
 	}
 	found, err := u.tables(rules.Tables[:]...)
@@ -118,6 +116,11 @@ func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
 	}
 	files, err := u.removePaths(filepath.Join(u.BinDir, bridge.OwnName), attachment.Dir)
 	return append(found, files...), err
+}
+
+// keepsState reports whether one of twill's plugins relies on the shared tables and records.
+func keepsState(name string) bool {
+	return slices.Contains([]string{flannel.Name, bridge.Name, hostlocal.Name, portmap.Name}, name)
 }
 
 // podsWithRules names the live pods that have rules in the plugin's tables.

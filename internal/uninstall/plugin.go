@@ -29,13 +29,21 @@ type plugin struct {
 	pods      []netlink.Link
 }
 
+// pluginNames returns the names under which twill's plugin is installed.
+func (u *uninstaller) pluginNames() (names []string) {
+	files, _ := os.ReadDir(u.BinDir) // With no folder there are no plugins.
+	for _, file := range files {
+		if install.IsPlugin(filepath.Join(u.BinDir, file.Name())) {
+			names = append(names, file.Name())
+		}
+	}
+	return names
+}
+
 func (u *uninstaller) findPlugin() (*plugin, error) {
 	p := &plugin{uninstaller: u}
-	names, _ := os.ReadDir(u.BinDir) // With no folder there are no plugins.
-	for _, name := range names {
-		if path := filepath.Join(u.BinDir, name.Name()); install.IsPlugin(path) {
-			p.binaries = append(p.binaries, path)
-		}
+	for _, name := range u.pluginNames() {
+		p.binaries = append(p.binaries, filepath.Join(u.BinDir, name))
 	}
 	links, err := netlink.LinkList()
 	if err != nil {
