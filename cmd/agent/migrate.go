@@ -70,7 +70,7 @@ turn ready. Run it again to carry on, or with --back to return to Flannel.`,
 	}
 	flags := command.Flags()
 	flags.SortFlags = false
-	flags.StringVar(&cluster.Image, "image", "", "the `name` of twill's image (default: that of the last run)")
+	flags.StringVar(&cluster.Image, "image", "", "the `name` of twill's image (default: the one in use, or that of the last run)")
 	flags.BoolVar(&cluster.DryRun, "dry-run", false, "only check, and show the plan")
 	flags.BoolVar(&back, "back", false, "return to Flannel")
 	flags.Uint16Var(&cluster.HealthPort, "healthz-port", 8081, "the `port` for the agent's probes, if Flannel's flags name none")

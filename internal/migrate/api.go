@@ -104,6 +104,14 @@ type node struct {
 	}
 }
 
+type daemonSet struct {
+	Metadata metav1.ObjectMeta
+	Status   struct {
+		ObservedGeneration     int64
+		DesiredNumberScheduled int
+	}
+}
+
 type pod struct {
 	Metadata metav1.ObjectMeta
 	Spec     tree
@@ -131,6 +139,9 @@ func (p pod) holdup() string {
 			reason = strings.TrimSpace("waits with " + waiting.Reason + " " + waiting.Message)
 			break
 		}
+	}
+	if p.Status.Phase == "Pending" && len(p.Status.InitContainerStatuses) == 0 { // Nothing has run, so there is no log.
+		return fmt.Sprintf("the pod %s %s", p.Metadata.Name, reason)
 	}
 	return fmt.Sprintf("the pod %s %s; see `kubectl -n %s logs --all-containers %[1]s`", p.Metadata.Name, reason, p.Metadata.Namespace)
 }

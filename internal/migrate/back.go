@@ -1,7 +1,6 @@
 package migrate
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,16 +13,11 @@ func Back(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if c.template().runsTwill() {
-		if c.record == nil {
-			return errors.New("twill was not installed by `twill migrate`, so Flannel's DaemonSet is not saved; " +
-				"put it back with `helm rollback` or `kubectl replace`, and then run this with --image to clean the nodes")
-		}
-		c.Image = cmp.Or(c.Image, c.template().agent().text("image"))
-	} else if c.record != nil {
-		c.Image = cmp.Or(c.Image, c.record.Image)
+	if c.record == nil && c.template().runsTwill() {
+		return errors.New("twill was not installed by `twill migrate`, so Flannel's DaemonSet is not saved; " +
+			"put it back with `helm rollback` or `kubectl replace`, and then run this with --image to clean the nodes")
 	}
-	if c.Image == "" {
+	if c.Image = c.image(); c.Image == "" {
 		return fmt.Errorf("%s already runs Flannel; to remove what twill may have left on the nodes, name its image with --image", describe(c.daemonSet))
 	}
 	s, err := c.survey(ctx)

@@ -111,6 +111,20 @@ func (c *cluster) say(format string, args ...any) { fmt.Fprintf(c.Out, format+"\
 // template returns the DaemonSet's template as it was found.
 func (c *cluster) template() template { return template{c.daemonSet.at("spec", "template")} }
 
+// image returns twill's image, or "". The DaemonSet's comes before the record's,
+// since it may have been upgraded some other way.
+func (c *cluster) image() string {
+	switch {
+	case c.Image != "":
+		return c.Image
+	case c.template().runsTwill():
+		return c.template().agent().text("image")
+	case c.record != nil:
+		return c.record.Image
+	}
+	return ""
+}
+
 func (c *cluster) configMap(name string) tree {
 	return tree{"apiVersion": "v1", "kind": "ConfigMap", "metadata": tree{"namespace": c.namespace, "name": name}}
 }

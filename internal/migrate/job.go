@@ -19,6 +19,17 @@ var sharedFlags = []string{
 	"kube-subnet-mgr", "kube-api-url", "kubeconfig-file", "kube-annotation-prefix", "subnet-file", "state-dir", "sysctl-dir", "bpf-dir",
 }
 
+// job returns the spec of a pod in which the agent's container runs another command, once.
+func (t template) job(args ...string) tree {
+	t = template{t.clone()}
+	spec, container := t.spec(), t.agent()
+	container["command"], container["args"], container["terminationMessagePath"] = []string{"twill"}, args, terminationLog
+	container.remove("ports", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle", "resources")
+	spec["containers"], spec["restartPolicy"], spec["tolerations"] = []tree{container}, "Never", []tree{{"operator": "Exists"}}
+	spec.remove("initContainers", "affinity", "nodeSelector")
+	return spec
+}
+
 // uninstaller returns the spec of a pod that runs `twill uninstall` once. It
 // has what twill's agent and init container have between them, and may write to it.
 func (c *cluster) uninstaller(twill template, args ...string) (tree, error) {
@@ -47,20 +58,16 @@ func (c *cluster) uninstaller(twill template, args ...string) (tree, error) {
 	}
 	capabilities := container.ensure("securityContext", "capabilities")
 	capabilities["add"] = append(capabilities.texts("add"), "DAC_OVERRIDE")
-	container["command"], container["args"], container["terminationMessagePath"] = []string{"twill"}, args, terminationLog
-	container.remove("ports", "livenessProbe", "readinessProbe", "startupProbe", "lifecycle", "resources")
-	spec["containers"], spec["restartPolicy"], spec["tolerations"] = []tree{container}, "Never", []tree{{"operator": "Exists"}}
-	spec.remove("initContainers", "affinity", "nodeSelector")
-	return spec, nil
+	return t.job(args...), nil
 }
 
 // runOnce runs a pod on a node to its end, and returns its termination message.
-// One that fails stays, for its log, until the next try.
+// One that fails stays, for its log, until the next try. One that never starts has no log, and goes.
 func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, error) {
 	// A node's name may be too long to be part of a pod's.
 	digest := sha256.Sum256([]byte(node))
 	object := tree{"apiVersion": "v1", "kind": "Pod", "spec": spec.clone(), "metadata": tree{
-		"namespace": c.namespace, "name": fmt.Sprintf("twill-uninstall-%x", digest[:6]), "labels": tree{"app": "twill-uninstall"},
+		"namespace": c.namespace, "name": fmt.Sprintf("twill-job-%x", digest[:6]), "labels": tree{"app": "twill-job"},
 	}}
 	object.at("spec")["nodeName"] = node
 	path := pathOf(object)
@@ -82,6 +89,9 @@ func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, 
 		return err
 	})
 	if err != nil {
+		if job.Status.Phase == "Pending" {
+			err = errors.Join(err, c.api.remove(context.WithoutCancel(ctx), path))
+		}
 		return "", err
 	}
 	if job.Status.Phase == "Failed" {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -18,10 +19,7 @@ func Takeover(ctx context.Context, options Options) error {
 		c.say("%s already runs twill.", describe(c.daemonSet))
 		return nil
 	}
-	if c.record != nil {
-		c.Image = cmp.Or(c.Image, c.record.Image)
-	}
-	if c.Image == "" {
+	if c.Image = c.image(); c.Image == "" {
 		return errors.New("name twill's image with --image; `make push` builds one")
 	}
 	s, err := c.survey(ctx)
@@ -42,6 +40,7 @@ func Takeover(ctx context.Context, options Options) error {
 
 	s.sayFacts(s.flannel, twill)
 	c.say("plan:")
+	c.say("  have each node pull twill's image and run it once, beside its agent")
 	c.say("  save Flannel's template in %s, for --back", describe(c.configMap(recordName)))
 	c.say("  add %s", describeAll(access.rights))
 	c.say("  put twill in the DaemonSet, with its selector, ConfigMap and flags kept")
@@ -53,6 +52,9 @@ func Takeover(ctx context.Context, options Options) error {
 		return err
 	}
 	if !c.DryRun {
+		if err := s.tryImage(ctx, twill); err != nil {
+			return fmt.Errorf("%w. Nothing was changed; check --image, and that the node can pull it", err)
+		}
 		if err := s.takeOver(ctx, twill, access); err != nil {
 			return fmt.Errorf("%w. Run this again to carry on, or with --back to return to Flannel", err)
 		}
@@ -74,6 +76,20 @@ func (s *survey) twillTemplate() template {
 	return twill
 }
 
+// tryImage shows that every node can run the image before any loses its agent.
+// It also keeps the pull out of a backend's gap, and --back needs the image too.
+func (s *survey) tryImage(ctx context.Context, twill template) error {
+	return s.eachNode(ctx, s.nodes, func(node string) (string, error) {
+		pods, err := s.agents(ctx, node)
+		if err == nil && !slices.ContainsFunc(pods, func(p pod) bool { return p.ready() && s.hasImage(p) }) {
+			_, err = s.runOnce(ctx, twill.job("version"), node)
+		}
+		return "has the image", err
+	})
+}
+
+func (c *cluster) hasImage(p pod) bool { return p.Metadata.Annotations[imageAnnotation] == c.Image }
+
 func (s *survey) takeOver(ctx context.Context, twill template, access access) error {
 	if err := s.remember(ctx); err != nil {
 		return err
@@ -85,7 +101,7 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 		return err
 	}
 	err := s.roll(ctx, func(node string) (string, error) {
-		return "twill is ready", s.replaceAgent(ctx, node, func(p pod) bool { return p.Metadata.Annotations[imageAnnotation] == s.Image })
+		return "twill is ready", s.replaceAgent(ctx, node, s.hasImage)
 	})
 	if err != nil {
 		return err
@@ -109,9 +125,24 @@ func (s *survey) remember(ctx context.Context) error {
 }
 
 // roll is eachNode for the nodes as they are now, since one may have joined,
-// under the old template, after the survey.
+// under the old template, after the survey. It waits for any that lacks a pod:
+// passing over it would have each further run take the agent from one more node.
 func (c *cluster) roll(ctx context.Context, do func(node string) (string, error)) error {
-	nodes, err := c.nodes(ctx)
+	var nodes []string
+	err := c.await(ctx, func() error {
+		set, err := get[daemonSet](ctx, c.api, pathOf(c.daemonSet))
+		if err != nil {
+			return err
+		}
+		if set.Status.ObservedGeneration < set.Metadata.Generation {
+			return errors.New("the DaemonSet's controller has not seen the change; check kube-controller-manager")
+		}
+		if nodes, err = c.nodes(ctx); err == nil && len(nodes) < set.Status.DesiredNumberScheduled {
+			return fmt.Errorf("only %d of %d nodes have an agent's pod; see `kubectl -n %s describe daemonset %s`",
+				len(nodes), set.Status.DesiredNumberScheduled, c.namespace, c.name)
+		}
+		return err
+	})
 	if err != nil {
 		return err
 	}

@@ -36,8 +36,12 @@ type kubelet struct {
 	agent *agent
 	// starts counts the agents that it has started.
 	starts int
-	// lacksImage keeps twill's image from being pulled, and pullFailed says that a pod waits for it.
-	lacksImage, pullFailed bool
+	// lacksImage keeps twill's image from being pulled.
+	lacksImage bool
+	// crashes keeps twill's agent from starting, and crashed says that its pod shows it.
+	crashes, crashed bool
+	// refused keeps the controller from making a pod for the node, as a webhook may.
+	refused bool
 }
 
 // An agent is a running pod of the DaemonSet.
@@ -86,8 +90,9 @@ func (c *cluster) reconcile() {
 	c.must(err)
 	pods, err := c.Kube.CoreV1().Pods(namespace).List(c.Context(), metav1.ListOptions{})
 	c.must(err)
+	wanted := labels.SelectorFromSet(set.Spec.Template.Spec.NodeSelector).Matches(nodeLabels)
+	c.observe(set, wanted)
 	for _, k := range c.kubelets {
-		wanted := labels.SelectorFromSet(set.Spec.Template.Spec.NodeSelector).Matches(nodeLabels)
 		present := false
 		for _, pod := range pods.Items {
 			if pod.Spec.NodeName != k.Name {
@@ -104,13 +109,28 @@ func (c *cluster) reconcile() {
 				k.runToEnd(&pod)
 			}
 		}
-		if wanted && !present {
+		if wanted && !present && !k.refused {
 			pod := &corev1.Pod{ObjectMeta: set.Spec.Template.ObjectMeta, Spec: set.Spec.Template.Spec}
 			pod.GenerateName, pod.Spec.NodeName = daemonSet+"-", k.Name
 			pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("DaemonSet"))}
 			_, err := c.Kube.CoreV1().Pods(namespace).Create(c.Context(), pod, metav1.CreateOptions{})
 			c.must(err)
 		}
+	}
+}
+
+// observe writes the DaemonSet's status. After a conflict, the next turn does.
+func (c *cluster) observe(set *appsv1.DaemonSet, wanted bool) {
+	status := appsv1.DaemonSetStatus{ObservedGeneration: set.Generation}
+	if wanted {
+		status.DesiredNumberScheduled = int32(len(c.kubelets))
+	}
+	if status.ObservedGeneration == set.Status.ObservedGeneration && status.DesiredNumberScheduled == set.Status.DesiredNumberScheduled {
+		return
+	}
+	set.Status = status
+	if _, err := c.Kube.AppsV1().DaemonSets(namespace).UpdateStatus(c.Context(), set, metav1.UpdateOptions{}); !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
+		c.must(err)
 	}
 }
 
@@ -146,13 +166,17 @@ func (k *kubelet) setStatus(pod *corev1.Pod, status corev1.PodStatus) (done bool
 	return err == nil
 }
 
+func waiting(phase corev1.PodPhase, container corev1.Container, reason string) corev1.PodStatus {
+	return corev1.PodStatus{Phase: phase, ContainerStatuses: []corev1.ContainerStatus{{
+		Name: container.Name, State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: reason}},
+	}}}
+}
+
 func (k *kubelet) runAgent(pod *corev1.Pod) {
 	container := pod.Spec.Containers[0]
 	twill := strings.Contains(container.Image, "twill")
-	if twill && k.lacksImage {
-		k.pullFailed = k.setStatus(pod, corev1.PodStatus{Phase: corev1.PodPending, InitContainerStatuses: []corev1.ContainerStatus{{
-			Name: pod.Spec.InitContainers[0].Name, State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}},
-		}}})
+	if twill && k.crashes {
+		k.crashed = k.setStatus(pod, waiting(corev1.PodRunning, container, "CrashLoopBackOff"))
 		return
 	}
 	if k.agent == nil {
@@ -200,6 +224,10 @@ func (k *kubelet) probe(container corev1.Container) error {
 }
 
 func (k *kubelet) runToEnd(pod *corev1.Pod) {
+	if k.lacksImage {
+		k.setStatus(pod, waiting(corev1.PodPending, pod.Spec.Containers[0], "ImagePullBackOff"))
+		return
+	}
 	k.WriteFile(lastWords, "")
 	process, phase := k.launch(pod, pod.Spec.Containers[0]), corev1.PodSucceeded
 	failed := process.Wait() != 0

@@ -94,11 +94,16 @@ func (c *cluster) daemonSet() *appsv1.DaemonSet {
 	return found
 }
 
+func (c *cluster) launch(args ...string) *lab.Process {
+	command := c.Outside.Process(lab.Binary("twill"), append(args, "--kubeconfig="+c.API.Kubeconfig)...)
+	command.Launch()
+	return command
+}
+
 // twill runs a command of twill's from outside the cluster, which works meanwhile.
 func (c *cluster) twill(args ...string) (output string, succeeded bool) {
 	c.Helper()
-	command := c.Outside.Process(lab.Binary("twill"), append(args, "--kubeconfig="+c.API.Kubeconfig)...)
-	command.Launch()
+	command := c.launch(args...)
 	// Each node that moves on gets a patience of its own.
 	for command.Running() {
 		before := command.Log()
@@ -130,12 +135,17 @@ func (c *cluster) expect(success bool, command string, want []string) string {
 	if succeeded != success {
 		c.Fatalf("twill %s: success is %t", command, succeeded)
 	}
+	c.printed(command, output, want)
+	return output
+}
+
+func (c *cluster) printed(command, output string, want []string) {
+	c.Helper()
 	for _, text := range want {
 		if !strings.Contains(output, text) {
 			c.Fatalf("twill %s did not print %q", command, text)
 		}
 	}
-	return output
 }
 
 // until keeps the cluster working until check passes.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
@@ -101,7 +102,9 @@ func takeoverAndReturn(c *cluster) {
 	doomed = nodes[0].addPod()
 	lab.Mesh(c.T, doomed, b)
 
-	c.withoutLoss(a, b, func() { c.succeeds("migrate --back", "[2/2] node2: Flannel is ready", "Every node runs Flannel") })
+	c.withoutLoss(a, b, func() {
+		c.succeeds("migrate --back", "[2/2] node2: Flannel is ready", "kept twill's loopback", "Every node runs Flannel")
+	})
 	if diff := cmp.Diff(flannel, c.daemonSet().Spec); diff != "" {
 		c.Errorf("the DaemonSet is not as it was (-before +after):\n%s", diff)
 	}
@@ -150,24 +153,68 @@ func (c *cluster) removes(pod *lab.Pod) {
 	pod.Node.Run("test", "!", "-e", file)
 }
 
+// interrupts runs twill until something has happened.
+func (c *cluster) interrupts(command string, happened func() bool) {
+	c.Helper()
+	process := c.launch(strings.Fields(command)...)
+	c.until(func() error {
+		if !happened() {
+			return fmt.Errorf("twill %s has got no further than:\n%s", command, process.Log())
+		}
+		return nil
+	})
+	process.Stop()
+}
+
+// stopsAfterTheImage runs a takeover that must time out among the agents. On a
+// busy machine, so short a time may not do for trying the image.
+func (c *cluster) stopsAfterTheImage(want ...string) {
+	c.Helper()
+	for timeout := time.Second; timeout < time.Minute; timeout *= 2 {
+		if output := c.fails(fmt.Sprint("migrate --timeout=", timeout)); !strings.Contains(output, "Nothing was changed") {
+			c.printed("migrate", output, want)
+			return
+		}
+	}
+	c.Fatal("it never got past the image")
+}
+
 func TestStopsAtTheFirstNodeThatFailsAndCarriesOn(t *testing.T) {
 	c := newCluster(t, setup{})
 	nodes := c.addNodes(3)
 	a, b := nodes[0].addPod(), nodes[1].addPod()
-	nodes[0].lacksImage = true
 	c.withoutLoss(a, b, func() {
-		c.fails(migrate+" --timeout=1s", "stopped at node1")
+		t.Log("an image that a node cannot pull changes nothing")
+		nodes[0].lacksImage = true
+		c.fails(migrate+" --timeout=1s", "stopped at node1", "Nothing was changed")
 		c.until(func() error {
-			if !nodes[0].pullFailed {
-				return fmt.Errorf("%s has not tried twill's image", nodes[0])
+			if left := c.kubectl("get", "clusterroles,configmaps,pods", "--all-namespaces", "--output=name"); strings.Contains(left, "twill") {
+				return fmt.Errorf("something of twill's is left:\n%s", left)
 			}
 			return nil
 		})
-		c.fails("migrate --timeout=1s", "stopped at node1", "ImagePullBackOff", "--back")
+		if c.daemonSet().Generation != 1 {
+			t.Fatal("the DaemonSet was changed")
+		}
+
+		t.Log("a node that gets no new pod holds up each further run")
+		nodes[0].lacksImage, nodes[0].refused = false, true
+		c.interrupts(migrate, func() bool { return nodes[0].agent == nil })
+		c.stopsAfterTheImage("only 2 of 3 nodes have an agent's pod")
+
+		t.Log("and so does one whose agent does not start")
+		nodes[0].refused, nodes[0].crashes = false, true
+		c.until(func() error {
+			if !nodes[0].crashed {
+				return fmt.Errorf("%s has not tried twill's agent", nodes[0])
+			}
+			return nil
+		})
+		c.stopsAfterTheImage("stopped at node1", "CrashLoopBackOff", "--back")
 		if nodes[1].starts+nodes[2].starts != 2 {
 			t.Fatal("it went on to another node")
 		}
-		nodes[0].lacksImage = false
+		nodes[0].crashes = false
 		c.succeeds("migrate", "Every node runs twill")
 	})
 	c.wantTwill(nodes, "audit")
@@ -180,6 +227,10 @@ func TestStopsAtTheFirstNodeThatFailsAndCarriesOn(t *testing.T) {
 	if output := c.succeeds("migrate", "NETWORK_POLICY=enforce"); strings.Contains(output, "TUNNEL_FILTER") || nodes[0].starts != 2 {
 		t.Errorf("%s started %d agents", nodes[0], nodes[0].starts)
 	}
+
+	t.Log("nor does it undo an upgrade that was made some other way")
+	c.kubectl("set", "image", "--namespace="+namespace, "daemonset/"+daemonSet, "*=localhost/twill:v0.2.0")
+	c.succeeds("migrate --dry-run", "localhost/twill:v0.2.0")
 
 	t.Log("uninstalling")
 	c.fails("uninstall --cluster", "would lose their network: default/pod1, default/pod2")
