@@ -34,6 +34,7 @@ type planner struct {
 	// inputs are those of the last plan that was made without an error.
 	inputs planInputs
 	home   [2]underlay.Underlay
+	chosen [2]underlay.Choice
 	// claim has no Backend until there is something to publish.
 	claim     subnet.Claim
 	ownRoutes kernel.Entries
@@ -159,6 +160,11 @@ func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error
 // noteUnderlay says which interface the node uses and why, when that changes.
 func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
 	for family, choice := range choices {
+		// Later plans find the same underlay for no better reason than that it is in use.
+		if choice.Underlay == a.planner.chosen[family].Underlay {
+			choice = a.planner.chosen[family]
+		}
+		a.planner.chosen[family] = choice
 		inUse := a.planner.claim.Endpoints[family].PublicIP.IsValid()
 		if inUse && node.Subnets != noSubnets && choice.Underlay != a.pass.Node.Underlay[family] {
 			a.options.Log.Info("using interface", "interface", choice.Interface, "address", choice.Address,
