@@ -24,6 +24,8 @@ import (
 
 var (
 	oldestKernel = version.MajorMinor(6, 1)
+	// oldestWithTCX attaches the fast path without a qdisc, whose arrival drops packets.
+	oldestWithTCX = version.MajorMinor(6, 6)
 	// oldestConfining is the first Kubernetes whose tokens name their node.
 	oldestConfining = version.MajorMinor(1, 30)
 	testedFlannel   = version.MajorMinor(0, 28)
@@ -41,6 +43,8 @@ type survey struct {
 	annotationPrefix string
 	kubernetes       string
 	nodes            []string
+	// withoutTCX names the nodes on which starting the fast path can cost a packet.
+	withoutTCX []string
 	// Notes are differences to know of. An obstacle stops the command.
 	notes, obstacles []string
 }
@@ -178,8 +182,10 @@ func (s *survey) checkNodes(ctx context.Context) error {
 		if !n.Status.Conditions.ready() && s.record == nil {
 			unready = append(unready, name)
 		}
-		if kernel, err := version.ParseGeneric(n.Status.NodeInfo.KernelVersion); err == nil && kernel.LessThan(oldestKernel) {
-			old = append(old, name)
+		if kernel, err := version.ParseGeneric(n.Status.NodeInfo.KernelVersion); err == nil && kernel.LessThan(oldestWithTCX) {
+			if s.withoutTCX = append(s.withoutTCX, name); kernel.LessThan(oldestKernel) {
+				old = append(old, name)
+			}
 		}
 		if running := n.Metadata.Annotations[s.annotationPrefix+"backend-type"]; running != "" && running != s.config.BackendType {
 			otherBackend = append(otherBackend, name+" ("+running+")")

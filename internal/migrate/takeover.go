@@ -70,6 +70,11 @@ func (s *survey) twillTemplate() template {
 		return s.template().withImage(s.Image)
 	}
 	twill := s.convert(s.flannel, s.Image, s.flags)
+	if len(s.withoutTCX) > 0 {
+		twill.agent().find("env", "name", fastPathVariable)["value"] = "off"
+		s.note("the fast path starts off: before Linux %s, which %s run, turning it on can drop a few packets, once. To turn it on: %s",
+			oldestWithTCX, some(s.withoutTCX), s.setEnv(twill, fastPathVariable+"=auto"))
+	}
 	if s.config.BackendType == "udp" {
 		twill.mount(tree{"name": "tun", "mountPath": tunPath}, tree{"name": "tun", "hostPath": tree{"path": tunPath, "type": "CharDevice"}})
 	}
@@ -176,6 +181,11 @@ func (c *cluster) sayEnforcement(twill template) {
 	if settings != nil {
 		c.say("twill starts in audit mode: it counts what it would drop, and lets it pass. Once")
 		c.say("`twill status` and `twill policy status` count nothing that you need, enforce with:")
-		c.say("  kubectl -n %s set env daemonset/%s -c %s %s", c.namespace, c.name, twill.agent().name(), strings.Join(settings, " "))
+		c.say("  %s", c.setEnv(twill, settings...))
 	}
+}
+
+// setEnv returns the command that changes the agent's variables.
+func (c *cluster) setEnv(twill template, settings ...string) string {
+	return fmt.Sprintf("kubectl -n %s set env daemonset/%s -c %s %s", c.namespace, c.name, twill.agent().name(), strings.Join(settings, " "))
 }

@@ -20,8 +20,9 @@ const (
 	// would not do, since a webhook may rewrite those.
 	imageAnnotation = "twill/image"
 
-	policyVariable = "FLANNELD_NETWORK_POLICY"
-	filterVariable = "FLANNELD_TUNNEL_FILTER"
+	policyVariable   = "FLANNELD_NETWORK_POLICY"
+	filterVariable   = "FLANNELD_TUNNEL_FILTER"
+	fastPathVariable = "FLANNELD_FAST_PATH"
 	// netpolContainer is Flannel's add-on for NetworkPolicy.
 	netpolContainer = "kube-network-policies"
 	calicoContainer = "calico-node"

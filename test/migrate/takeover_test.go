@@ -264,7 +264,7 @@ func TestChecksChangeNothing(t *testing.T) {
 		{"type": "flannel", "delegate": {"ipMasqBackend": "iptables"}}, {"type": "portmap", "conditionsV4": ["-s", "192.0.2.0/24"]}]}`)
 	c.kubectl("patch", "node", node.Name, "--subresource=status", "--patch",
 		`{"status": {"nodeInfo": {"kernelVersion": "5.4.0-42-generic"}, "conditions": [{"type": "Ready", "status": "False"}]}}`)
-	c.fails(migrate, `no backend "ipsec"`, "SubnetLength", "ipMasqBackend", "conditionsV4", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "nothing was changed")
+	c.fails(migrate, `no backend "ipsec"`, "SubnetLength", "ipMasqBackend", "conditionsV4", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "the fast path starts off", "nothing was changed")
 	if c.daemonSet().Generation != 1 || node.starts != 1 || strings.Contains(c.kubectl("get", "clusterroles,configmaps", "--all-namespaces", "--output=name"), "twill") {
 		t.Error("a check changed the cluster")
 	}
