@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
+	"twill/internal/cni/attachment"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/sandbox"
 	"twill/internal/journal"
@@ -74,7 +75,7 @@ func (b *podBridge) mend(pass *backend.Pass, found kernel.Interface) error {
 		gateway := subnet.Gateway(pass.Node.Subnets[family])
 		holds := slices.Contains(found.Addresses, gateway)
 		routes := slices.ContainsFunc(pass.Host.Routes, func(r kernel.Route) bool { return r.Link == found.Name && r.Dst == gateway.Masked() })
-		if holds && (inherited || found.Up && routes) {
+		if holds && found.Up && routes || inherited && (holds || hasRoutedPods(gateway)) {
 			b.gateways[family] = gateway
 		}
 		var fault string
@@ -99,6 +100,16 @@ func (b *podBridge) mend(pass *backend.Pass, found kernel.Interface) error {
 		b.journal.Repaired(bridgeRepair, found.Name, fault)
 	}
 	return nil
+}
+
+// hasRoutedPods reports whether the plugin's records show pods that use the
+// bridge as this gateway. The address may have gone while no agent ran.
+func hasRoutedPods(gateway netip.Prefix) bool {
+	records, _ := attachment.List() // What cannot be read shows nothing.
+	return slices.ContainsFunc(records, func(r attachment.Record) bool {
+		return r.Routed && r.Bridge == kernel.PodBridge &&
+			slices.ContainsFunc(r.Addresses, func(p netip.Prefix) bool { return p.Masked() == gateway.Masked() })
+	})
 }
 
 // serve brings a bridge up with a gateway, and the route that goes with it.

@@ -90,6 +90,14 @@ func TestDamageHealsAndIsLoggedOnce(t *testing.T) {
 	}
 }
 
+func TestABridgeThatBrokeWhileTheAgentWasDownIsMended(t *testing.T) {
+	p := newPair(t)
+	p.a.Agent.Kill()
+	p.a.Sh("ip addr flush dev cni0; ip link set cni0 down")
+	p.a.Agent.Start()
+	p.works(t)
+}
+
 func TestARouteThatHidesOursIsRemoved(t *testing.T) {
 	p := newPair(t)
 	p.a.Sh("ip route prepend %s via %s", p.b.PodCIDRs[lab.IPv4], p.Underlay.Gateway(lab.IPv4))

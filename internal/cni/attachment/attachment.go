@@ -66,6 +66,8 @@ type Record struct {
 	Pod    Pod    `json:"pod,omitzero"`
 	Netns  string `json:"netns,omitempty"`
 	Bridge string `json:"bridge,omitempty"`
+	// Routed says that the bridge is the pod's gateway.
+	Routed bool `json:"routed,omitempty"`
 	// HostIndex is the index of the link that HostVeth names.
 	HostIndex int `json:"hostIndex,omitempty"`
 	// MAC and Addresses are those of the pod's end.

@@ -227,6 +227,7 @@ func (a *addition) record(inner netlink.Link) error {
 		Pod:       attachment.Pod{Namespace: args["K8S_POD_NAMESPACE"], Name: args["K8S_POD_NAME"], UID: args["K8S_POD_UID"]},
 		Netns:     a.call.Netns,
 		Bridge:    a.bridge.Name,
+		Routed:    a.config.IsGateway,
 		HostIndex: a.port.Index,
 		MAC:       inner.Attrs().HardwareAddr.String(),
 		Addresses: sandbox.Prefixes(a.result.IPs),
