@@ -9,6 +9,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
@@ -33,7 +34,7 @@ func (a *Agent) subnetEnvStage() stage {
 			env.Gateways[family] = subnet.Gateway(pass.Node.Subnets[family])
 		}
 		content := env.Marshal()
-		if found, _ := os.ReadFile(path); !bytes.Equal(found, content) {
+		if found, _ := kernel.PeekFile(path); !bytes.Equal(found, content) {
 			repair := bytes.Equal(written, content)
 			if repair && !a.journal.MayRepair("file", path) {
 				return journal.ErrBackingOff

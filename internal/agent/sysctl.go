@@ -82,7 +82,7 @@ func (s *sysctls) turnOn(name string) error {
 }
 
 func (s *sysctls) read(name string) (string, error) {
-	value, err := os.ReadFile(filepath.Join(s.dir, name))
+	value, err := kernel.PeekFile(filepath.Join(s.dir, name))
 	return string(bytes.TrimSpace(value)), err
 }
 

@@ -46,6 +46,8 @@ type FastPath struct {
 	host    *kernel.Host
 	useful  bool
 	layouts chan layout
+	// ticks passes on the agent's heartbeat, so that an idle node wakes only for that.
+	ticks chan struct{}
 
 	admitted atomic.Uint64
 
@@ -57,12 +59,18 @@ type FastPath struct {
 
 // New returns a fast path that does nothing until Run.
 func New(options Options, log *slog.Logger, journal *journal.Journal) *FastPath {
-	return &FastPath{options: options, log: log, journal: journal, layouts: make(chan layout, 1), reason: "starting"}
+	return &FastPath{options: options, log: log, journal: journal, layouts: make(chan layout, 1), ticks: make(chan struct{}, 1), reason: "starting"}
 }
 
 // Sync hands the node's layout to Run, and has every flow learned again after
 // a change that may have moved it.
 func (f *FastPath) Sync(pass *backend.Pass) error {
+	if pass.Tick {
+		select {
+		case f.ticks <- struct{}{}:
+		default:
+		}
+	}
 	wasUseful := f.useful
 	f.useful = f.useful || useful(pass)
 	if !pass.Listed && f.host == nil {
@@ -148,7 +156,7 @@ func (f *FastPath) run(ctx context.Context, first layout) error {
 	f.log.Info("the fast path is on")
 
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return hooks.run(ctx, f.layouts) })
+	group.Go(func() error { return hooks.run(ctx, f.layouts, f.ticks) })
 	group.Go(func() error { return warden.run(ctx, first.subnets) })
 	return group.Wait()
 }

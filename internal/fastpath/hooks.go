@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -22,9 +21,8 @@ import (
 // taking them away holds up every change to the node's links, so a pod that is
 // starting, or that has nothing to gain, is left alone.
 const (
-	lookPeriod = 500 * time.Millisecond
-	// A pod is busy if it sends or receives so many packets within busyLooks.
-	// It receives all that the bridge floods while its neighbours start.
+	// A pod is busy if it sends or receives so many packets within busyLooks,
+	// which come at the agent's heartbeat. It receives all that the bridge floods while its neighbours start.
 	busyLooks    = 10
 	busySent     = 50
 	busyReceived = 5000
@@ -63,12 +61,10 @@ func newHooks(programs *programs, bpfDir string, log *slog.Logger, publish func(
 
 func (h *hooks) close() { h.attacher.netlink.Close() }
 
-func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
+func (h *hooks) run(ctx context.Context, layouts <-chan layout, ticks <-chan struct{}) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return h.events.watch(ctx, h.programs.relearn) })
 	group.Go(func() error {
-		ticker := time.NewTicker(lookPeriod)
-		defer ticker.Stop()
 		for {
 			h.update(ctx)
 			select {
@@ -76,7 +72,7 @@ func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
 				return nil
 			case l := <-layouts:
 				h.lay(l)
-			case <-ticker.C:
+			case <-ticks:
 				h.findBusyPods()
 				h.findChangedChains()
 			}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"twill/backend"
@@ -43,6 +44,9 @@ type opening struct {
 	// backingOff says that a run is due, but the journal wants a pause.
 	backingOff bool
 
+	// edited says that a run has changed the chain since the last poll.
+	edited atomic.Bool
+
 	// The rest belongs to the run in progress.
 	program *xtables.Program
 	// opened says that twill's rules have been in the chain.
@@ -58,6 +62,9 @@ func (o *opening) name() string { return o.flavor.String() + " FORWARD" }
 // start begins a run if the chain or the plan has changed.
 func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
 	if pass.Tick || pass.Replanned {
+		if o.edited.Swap(false) {
+			o.watch.Forget()
+		}
 		o.journal.Report(o.name()+" watch", o.watch.Poll())
 	}
 	if pass.Replanned && !slices.Equal(networks.Of(o.flavor.Family), o.networks) {
@@ -80,6 +87,9 @@ func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
 		// A chain that kube-proxy has just made lacks our rules, and harms nobody.
 		harmful := o.opened || drops
 		fault, err := o.open(wanted)
+		if fault != "" {
+			o.edited.Store(true)
+		}
 		if err == nil && fault != "" && isRepair && harmful {
 			o.journal.Repaired(iptablesRepair, o.name(), fault)
 		}

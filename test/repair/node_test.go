@@ -98,6 +98,17 @@ func TestABridgeThatBrokeWhileTheAgentWasDownIsMended(t *testing.T) {
 	p.works(t)
 }
 
+// The second flush leaves the table just as the agent last saw it.
+func TestLegacyIptablesHealsFlushAfterFlush(t *testing.T) {
+	p := newPair(t)
+	p.a.Sh("iptables-legacy -w -P FORWARD DROP")
+	for range 3 {
+		p.a.Sh("iptables-legacy -w -F")
+		equal(t, "the number of twill's rules", 2, func() int { return strings.Count(p.a.Sh("iptables-legacy -w -S"), "twill") })
+	}
+	p.works(t)
+}
+
 func TestARouteThatHidesOursIsRemoved(t *testing.T) {
 	p := newPair(t)
 	p.a.Sh("ip route prepend %s via %s", p.b.PodCIDRs[lab.IPv4], p.Underlay.Gateway(lab.IPv4))

@@ -52,6 +52,10 @@ func (w *ForwardWatch) Poll() error {
 	return nil
 }
 
+// Forget makes the next Poll count as a change. Call it after editing the chain:
+// if the edit is undone before that Poll, the chain looks as it did at the last.
+func (w *ForwardWatch) Forget() { w.legacy.info, w.legacy.digest = [infoSize]byte{}, 0 }
+
 // Changed reports whether the chain has changed since the last call.
 func (w *ForwardWatch) Changed() bool { return w.changed.Swap(false) }
 
