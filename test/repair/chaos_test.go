@@ -17,12 +17,12 @@ import (
 
 var (
 	seed   = flag.Uint64("chaos.seed", 1, "seed of the chaos test")
-	rounds = flag.Int("chaos.rounds", 2, "rounds of the chaos test; from 20 on, it also checks that the agent doesn't grow")
+	rounds = flag.Int("chaos.rounds", 2, "rounds of the chaos test; from 100 on, it also checks that the agent doesn't grow")
 )
 
 const (
 	stepsARound = 25
-	soakRounds  = 20
+	soakRounds  = 100
 )
 
 // chaos does random harm to a cluster.
@@ -204,14 +204,17 @@ func measure(t *testing.T, n *lab.Node) size {
 	descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", n.Agent.Pid()))
 	metrics, _ := n.Get(lab.HealthURL + "/metrics")
 	number := func(text, name string) int {
-		match := regexp.MustCompile(`(?m)^` + name + `\s+(\d+)`).FindStringSubmatch(text)
+		match := regexp.MustCompile(`(?m)^` + name + `\s+(\S+)`).FindStringSubmatch(text)
 		if match == nil {
 			t.Fatalf("no %s in:\n%s", name, text)
 		}
-		value, _ := strconv.Atoi(match[1])
-		return value
+		value, _ := strconv.ParseFloat(match[1], 64)
+		return int(value)
 	}
-	return size{"KiB of memory": number(string(status), "RssAnon:"), "goroutines": number(metrics, "go_goroutines"), "descriptors": len(descriptors)}
+	return size{
+		"KiB of memory": number(string(status), "RssAnon:"), "KiB of heap": number(metrics, "go_memstats_next_gc_bytes") >> 10,
+		"goroutines": number(metrics, "go_goroutines"), "descriptors": len(descriptors),
+	}
 }
 
 // checkFlat compares the medians of the second and the last quarter of the rounds.

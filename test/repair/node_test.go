@@ -33,7 +33,7 @@ var damages = []damage{
 	{"device", "down", "ip link set $device down"},
 	{"route", "missing", "ip link set $device down; ip link set $device up"},
 	{"device", "addresses changed", "ip addr flush dev $device scope global"},
-	{"device", "MAC changed", "ip link set $device address 02:00:00:00:00:98"},
+	{"device", "MAC changed", "ip link set $device address 02:00:00:00:98:$number"},
 	{"device", "MTU changed", "ip link set $device mtu 1300"},
 	{"device", "missing", "ip link del $device"},
 	{"bridge", "down", "ip link set cni0 down"},
@@ -48,8 +48,8 @@ func (d damage) script(c *lab.Cluster, n, peer *lab.Node, family lab.Family) str
 	var data struct{ VtepMAC string }
 	_ = json.Unmarshal([]byte(peer.Object().Annotations[dataKeys[family]]), &data) // With none, the command fails.
 	subnet := peer.PodCIDRs[family]
-	return fmt.Sprintf("own=%s device=%s family=%s subnet=%s hop=%s mac=%s gateway=%s unused=%s forwarding=%s; %s",
-		n.PodCIDRs[family], devices[family], [...]string{"-4", "-6"}[family], subnet, subnet.Addr(), data.VtepMAC, c.Underlay.Gateway(family),
+	return fmt.Sprintf("number=%02d own=%s device=%s family=%s subnet=%s hop=%s mac=%s gateway=%s unused=%s forwarding=%s; %s",
+		n.PodCIDRs[lab.IPv4].Addr().As4()[2], n.PodCIDRs[family], devices[family], [...]string{"-4", "-6"}[family], subnet, subnet.Addr(), data.VtepMAC, c.Underlay.Gateway(family),
 		c.Subnet(family, 250), [...]string{"ipv4/ip_forward", "ipv6/conf/all/forwarding"}[family], d.command)
 }
 
