@@ -70,10 +70,11 @@ kernels:
 	@tools/fetch-kernel.sh 6.1 $(TWILL_CACHE)/kernels/6.1
 	@tools/fetch-kernel.sh 6.12 $(TWILL_CACHE)/kernels/6.12
 
+# The linter's cache holds paths, so each checkout needs its own.
 lint:
 	@tools/provide.sh golangci-lint
 	CGO_ENABLED=0 go vet -trimpath -tags e2e ./...
-	CGO_ENABLED=0 GOFLAGS="$(GOFLAGS) -trimpath" golangci-lint run
+	CGO_ENABLED=0 GOFLAGS="$(GOFLAGS) -trimpath" GOLANGCI_LINT_CACHE=$(CURDIR)/.cache/lint golangci-lint run
 
 clean:
 	rm -rf bin dist .cache
