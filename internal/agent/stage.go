@@ -45,9 +45,7 @@ func (a *Agent) newStages() ([]namedStage, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", s.name, err)
 		}
-		if made != nil {
-			stages = append(stages, namedStage{s.name, made})
-		}
+		stages = append(stages, namedStage{s.name, made})
 	}
 	saveLease := polled(func(pass *backend.Pass) error { return a.memory.remember(pass, a.planner.claim) })
 	return append(stages, namedStage{"subnet.env", a.subnetEnvStage()}, namedStage{"saved lease", saveLease}), nil
