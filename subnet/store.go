@@ -35,6 +35,10 @@ type View struct {
 	Annotations map[string]string
 	// Listed is true from the first complete list of leases on.
 	Listed bool
+	// Unleased says that the server holds no subnets for this node, so that its
+	// last ones may be another's. Own also lacks subnets while they are merely
+	// not confirmed yet.
+	Unleased bool
 	// Published is true while the server holds the latest Claim.
 	Published bool
 	// Trouble says what the store is waiting for or failing at, with the cure.

@@ -76,9 +76,7 @@ func (a *Agent) converge() error {
 // apply makes the kernel, and all that follows the plan, agree with it.
 func (a *Agent) apply() error {
 	pass, start := &a.pass, time.Now()
-	pass.Listed = a.view.Listed
-	// A store that is merely slow to grant the lease has nothing to complain of.
-	pass.Unleased = a.view.Listed && a.view.Config != nil && !a.leased() && a.view.Trouble != nil
+	pass.Listed, pass.Unleased = a.view.Listed, a.view.Unleased
 	pass.Peers, pass.Changed = a.peers.Settle()
 	for _, change := range pass.Changed {
 		if change.Old != nil {

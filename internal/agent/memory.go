@@ -33,8 +33,10 @@ type memory struct {
 type savedLease struct {
 	Version int
 	// Pod is the UID of the agent's pod, if it runs in one.
-	Pod          string `json:",omitempty"`
-	Lease        subnet.Lease
+	Pod   string `json:",omitempty"`
+	Lease subnet.Lease
+	// Unleased says that the store has since taken the lease away.
+	Unleased     bool `json:",omitempty"`
 	Networks     subnet.Networks
 	ConfigSource string
 	Config       string
@@ -95,7 +97,7 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 	lease := m.lease(name)
 	// A new pod comes from a running API server, perhaps after the node was reset
 	// and given another subnet. The same pod has been through a restart or a reboot.
-	if lease.Subnets() == noSubnets || m.saved.Pod != m.pod || lease.Backend != config.BackendType {
+	if lease.Subnets() == noSubnets || m.saved.Unleased || m.saved.Pod != m.pod || lease.Backend != config.BackendType {
 		return nil, lease
 	}
 	for family, held := range lease.Subnets() {
@@ -107,11 +109,10 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 }
 
 // remember saves the lease of the plan in force, if it is new.
-func (m *memory) remember(pass *backend.Pass, claim subnet.Claim) error {
+func (m *memory) remember(pass *backend.Pass, lease subnet.Lease) error {
 	saved := savedLease{
 		Version: leaseVersion, Pod: m.pod, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
-		Lease:       subnet.Lease{Name: pass.Node.Name, Backend: claim.Backend, Endpoints: claim.Endpoints},
-		Annotations: pass.Node.Annotations,
+		Lease: lease, Unleased: pass.Unleased, Annotations: pass.Node.Annotations,
 	}
 	if reflect.DeepEqual(saved, m.saved) {
 		return nil

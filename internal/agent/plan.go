@@ -36,7 +36,9 @@ type planner struct {
 	home   [2]underlay.Underlay
 	chosen [2]underlay.Choice
 	// claim has no Backend until there is something to publish.
-	claim     subnet.Claim
+	claim subnet.Claim
+	// lease and ownRoutes are those of the plan in force, which may be older.
+	lease     subnet.Lease
 	ownRoutes kernel.Entries
 }
 
@@ -72,7 +74,9 @@ func (a *Agent) replan() error {
 	if config == nil {
 		return nil // The store says what it is waiting for.
 	}
-	a.kernel.SetPodSubnets(own.Subnets())
+	if own.Subnets() != noSubnets { // Pods outlast a lease, and so do their routes.
+		a.kernel.SetPodSubnets(own.Subnets())
+	}
 	if err := a.kernel.Refresh(); err != nil {
 		return err
 	}
@@ -220,5 +224,6 @@ func (a *Agent) adopt(config *subnet.Config, node backend.Node, plan backend.Nod
 	a.kernel.Withdraw(p.ownRoutes)
 	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.backstops(node, plan))}
 	a.kernel.Want(p.ownRoutes)
-	a.peers.Replan(p.backend, node, subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints})
+	p.lease = subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints}
+	a.peers.Replan(p.backend, node, p.lease)
 }

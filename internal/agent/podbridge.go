@@ -46,8 +46,7 @@ func (*podBridge) Run(context.Context, func()) error { return nil }
 
 func (b *podBridge) Sync(pass *backend.Pass) error {
 	if pass.Unleased {
-		// The subnet may be another node's, and Host no longer shows its route.
-		b.host = nil
+		b.host = nil // The subnet may be another node's by now, so its route is not worth mending.
 		return nil
 	}
 	if pass.Host == b.host && !pass.Replanned && b.mtu == pass.Plan.MTU {

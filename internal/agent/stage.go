@@ -47,7 +47,7 @@ func (a *Agent) newStages() ([]namedStage, error) {
 		}
 		stages = append(stages, namedStage{s.name, made})
 	}
-	saveLease := polled(func(pass *backend.Pass) error { return a.memory.remember(pass, a.planner.claim) })
+	saveLease := polled(func(pass *backend.Pass) error { return a.memory.remember(pass, a.planner.lease) })
 	return append(stages, namedStage{"subnet.env", a.subnetEnvStage()}, namedStage{"saved lease", saveLease}), nil
 }
 

@@ -17,7 +17,7 @@ type Host struct {
 	Interfaces []Interface
 	// Routes holds the main table's default routes, and its routes to the
 	// ranges on the node's own links. Of the overlay's, it has only the
-	// pod bridge's route to the node's own subnet.
+	// pod bridge's routes to the ranges on it, whatever the node's lease is.
 	Routes []Route
 }
 

@@ -36,16 +36,16 @@ func (k *Kernel) ownsRoute(r Route) bool {
 
 // describesHost reports whether a route belongs in Host.Routes.
 func (k *Kernel) describesHost(r Route) bool {
-	own := k.podSubnets[subnet.FamilyOf(r.Dst.Addr())]
+	connected := !r.Via.IsValid() && r.Link != "" && r.Dst.Addr().IsGlobalUnicast()
 	switch {
 	case r.Type != Unicast || !r.foreign:
 		return false
 	case IsOverlay(r.Link):
-		return r.Link == PodBridge && r.Dst == own
+		return r.Link == PodBridge && connected && !r.Dst.IsSingleIP()
 	case r.Dst.Bits() == 0:
 		return true
 	default:
-		return !r.Via.IsValid() && r.Link != "" && r.Dst.Addr().IsGlobalUnicast() && !subnet.Covers(own, r.Dst)
+		return connected && !subnet.Covers(k.podSubnets[subnet.FamilyOf(r.Dst.Addr())], r.Dst)
 	}
 }
 

@@ -30,7 +30,8 @@ func newJudge(b backend.Backend, node backend.Node, own subnet.Lease) judge {
 // plan returns a lease's peer in one family, or why it is skipped, or neither
 // if the lease has no part in that family.
 func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*backend.Peer, error) {
-	if lease == nil || !j.node.Networks.Has(family) {
+	// A store that knows nodes by address lists this one's lease until it is claimed.
+	if lease == nil || lease.Name == j.own.Name || !j.node.Networks.Has(family) {
 		return nil, nil
 	}
 	if lease.Defect != "" {

@@ -133,7 +133,10 @@ func (s *Store) post(trouble error, wake func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	view := subnet.View{Config: s.network.config, Listed: s.records != nil, Trouble: trouble}
-	if own := s.findOwn(s.claim); own != nil {
+	own := s.findOwn(s.claim)
+	// Without trouble, a lease that is gone is about to be taken again.
+	view.Unleased = trouble != nil && view.Config != nil && s.claim.Backend != "" && (own == nil || !s.network.fits(own))
+	if own != nil {
 		view.Own = own.lease
 		for _, family := range subnet.Families {
 			if !s.holding.is(own) {

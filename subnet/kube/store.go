@@ -181,6 +181,7 @@ func (st state) assess() (view subnet.View, edits annotations) {
 	case st.listed:
 		obstacle = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
 	}
+	view.Unleased = st.listed && st.config != nil && view.Own.Subnets() == [2]netip.Prefix{}
 	view.Trouble = cmp.Or(st.readErr, obstacle, st.writeErr)
 	view.Published = edits != nil && len(edits) == 0
 	return view, edits

@@ -79,27 +79,35 @@ func TestARebootDuringAnAPIOutageComesBackFromDisk(t *testing.T) {
 	}
 }
 
-func TestANewPodDoesNotTrustTheSavedLease(t *testing.T) {
+func TestASavedLeaseThatMayBeAnothersIsNotTrusted(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t)
-	n := c.AddNode(lab.NodeOptions{Env: []string{"POD_UID=before-the-reset"}})
-	n.Agent.Stop()
-	n.Sh("rm -r /run/flannel")
+	nodes := c.AddNodes(2, lab.NodeOptions{Env: []string{"POD_UID=before-the-reset"}})
+	reset, deleted := nodes[0], nodes[1]
+	reset.Agent.Env = append(reset.Agent.Env, "POD_UID=after")
+	deleted.Unregister()
+	equal(t, "the number of keys in subnet.env", 0, func() int { return len(deleted.SubnetEnv()) })
 	c.API.Cut()
-	n.Agent.Env = append(n.Agent.Env, "POD_UID=after")
-	n.Agent.Launch()
-	// This is when a pod that had been rebooted would have come up from its disk.
-	lab.Eventually(t, func() error {
-		if output, _ := n.Twill("status"); !regexp.MustCompile(`store, for ([3-9]|\d\d)s`).MatchString(output) {
-			return errors.New(output)
-		}
-		return nil
-	})
-	if env := n.SubnetEnv(); len(env) > 0 {
-		t.Errorf("subnet.env holds %v", env)
+	for _, n := range nodes {
+		n.Agent.Stop()
+		n.Sh("rm -r /run/flannel")
+		n.Agent.Launch()
 	}
+	for _, n := range nodes {
+		// This is when a node that had only been rebooted would have come up from its disk.
+		lab.Eventually(t, func() error {
+			if output, _ := n.Twill("status"); !regexp.MustCompile(`store, for ([3-9]|\d\d)s`).MatchString(output) {
+				return errors.New(output)
+			}
+			return nil
+		})
+		if env := n.SubnetEnv(); len(env) > 0 {
+			t.Errorf("subnet.env on %s holds %v", n, env)
+		}
+	}
+	deleted.Register()
 	c.API.Restore()
-	converged(t, c, n)
+	converged(t, c, nodes...)
 }
 
 func TestAPodCIDRFollowsItsNewOwnerInEitherOrder(t *testing.T) {
