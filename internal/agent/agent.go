@@ -41,6 +41,8 @@ type Agent struct {
 	stages  []namedStage
 	started time.Time
 	view    subnet.View
+	// claimed is what the store was last asked to publish.
+	claimed subnet.Claim
 	memory  memory
 	planner planner
 	driver  driver

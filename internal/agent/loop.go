@@ -65,6 +65,7 @@ func (a *Agent) converge() error {
 	}
 	if claim := a.planner.claim; claim.Backend != "" && a.planner.inputs.listed {
 		claim.Ready = fault == nil
+		a.claimed = claim
 		a.options.Store.Publish(claim)
 	}
 	if fault == nil && !a.view.Published {

@@ -108,12 +108,37 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 	return config, lease
 }
 
-// remember saves the lease of the plan in force, if it is new.
-func (m *memory) remember(pass *backend.Pass, lease subnet.Lease) error {
-	saved := savedLease{
-		Version: leaseVersion, Pod: m.pod, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
-		Lease: lease, Unleased: pass.Unleased, Annotations: pass.Node.Annotations,
+// saveLease keeps on disk only what the store has confirmed. After a change of
+// address, the one that it still holds is the way to find the lease again.
+func (a *Agent) saveLease(pass *backend.Pass) error {
+	switch {
+	case pass.Unleased:
+		return a.memory.void()
+	case a.view.Published && !a.planner.claim.MovedFrom(a.claimed):
+		return a.memory.remember(pass, a.planner.lease)
 	}
+	return nil
+}
+
+// void keeps the last lease from standing in. It is still the one to ask for.
+func (m *memory) void() error {
+	if m.config == nil {
+		return nil
+	}
+	saved := m.saved
+	saved.Unleased = true
+	return m.save(saved, m.config)
+}
+
+// remember saves the lease of the plan in force.
+func (m *memory) remember(pass *backend.Pass, lease subnet.Lease) error {
+	return m.save(savedLease{
+		Version: leaseVersion, Pod: m.pod, Networks: pass.Config.Networks, ConfigSource: pass.Config.Source, Config: pass.Config.Text,
+		Lease: lease, Annotations: pass.Node.Annotations,
+	}, pass.Config)
+}
+
+func (m *memory) save(saved savedLease, config *subnet.Config) error {
 	if reflect.DeepEqual(saved, m.saved) {
 		return nil
 	}
@@ -124,7 +149,7 @@ func (m *memory) remember(pass *backend.Pass, lease subnet.Lease) error {
 	if err := writeFile(m.path, text, 0o600); err != nil {
 		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)
 	}
-	m.saved, m.config = saved, pass.Config
+	m.saved, m.config = saved, config
 	return nil
 }
 

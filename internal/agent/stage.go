@@ -47,24 +47,24 @@ func (a *Agent) newStages() ([]namedStage, error) {
 		}
 		stages = append(stages, namedStage{s.name, made})
 	}
-	saveLease := polled(func(pass *backend.Pass) error { return a.memory.remember(pass, a.planner.lease) })
-	return append(stages, namedStage{"subnet.env", a.subnetEnvStage()}, namedStage{"saved lease", saveLease}), nil
+	return append(stages, namedStage{"subnet.env", a.subnetEnvStage()}, namedStage{"saved lease", everyPass(a.saveLease)}), nil
 }
+
+// everyPass is a stage that has nothing to watch.
+type everyPass func(*backend.Pass) error
+
+func (everyPass) Run(context.Context, func()) error { return nil }
+
+func (sync everyPass) Sync(pass *backend.Pass) error { return sync(pass) }
 
 // polled makes a stage of something that sends no events. It is looked at when
 // the plan changes, and on each heartbeat.
-func polled(sync func(*backend.Pass) error) stage { return &polledStage{sync: sync} }
-
-type polledStage struct {
-	sync func(*backend.Pass) error
-	err  error
-}
-
-func (*polledStage) Run(context.Context, func()) error { return nil }
-
-func (s *polledStage) Sync(pass *backend.Pass) error {
-	if pass.Replanned || pass.Tick {
-		s.err = s.sync(pass)
-	}
-	return s.err
+func polled(sync func(*backend.Pass) error) stage {
+	var err error
+	return everyPass(func(pass *backend.Pass) error {
+		if pass.Replanned || pass.Tick {
+			err = sync(pass)
+		}
+		return err
+	})
 }

@@ -31,6 +31,22 @@ func TestEtcdThatIsSlowAtARestartCausesNoFalseAlarm(t *testing.T) {
 	}
 }
 
+// As after a power cut: the host is back before etcd, and DHCP gave it another address.
+func TestEtcdOutageAndANewAddressCostNoSubnet(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Etcd: true})
+	node := c.AddNode()
+	held := node.Subnet(lab.IPv4)
+	node.Agent.Kill()
+	c.Etcd.Kill()
+	node.Sh("ip addr flush dev eth0; ip addr add %s/24 dev eth0; ip route add default via %s", c.Underlay.Addr(lab.IPv4, 99), c.Underlay.Gateway(lab.IPv4))
+	node.Agent.Launch()
+	node.Agent.WaitLog("msg=leased")
+	c.Etcd.Start()
+	node.Agent.WaitReady()
+	expect(t, "the subnet", node.Subnet(lab.IPv4), held)
+}
+
 // A host that came up from its disk meets the new configuration while it runs
 // the old. So it never asks for its lease, and nothing takes that away either.
 func TestEtcdChangeThatIsRefusedLeavesTheBackendRunning(t *testing.T) {
