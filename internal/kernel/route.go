@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"net/netip"
 	"slices"
 
@@ -27,10 +28,13 @@ var routeTypes = [...]int{Unicast: unix.RTN_UNICAST, Unreachable: unix.RTN_UNREA
 
 var addressFamilies = [2]int{subnet.IPv4: unix.AF_INET, subnet.IPv6: unix.AF_INET6}
 
+// viaPeersDevice reports whether a route is laid out as VXLAN's are.
+func (r Route) viaPeersDevice() bool { return r.OnLink && r.Via == r.Dst.Addr() }
+
 // ownsRoute reports whether a route is twill's, or one that Flannel made for a
 // peer on a device that is now twill's.
 func (k *Kernel) ownsRoute(r Route) bool {
-	flannels := r.protocol == unix.RTPROT_BOOT && r.OnLink && r.Via == r.Dst.Addr() && k.devices.plans(r.Link)
+	flannels := r.protocol == unix.RTPROT_BOOT && r.viaPeersDevice() && k.devices.plans(r.Link)
 	return k.devices.planned && (!r.foreign || flannels)
 }
 
@@ -144,12 +148,28 @@ func (k *Kernel) putRoute(r Route) error {
 	if err != nil {
 		return err
 	}
+	if len(k.routes.want) > crowdedTable && r.Dst.Addr().Is4() && r.viaPeersDevice() {
+		request.Scope = spreadScope(r.Dst)
+	}
 	err = k.netlink.RouteReplace(request)
 	// IPv4 says this when our route is there, but behind another with its key.
 	if shadow, present := k.routes.held(r.key()); present && errors.Is(err, unix.EEXIST) {
 		return k.removeRoute(shadow)
 	}
 	return err
+}
+
+// crowdedTable is the number of routes past which spreadScope is worth its oddity.
+const crowdedTable = 1024
+
+// spreadScope returns one of 128 scopes between "global" and "site".
+//
+// IPv4 hashes next hops without their gateways, so it compares each new route
+// with every other on its device. The scope is the one part of that hash that
+// neither keys a route nor changes what it does. It is only for VXLAN's layout,
+// which Flannel writes anew when it is put back: it could not delete such a route.
+func spreadScope(dst netip.Prefix) netlink.Scope {
+	return netlink.Scope(crc32.ChecksumIEEE(dst.Addr().AsSlice()) % 128)
 }
 
 func (k *Kernel) removeRoute(r Route) error {

@@ -22,8 +22,7 @@ const figureOwnCPU = "of that, outside the kernel"
 // Nodes served from memory, to show how the cost of a start grows.
 func BenchmarkScaleFromMemory(b *testing.B) {
 	const small, large = "5,000 peers", "50,000 peers"
-	// Linear is 10×; the rest is for noise. In IPv4 the kernel's share is not
-	// linear: it compares each new route with every other on the same device.
+	// Linear is 10×; the rest is for noise.
 	linear := AtMost(15, small).For(large)
 	for _, family := range lab.DualStack {
 		b.Run(family.String(), func(b *testing.B) {
