@@ -148,7 +148,7 @@ type Pass struct {
 	// Unleased says that the store has taken the node's subnets away. Node
 	// still has the last ones.
 	Unleased bool
-	// Tick says that this pass is the half-second heartbeat: the time for a
+	// Tick says that this pass is the heartbeat: the time for a
 	// cheap look at whatever sends no events.
 	Tick bool
 }

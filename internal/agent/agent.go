@@ -19,8 +19,9 @@ import (
 )
 
 // heartbeat is how often the loop runs when nothing wakes it: to try again
-// what failed, and to look at the few things that send no events.
-const heartbeat = 500 * time.Millisecond
+// what failed, and to look at the few things that send no events. Waking is
+// all that an idle agent pays for, so it is as rare as a repair within a second allows.
+const heartbeat = 800 * time.Millisecond
 
 // An Agent keeps one node's network in step with the cluster.
 type Agent struct {

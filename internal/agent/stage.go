@@ -15,7 +15,7 @@ type stage interface {
 	// Sync is called on every pass, on the loop's goroutine, once the node has
 	// a lease. It must not block, and must cost next to nothing when nothing
 	// changed. While it fails, the node is not ready and the error is reported;
-	// the next pass is at most half a second away.
+	// the next pass is less than a second away.
 	Sync(pass *backend.Pass) error
 }
 
