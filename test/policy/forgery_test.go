@@ -40,7 +40,7 @@ func ipPacket(protocol byte, from, to netip.Addr, payload []byte) []byte {
 	return slices.Concat([]byte{0x08, 0x00}, header, payload)
 }
 
-func inject(pod *lab.Pod, frame []byte) error {
+func inject(pod *lab.Host, frame []byte) error {
 	return pod.Do(func() error {
 		link, err := net.InterfaceByName("eth0")
 		if err != nil {
@@ -78,7 +78,7 @@ var (
 // forgeries returns each way past a policy that works where nothing is checked.
 func (h heist) forgeries(arrive bool) (probes []probe) {
 	add := func(name string, f frame) {
-		send := func(id uint32) error { return inject(h.thief, f.bytes(id)) }
+		send := func(id uint32) error { return inject(h.thief.Host, f.bytes(id)) }
 		probes = append(probes, probe{fmt.Sprintf("%s, from %s to %s,", name, f.from, f.to), send, arrive})
 	}
 	own, db, gateway := macOf(h.thief.Host, "eth0"), macOf(h.db.Host, "eth0"), macOf(h.db.Node.Host, "cni0")
@@ -123,7 +123,7 @@ func tryForgeries(t *testing.T, families []lab.Family) {
 
 	// What goes around the bridge has no pod to count against, and is in the total.
 	around := frame{macOf(h.thief.Host, "eth0"), lldp, 0, h.farDB.Node.IPs[0], h.db.Node.IPs[0]}
-	s.eventually([]probe{{name: "around the bridge", send: func(id uint32) error { return inject(h.thief, around.bytes(id)) }}})
+	s.eventually([]probe{{name: "around the bridge", send: func(id uint32) error { return inject(h.thief.Host, around.bytes(id)) }}})
 
 	// The same holds for a pod that the agent has never seen.
 	s.nodes[0].Agent.Kill()
@@ -142,20 +142,20 @@ func (h heist) tryImpersonation(s *site) {
 	before := portOfDB()
 
 	for _, to := range []net.HardwareAddr{gateway, lldp} {
-		s.must(inject(h.thief, frame{db, to, 0, h.thief.IPs[0], node.IPs[0]}.bytes(newID())))
+		s.must(inject(h.thief.Host, frame{db, to, 0, h.thief.IPs[0], node.IPs[0]}.bytes(newID())))
 		if after := portOfDB(); after != before {
 			s.t.Errorf("a frame to %s moved db's MAC from %s to %s", to, before, after)
 		}
 	}
 
 	router := subnet.Gateway(node.Subnet(lab.IPv4)).Addr()
-	s.must(inject(h.thief, slices.Concat(gateway, own, []byte{0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1}, own, h.db.IP(lab.IPv4).AsSlice(), make([]byte, 6), router.AsSlice())))
+	s.must(inject(h.thief.Host, slices.Concat(gateway, own, []byte{0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1}, own, h.db.IP(lab.IPv4).AsSlice(), make([]byte, 6), router.AsSlice())))
 	if target := h.db.IP(lab.IPv6); target.IsValid() {
 		from, to := h.thief.IP(lab.IPv6), netip.IPv6LinkLocalAllNodes()
 		advertisement := slices.Concat([]byte{136, 0, 0, 0, 0x20, 0, 0, 0}, target.AsSlice(), []byte{2, 1}, own)
 		pseudoHeader := slices.Concat(from.AsSlice(), to.AsSlice(), []byte{0, unix.IPPROTO_ICMPV6, 0, byte(len(advertisement))})
 		binary.BigEndian.PutUint16(advertisement[2:], checksum(append(pseudoHeader, advertisement...)))
-		s.must(inject(h.thief, slices.Concat(gateway, own, ipPacket(unix.IPPROTO_ICMPV6, from, to, advertisement))))
+		s.must(inject(h.thief.Host, slices.Concat(gateway, own, ipPacket(unix.IPPROTO_ICMPV6, from, to, advertisement))))
 	}
 	for _, addr := range h.db.IPs {
 		if entry := node.Sh("ip neigh show %s dev cni0", addr); !strings.Contains(entry, db.String()) {

@@ -49,7 +49,12 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 	node.Sh("modprobe ip_vs; ip link add kube-ipvs0 type dummy; ip addr add %s/32 dev kube-ipvs0", service.Addr())
 	node.Sysctl("net/ipv4/vs/conntrack", "1")
 	node.Sh("for p in -t -u; do %[1]s -A $p %[2]s -s rr; %[1]s -a $p %[2]s -r %[3]s -m; done", ipvsadm, service, db.Echo(lab.IPv4))
-	s.eventually(s.toAddress(stranger, service, true))
+	// Each kernel has its own way of showing a tag to the rules.
+	tagged := func(arrives bool) []probe {
+		f := frame{macOf(stranger, "eth0"), macOf(db, "eth0"), 1, stranger.IPs[0], db.IPs[0]}
+		return []probe{{"a VLAN tag", func(id uint32) error { return inject(stranger, f.bytes(id)) }, arrives}}
+	}
+	s.eventually(s.toAddress(stranger, service, true), tagged(true))
 
 	allowOnly := func(pod *lab.Host, direction policy.Direction, peer *lab.Host) {
 		p := &policy.Policy{Namespace: "shop", Name: pod.Name, Pods: policy.Selector{{Key: "name", Operator: "In", Values: []string{pod.Name}}}}
@@ -63,7 +68,7 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 	tables.Describe(cluster, policy.Compile(cluster, [2]netip.Prefix{lab.IPv4: own}, attachments))
 	node.Must(tables.Commit)
 
-	s.already(s.toAddress(stranger, service, false), s.toAddress(friend, service, true))
+	s.already(s.toAddress(stranger, service, false), s.toAddress(friend, service, true), tagged(false))
 	reach(friend, service)
 	reach(node, service)
 }

@@ -6,6 +6,7 @@ import (
 	"math/bits"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -24,11 +25,13 @@ type part struct {
 	datatype nftables.SetDatatype
 	// needs is the IP version that a packet must have for the field to exist, if any.
 	needs *subnet.Family
-	load  func(register uint32) expr.Any
+	// offset is where such a field is in the IP header.
+	offset uint32
+	load   func(register uint32) expr.Any
 }
 
 // The fields that are the same in both IP versions. A rule that reads the
-// transport header matches the Protocol first, unless its key holds it.
+// transport header must match the Protocol too, unless its key holds it.
 var (
 	Protocol   = meta("meta l4proto", nftables.TypeInetProto, expr.MetaKeyL4PROTO)
 	SourcePort = payload("th sport", nftables.TypeInetService, expr.PayloadBaseTransportHeader, 0)
@@ -81,6 +84,18 @@ func Source(family subnet.Family) Field { return address(family, "saddr", [...]u
 // Dest returns the destination address. A rule with it matches that family only.
 func Dest(family subnet.Family) Field { return address(family, "daddr", [...]uint32{16, 24}) }
 
+// Unchecked returns the field without its match on the family. A packet of
+// another kind then gives whatever it has in that place.
+func (f Field) Unchecked() Field {
+	parts := slices.Clone(f.parts)
+	for i, p := range parts {
+		if p.needs != nil {
+			parts[i] = Network(p.offset, p.datatype.Bytes).parts[0]
+		}
+	}
+	return Field{parts}
+}
+
 // Transport returns bytes counted from the start of the transport header.
 func Transport(offset, size uint32) Field {
 	return raw("th", expr.PayloadBaseTransportHeader, offset, size)
@@ -90,6 +105,9 @@ func Transport(offset, size uint32) Field {
 func Network(offset, size uint32) Field {
 	return raw("nh", expr.PayloadBaseNetworkHeader, offset, size)
 }
+
+// Link returns bytes of the Ethernet header as it was sent, VLAN tag and all.
+func Link(offset, size uint32) Field { return raw("ll", expr.PayloadBaseLLHeader, offset, size) }
 
 // Concat joins up to five fields into the key of a set.
 func Concat(fields ...Field) Field {
@@ -127,7 +145,7 @@ func raw(header string, base expr.PayloadBase, offset, size uint32) Field {
 func address(family subnet.Family, name string, offsets [2]uint32) Field {
 	datatype := [...]nftables.SetDatatype{nftables.TypeIPAddr, nftables.TypeIP6Addr}[family]
 	field := payload([...]string{"ip ", "ip6 "}[family]+name, datatype, expr.PayloadBaseNetworkHeader, offsets[family])
-	field.parts[0].needs = &family
+	field.parts[0].needs, field.parts[0].offset = &family, offsets[family]
 	return field
 }
 

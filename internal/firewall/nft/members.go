@@ -13,6 +13,8 @@ type members struct {
 	set      Set
 	verdicts map[Value]Verdict
 	inKernel bool
+	// room is the size of the kernel's set, if it Grows.
+	room int
 	// former holds what the kernel has for each key that changed.
 	former map[Value]membership
 }
@@ -82,6 +84,21 @@ func (m *members) replace(elements []Element) {
 // byBounds reports whether the kernel holds the set as a sorted row of starts
 // and ends, in which no element stands alone.
 func (m *members) byBounds() bool { return m.set.Interval && len(m.set.Key.parts) == 1 }
+
+// leastRoom keeps small sets from being replaced again and again.
+const leastRoom = 64
+
+func (m *members) outgrown() bool { return m.set.Grows && m.inKernel && len(m.verdicts) > m.room }
+
+func (m *members) writeAll(tx *transaction, name string) {
+	set := m.set
+	if set.Grows {
+		m.room = max(leastRoom, 2*len(m.verdicts))
+		set.Size = uint32(m.room)
+	}
+	tx.addSet(name, set)
+	tx.addElements(name, m.encodeAll())
+}
 
 func (m *members) writeChanges(tx *transaction, name string) {
 	if len(m.former) == 0 {

@@ -62,7 +62,7 @@ func (p *program) require(version subnet.Family) {
 	}
 	p.checked[version] = true
 	if p.family == Bridge {
-		EtherType.Is(Port([...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[version])).compile(p)
+		EtherType.Is(Port(EtherTypeOf(version))).compile(p)
 		return
 	}
 	p.emit(&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: register},
@@ -93,6 +93,15 @@ type step struct {
 	text  string
 	field Field
 	exprs []expr.Any
+}
+
+// lookupIn reports whether an expression looks anything up in a set.
+func lookupIn(e Expr, set string) bool {
+	s, _ := e.(step)
+	return slices.ContainsFunc(s.exprs, func(e expr.Any) bool {
+		lookup, ok := e.(*expr.Lookup)
+		return ok && lookup.SetName == set
+	})
 }
 
 func (s step) String() string { return s.text }
@@ -135,6 +144,11 @@ func (f Field) Lacks(bits uint32) Expr { return f.test("==", expr.CmpOpEq, bits)
 func (f Field) test(sign string, op expr.CmpOp, bits uint32) Expr {
 	return f.then(fmt.Sprintf("& %s %s 0", f.parts[0].formatBits(bits), sign),
 		keepBits(binary.NativeEndian.AppendUint32(nil, bits)), &expr.Cmp{Op: op, Register: register, Data: make([]byte, 4)})
+}
+
+// Clear matches bytes of a header that have none of the mask's bits.
+func (f Field) Clear(mask ...byte) Expr {
+	return f.then(fmt.Sprintf("& %#x == 0", mask), keepBits(mask), &expr.Cmp{Register: register, Data: make([]byte, len(mask))})
 }
 
 // In matches if the set holds the field.

@@ -33,6 +33,11 @@ const (
 // FamilyOf returns the family that sees one IP version only.
 func FamilyOf(version subnet.Family) Family { return [...]Family{IP, IP6}[version] }
 
+// EtherTypeOf returns the type of the frames that carry an IP version.
+func EtherTypeOf(version subnet.Family) uint16 {
+	return [...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[version]
+}
+
 func (f Family) String() string {
 	return map[Family]string{Inet: "inet", Bridge: "bridge", IP: "ip", IP6: "ip6"}[f]
 }
@@ -114,6 +119,9 @@ type Set struct {
 	// Size, if given, is the most elements that it holds. Without a Timeout, the
 	// kernel then takes a fixed hash table, which is faster.
 	Size uint32
+	// Grows gives a plain set a fixed hash table whatever it comes to hold. A Table
+	// replaces one that is full with a larger one, and rewrites the chains that use it.
+	Grows bool
 
 	Elements []Element
 }

@@ -2,6 +2,7 @@ package nft
 
 import (
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"twill/internal/journal"
@@ -224,8 +225,7 @@ func (t *Table) writeAll(tx *transaction) {
 		tx.addChain(name, chain.Hook)
 	}
 	for name, m := range t.sets {
-		tx.addSet(name, m.set)
-		tx.addElements(name, m.encodeAll())
+		m.writeAll(tx, name)
 	}
 	for name, chain := range t.chains {
 		tx.addRules(name, chain.Rules)
@@ -234,6 +234,11 @@ func (t *Table) writeAll(tx *transaction) {
 
 // writeChanges adds each thing before what refers to it, and deletes it after.
 func (t *Table) writeChanges(tx *transaction) {
+	for name, m := range t.changedSets {
+		if m.outgrown() {
+			t.touchUsers(name)
+		}
+	}
 	counterUses := map[string]int{}
 	for name, former := range t.formerChains {
 		chain, wanted := t.chains[name]
@@ -257,13 +262,15 @@ func (t *Table) writeChanges(tx *transaction) {
 	for name, m := range t.changedSets {
 		wanted := t.sets[name] != nil
 		switch {
+		case m.outgrown():
+			tx.deleteSet(name, m.set.Verdicts)
+			m.writeAll(tx, name)
 		case m.inKernel && wanted:
 			m.writeChanges(tx, name)
 		case m.inKernel:
 			tx.deleteSet(name, m.set.Verdicts)
 		case wanted:
-			tx.addSet(name, m.set)
-			tx.addElements(name, m.encodeAll())
+			m.writeAll(tx, name)
 		}
 	}
 	for name, former := range t.formerChains {
@@ -271,6 +278,17 @@ func (t *Table) writeChanges(tx *transaction) {
 			tx.addRules(name, chain.Rules)
 		} else if former != nil {
 			tx.deleteChain(name)
+		}
+	}
+}
+
+// touchUsers has the chains that use a set written again, which lets go of it.
+func (t *Table) touchUsers(set string) {
+	for name, chain := range t.chains {
+		for _, rule := range chain.Rules {
+			if slices.ContainsFunc(rule, func(e Expr) bool { return lookupIn(e, set) }) {
+				t.touchChain(name)
+			}
 		}
 	}
 }

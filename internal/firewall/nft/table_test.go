@@ -133,6 +133,7 @@ func TestRulesetMeansWhatItPrints(t *testing.T) {
 				{source.In("hosts"), Dest(subnet.IPv4).NotIn("ranges"), Goto("inner")},
 				{source.Is(cidr("10.0.0.0/12")), Dest(subnet.IPv4).IsNot(host(3)), Drop},
 				{InName.Map("names")},
+				{Network(40, 2).Clear(0x0f, 0xff), Drop},
 				{service.In("services"), Accept},
 				{OutName.Is(NamePrefix("veth")), Mark.Lacks(0x4000), CtDirection.Is(Reply), Drop},
 				{Protocol.Is(Proto(unix.IPPROTO_UDP)), DestPort.Is(Range(Port(5), Port(9))), Transport(12, 3).Is(Bytes(0, 0, 1)), Drop},
@@ -248,6 +249,40 @@ func TestLargeTableTakesSmallChanges(t *testing.T) {
 	want := []uint8{unix.NFT_MSG_DELRULE, unix.NFT_MSG_DELRULE, unix.NFT_MSG_NEWSETELEM, unix.NFT_MSG_NEWRULE, unix.NFT_MSG_NEWGEN}
 	if !slices.Equal(kinds, want) {
 		t.Errorf("the kernel did %v, want %v", kinds, want)
+	}
+}
+
+func TestAFullSetGrowsUnderItsRules(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.ns.Sh("ip route add local 10.0.0.0/8 dev lo")
+	dest := Dest(subnet.IPv4)
+	table := r.write(testID, Ruleset{
+		Sets:   map[string]Set{"banned": {Key: dest, Grows: true}},
+		Chains: map[string]Chain{"out": {Hook: Filter(Output, 0), Rules: []Rule{{dest.In("banned"), Count("refused"), Drop}}}},
+	})
+	socket, err := net.ListenUDP("udp4", nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer socket.Close()
+	const members = 5 * leastRoom
+	for n := 1; n <= members; n++ {
+		table.Add("banned", Key(host(n)))
+		// Commit would hide a failure here by writing the whole table.
+		if err := r.transact(testID, table.writeChanges); err != nil {
+			t.Fatalf("element %d: %v", n, err)
+		}
+		table.settle()
+		for other, banned := range map[int]bool{1: true, n: true, n + 1: false} {
+			_, err := socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(Key(host(other)).Addr(), 9))
+			if errors.Is(err, unix.EPERM) != banned {
+				t.Fatalf("with %d elements, a packet to host %d got %v", n, other, err)
+			}
+		}
+	}
+	if counters, err := r.Counters(testID); counters["refused"].Packets != 2*members-1 || !strings.Contains(r.list(testID), "size ") {
+		t.Errorf("counters %v, %v, in:\n%s", counters, err, r.list(testID))
 	}
 }
 

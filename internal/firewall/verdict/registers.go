@@ -71,7 +71,7 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyNFPROTO:
 		return []byte{byte(nft.FamilyOf(p.family()))}
 	case expr.MetaKeyPROTOCOL:
-		return binary.BigEndian.AppendUint16(nil, [...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[p.family()])
+		return binary.BigEndian.AppendUint16(nil, nft.EtherTypeOf(p.family()))
 	case expr.MetaKeyL4PROTO:
 		return []byte{p.Protocol}
 	case expr.MetaKeyMARK:

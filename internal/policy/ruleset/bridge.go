@@ -1,10 +1,9 @@
 package ruleset
 
 import (
-	"fmt"
+	"encoding/binary"
 	"net/netip"
 
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/firewall/nft"
@@ -16,7 +15,7 @@ const (
 	// beforeIPHooks is earlier than br_netfilter, which shows frames to the inet table.
 	beforeIPHooks = -200
 
-	etherTypeOffset, vlanIDOffset = 12, 14
+	sourceMACOffset, etherTypeOffset, vlanIDOffset = 6, 12, 14
 
 	// The ports of all endpoints, and of those that are open to ingress.
 	portSet, openSet = "ports", "open-ports"
@@ -61,8 +60,16 @@ func Bridge(plan *policy.Plan, audit bool) nft.Ruleset {
 	return d.Ruleset
 }
 
+// sender reads a frame's port, its source MAC with the EtherType after it, and
+// its source address. The type stands in the two bytes by which a key pads a
+// MAC, so the lookup itself rules out other protocols and tagged frames.
 func sender(family subnet.Family) nft.Field {
-	return nft.Concat(nft.InIndex, nft.SourceMAC, nft.Source(family))
+	return nft.Concat(nft.InIndex, nft.Link(sourceMACOffset, 8), nft.Source(family).Unchecked())
+}
+
+func senderKey(endpoint policy.Endpoint, addr netip.Addr) nft.Element {
+	macAndType := binary.BigEndian.AppendUint16(endpoint.MAC[:], nft.EtherTypeOf(subnet.FamilyOf(addr)))
+	return nft.Key(portValue(endpoint.Port), nft.Bytes(macAndType...), nft.Addr(addr))
 }
 
 func portValue(port int) nft.Value { return nft.Number(uint32(port)) }
@@ -81,7 +88,7 @@ func (d *draft) bindings() {
 		gateway := addressKey(subnet.Gateway(d.plan.Subnets[family]).Addr())
 		d.Sets[inFamily(addressSet, family)] = nft.Set{Key: nft.Source(family), Elements: []nft.Element{gateway}}
 		d.Sets[inFamily(portAddressSet, family)] = nft.Set{Key: nft.Concat(nft.InIndex, nft.Source(family)), Size: mostAddresses}
-		d.Sets[inFamily(senderSet, family)] = nft.Set{Key: sender(family), Size: mostAddresses}
+		d.Sets[inFamily(senderSet, family)] = nft.Set{Key: nft.Concat(nft.InIndex, nft.SourceMAC, nft.Source(family)), Size: mostAddresses}
 	}
 	for _, endpoint := range d.plan.Endpoints {
 		port, mac := portValue(endpoint.Port), nft.Bytes(endpoint.MAC[:]...)
@@ -95,7 +102,7 @@ func (d *draft) bindings() {
 		for _, addr := range endpoint.Addresses {
 			d.add(inFamily(addressSet, subnet.FamilyOf(addr)), addressKey(addr))
 			d.add(inFamily(portAddressSet, subnet.FamilyOf(addr)), bindingKey(endpoint.Port, addr))
-			d.add(inFamily(senderSet, subnet.FamilyOf(addr)), nft.Key(port, mac, nft.Addr(addr)))
+			d.add(inFamily(senderSet, subnet.FamilyOf(addr)), senderKey(endpoint, addr))
 		}
 	}
 }
@@ -109,16 +116,15 @@ func (d *draft) checkSenders() {
 			d.rule(name, nft.IsFamily(family), isICMPv6, icmpType.Is(nft.Bytes(neighborAdvertisement)),
 				advertised.In(inFamily(addressSet, family)), nft.Concat(nft.InIndex, advertised).NotIn(inFamily(portAddressSet, family)), forged)
 		}
-		untagged := frameBits(etherTypeOffset, 0xffff, [...]uint16{unix.ETH_P_IP, unix.ETH_P_IPV6}[family])
-		d.rule(name, untagged, sender(family).In(inFamily(senderSet, family)), nft.Accept)
+		d.rule(name, sender(family).In(inFamily(senderSet, family)), nft.Accept)
 	}
 
 	// br_netfilter overlooks tagged frames, and receivers take VLAN 0 for no tag at all.
 	for _, tag := range []uint16{unix.ETH_P_8021Q, unix.ETH_P_8021AD} {
-		d.rule(name, frameBits(etherTypeOffset, 0xffff, tag), nft.Jump(tagged))
+		d.rule(name, nft.Link(etherTypeOffset, 2).Is(nft.Port(tag)), nft.Jump(tagged))
 	}
 	d.rule(tagged, fromKnownPort, forged)
-	d.rule(tagged, fromVeth, frameBits(vlanIDOffset, 0x0fff, 0), forged)
+	d.rule(tagged, fromVeth, nft.Link(vlanIDOffset, 2).Clear(0x0f, 0xff), forged)
 
 	// A pod may change its MAC, as the tuning plugin does, but not to another's.
 	d.rule(name, nft.Concat(nft.InIndex, nft.SourceMAC).NotIn(portMACSet), nft.SourceMAC.In(macSet), forged)
@@ -158,15 +164,4 @@ func (d *draft) checkReceivers() {
 		d.rule(between, fromKnownPort, nft.OutIndex.In(openSet), nft.Dest(family).NotIn(inFamily(addressSet, family)), nft.Accept)
 	}
 	d.rule(between, nft.Drop)
-}
-
-// frameBits matches two bytes of the Ethernet header as it was sent, tag and all.
-func frameBits(offset uint32, mask, value uint16) nft.Expr {
-	bigEndian := func(n uint16) []byte { return []byte{byte(n >> 8), byte(n)} }
-	exprs := []expr.Any{&expr.Payload{DestRegister: unix.NFT_REG_1, Base: expr.PayloadBaseLLHeader, Offset: offset, Len: 2}}
-	if mask != 0xffff {
-		exprs = append(exprs, &expr.Bitwise{SourceRegister: unix.NFT_REG_1, DestRegister: unix.NFT_REG_1, Len: 2, Mask: bigEndian(mask), Xor: bigEndian(0)})
-	}
-	exprs = append(exprs, &expr.Cmp{Register: unix.NFT_REG_1, Data: bigEndian(value)})
-	return nft.Raw(fmt.Sprintf("@ll,%d,16 & %#x == %#x", 8*offset, mask, value), exprs...)
 }

@@ -47,7 +47,6 @@ func Inet(plan *policy.Plan, audit bool) nft.Ruleset {
 	}
 	for _, direction := range policy.Directions {
 		d.hooks(direction)
-		d.judge(direction)
 		d.refusal(direction)
 	}
 	for i := range plan.Endpoints {
@@ -96,36 +95,43 @@ func (d *draft) confineSubnets() {
 // hooks gives each direction base chains of its own, so that what one accepts
 // still meets the other.
 func (d *draft) hooks(direction policy.Direction) {
-	attach := func(point nft.Point, conditions ...nft.Expr) {
-		name := fmt.Sprintf("%s-%s", point, direction)
+	attach := func(point nft.Point) (name string) {
+		name = fmt.Sprintf("%s-%s", point, direction)
 		d.hook(name, point, afterServices)
-		for _, family := range d.families {
-			rule := nft.Rule{own(direction, family).Is(nft.Prefix(d.plan.Subnets[family]))}
-			d.rule(name, append(append(rule, conditions...), nft.Goto(judgeChain(direction)))...)
-		}
+		return name
 	}
-	attach(nft.Forward)
-	attach(nft.Output, nft.SourceType.IsNot(nft.Local))
+	// Nearly all that a node forwards is its pods', so nothing is sorted out first.
+	d.judge(attach(nft.Forward), direction)
+
+	judge := nft.Goto(judgeChain(direction))
+	d.judge(judgeChain(direction), direction)
+	d.forPods(attach(nft.Output), direction, nft.SourceType.IsNot(nft.Local), judge)
 	if direction == policy.Egress {
-		attach(nft.Input, nft.InIndex.IsNot(nft.Number(loopbackIndex)))
+		d.forPods(attach(nft.Input), direction, nft.InIndex.IsNot(nft.Number(loopbackIndex)), judge)
 	}
 }
 
-// judge sends a packet to its pod's profile. An address without one is isolated.
-func (d *draft) judge(direction policy.Direction) {
-	name := judgeChain(direction)
-	d.rule(name, nft.CtDirection.Is(nft.Reply), nft.Accept)
-	d.rule(name, nft.CtState.Has(nft.Related), nft.Accept)
+// forPods appends a rule for the packets whose judged end is in the node's subnets.
+func (d *draft) forPods(chain string, direction policy.Direction, then ...nft.Expr) {
+	for _, family := range d.families {
+		d.rule(chain, append(nft.Rule{own(direction, family).Is(nft.Prefix(d.plan.Subnets[family]))}, then...)...)
+	}
+}
+
+// judge sends a packet to its pod's profile. A local address without one is isolated.
+func (d *draft) judge(chain string, direction policy.Direction) {
+	d.rule(chain, nft.CtDirection.Is(nft.Reply), nft.Accept)
 	for _, family := range d.families {
 		d.Sets[podMap(direction, family)] = nft.Set{Key: own(direction, family), Verdicts: true, Size: mostAddresses}
-		d.rule(name, own(direction, family).Map(podMap(direction, family)))
+		d.rule(chain, d.lean(own(direction, family)).Map(podMap(direction, family)))
 	}
-	d.rule(name, nft.Goto(refuseChain(direction)))
+	d.forPods(chain, direction, nft.Goto(refuseChain(direction)))
 }
 
 // refusal counts and drops. The exceptions wait here, off the allowed packets' way.
 func (d *draft) refusal(direction policy.Direction) {
 	name := refuseChain(direction)
+	d.rule(name, nft.CtState.Has(nft.Related), nft.Accept)
 	d.rule(name, nft.IsFamily(subnet.IPv6), neverRouted, nft.Jump(discoveryChain))
 	if direction == policy.Ingress {
 		// Only the bridge table can tell which pod a copy is for.
@@ -164,10 +170,15 @@ func (d *draft) endpoint(endpoint *policy.Endpoint) {
 
 // profile returns the chain that tries each of the policies in turn, and returns if none accepts.
 func (d *draft) profile(policies []*policy.Policy, direction policy.Direction) string {
-	name := profileChain(policies, direction)
+	// Most pods have one policy that allows anything, and perhaps a default that denies all.
+	allowing := slices.DeleteFunc(slices.Clone(policies), func(p *policy.Policy) bool { return len(p.Rules[direction]) == 0 })
+	if len(allowing) == 1 {
+		return policyChain(allowing[0], direction)
+	}
+	name := profileChain(allowing, direction)
 	if _, written := d.Chains[name]; !written {
 		d.Chains[name] = nft.Chain{}
-		for _, p := range policies {
+		for _, p := range allowing {
 			d.rule(name, nft.Jump(policyChain(p, direction)))
 		}
 	}

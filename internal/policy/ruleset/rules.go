@@ -42,13 +42,14 @@ func (d *draft) ports(chain string, rule policy.Rule, verdict nft.Verdict) {
 		if ports.First == 0 && ports.Last == math.MaxUint16 {
 			d.rule(chain, protocol, verdict)
 		} else {
-			d.rule(chain, protocol, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), verdict)
+			// The port rules out more packets than the protocol, and is cheaper to read.
+			d.rule(chain, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), protocol, verdict)
 		}
 	}
 	for i := range rule.NamedPorts {
 		group := &rule.NamedPorts[i]
 		for _, family := range d.families {
-			d.rule(chain, nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), groupKey(group, family).In(groupSet(group, family)), verdict)
+			d.rule(chain, d.lean(groupKey(group, family)).In(groupSet(group, family)), nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), verdict)
 		}
 	}
 }
@@ -57,7 +58,7 @@ func (d *draft) ports(chain string, rule policy.Rule, verdict nft.Verdict) {
 func (d *draft) peers(chain, ruleName string, rule policy.Rule, direction policy.Direction) {
 	for _, family := range d.families {
 		for i := range rule.Peers {
-			d.rule(chain, peer(direction, family).In(groupSet(&rule.Peers[i], family)), nft.Accept)
+			d.rule(chain, d.lean(peer(direction, family)).In(groupSet(&rule.Peers[i], family)), nft.Accept)
 		}
 		if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
 			set := inFamily(ruleName, family)
@@ -65,7 +66,7 @@ func (d *draft) peers(chain, ruleName string, rule policy.Rule, direction policy
 			for _, block := range blocks {
 				d.add(set, nft.Key(nft.Prefix(block)))
 			}
-			d.rule(chain, peer(direction, family).In(set), nft.Accept)
+			d.rule(chain, d.lean(peer(direction, family)).In(set), nft.Accept)
 		}
 	}
 }
