@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 
 	"twill/backend"
+	"twill/internal/cni/install"
 	"twill/internal/cni/rules"
 	"twill/internal/cni/statefile"
 	"twill/internal/firewall/nft"
@@ -35,10 +36,17 @@ func (a *Agent) hostPortStage() (stage, error) {
 	s := &pluginState{conn: conn, journal: a.journal}
 	s.suspect.Store(new("changed while the agent was not running"))
 	for _, table := range rules.Tables {
-		// The plugin's own changes come here too, and prove to need nothing.
-		conn.Subscribe(nft.Interest{Table: table}, func(change nft.Change) { s.suspect.Store(new(change.String())) })
+		conn.Subscribe(nft.Interest{Table: table}, s.hear)
 	}
 	return s, nil
+}
+
+// hear passes over the plugin's own changes. They follow its records, and
+// replaying those would take the lock that the next pod needs.
+func (s *pluginState) hear(change nft.Change) {
+	if !install.IsPluginName(change.Program) {
+		s.suspect.Store(new(change.String()))
+	}
 }
 
 // Run has nothing to watch: the firewall's stage reads nftables' events for all.

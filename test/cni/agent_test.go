@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"twill/internal/cni/rules"
 	"twill/internal/lab"
 )
 
@@ -83,6 +84,25 @@ func TestAgentRestoresThePluginsRules(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestAgentDoesNotGoOverThePluginsWork(t *testing.T) {
+	t.Parallel()
+	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
+	n.AddPod(withHostPort(8080))
+	// Only a replay would notice this, and it would end the port.
+	n.Sh("rm %s/*.ports.json", rules.Dir)
+	n.AddPod(withHostPort(8081))
+
+	// The agent hears of changes in order, so by a second repair it has acted on the plugin's.
+	for range 2 {
+		n.Sh("nft delete table inet twill")
+		lab.Eventually(t, func() error {
+			_, err := n.Exec("nft", "list", "table", "inet", "twill")
+			return err
+		})
+	}
+	wantText(t, n.Sh("nft list map inet twill_cni ports4"), "8080", "8081")
 }
 
 func TestBridgeFollowsTheNodesSubnetAndMTU(t *testing.T) {

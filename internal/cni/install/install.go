@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/google/renameio/v2"
 
@@ -40,6 +41,11 @@ var (
 	// ownNames are always taken. The one that a conflist calls comes last.
 	ownNames = []string{bridge.OwnName, flannel.Name}
 )
+
+// IsPluginName reports whether twill's plugin may be installed under a name.
+func IsPluginName(name string) bool {
+	return slices.Contains(ownNames, name) || slices.Contains(sharedNames, name)
+}
 
 // IsPlugin reports whether the file at path is twill's plugin.
 func IsPlugin(path string) bool {
