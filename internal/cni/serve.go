@@ -65,5 +65,6 @@ func refuseOwnNamespace(args *skel.CmdArgs) error {
 	case own:
 		return Errorf(types.ErrInvalidNetNS, "CNI_NETNS %q is the node's own network namespace; name the pod's", args.Netns)
 	}
+	args.NetnsOverride = "1" // So skel does not check again.
 	return nil
 }

@@ -288,3 +288,20 @@ func TestPortHasNoAddressOfItsOwn(t *testing.T) {
 	wantNoText(t, n.Sh("ip address show %s", p.veth()), "inet")
 	wantEqual(t, "the port's MTU in the result", p.result.Interfaces[1].Mtu, 1500)
 }
+
+func TestPodsAskForRoutersOnlyWhereThereMayBeOne(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	own := n.addPod()
+	n.use(`{"type": "flannel", "delegate": {"bridge": "br0", "isGateway": false}}`)
+	shared := n.addPod()
+	asked := func(p *pod) bool { return p.Sh("awk '/Icmp6OutRouterSolicits/ { print $2 }' /proc/net/snmp6") != "0\n" }
+	lab.Eventually(t, func() error {
+		if !asked(shared) {
+			return fmt.Errorf("%s, on the operator's bridge, has not asked", shared)
+		}
+		return nil
+	})
+	wantEqual(t, "the pod on cni0 asked", asked(own), false)
+	wantText(t, own.Sh("ip address show eth0"), "inet6 fe80:")
+}

@@ -106,7 +106,9 @@ func (a *addition) attach() error {
 	if a.config.DisableInterface {
 		return nil
 	}
-	if err := a.pod.Configure(inner, a.result, a.config.EnableDAD); err != nil {
+	// The node is the only router on a bridge of the network's own, and it advertises nothing.
+	discover := sandbox.Discovery{Duplicates: a.config.EnableDAD, Routers: !a.OwnsBridge || !a.config.IsGateway}
+	if err := a.pod.Configure(inner, a.result, discover); err != nil {
 		return err
 	}
 	if err := a.awaitPort(); err != nil {

@@ -172,8 +172,7 @@ func (c *Config) configure(call *cni.Call, pod *sandbox.Sandbox, result *current
 		result.DNS = c.DNS
 	}
 	// The link is shared with other machines, so it is worth waiting to hear of a duplicate.
-	const dad = true
-	if err := pod.Configure(link, result, dad); err != nil {
+	if err := pod.Configure(link, result, sandbox.Discovery{Duplicates: true, Routers: true}); err != nil {
 		return err
 	}
 	// The kernel announces IPv4 addresses as the link comes up, and IPv6 ones as DAD ends.

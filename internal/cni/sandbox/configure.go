@@ -38,18 +38,26 @@ func Describe(link netlink.Link, netns string) *current.Interface {
 	return &current.Interface{Name: attrs.Name, Mac: attrs.HardwareAddr.String(), Mtu: attrs.MTU, Sandbox: netns}
 }
 
-// Configure gives an interface that is down a result's addresses and routes,
-// and brings it up. With dad, IPv6 addresses are tentative until AwaitDAD returns.
-func (s *Sandbox) Configure(link netlink.Link, result *current.Result, dad bool) error {
+// Discovery says what an interface asks of its link in IPv6.
+type Discovery struct {
+	// Duplicates keeps its addresses tentative until AwaitDAD returns.
+	Duplicates bool
+	// Routers has it ask for advertisements. A bridge floods the first request to
+	// every pod while the kernel holds the lock that the rest of ADD needs.
+	Routers bool
+}
+
+// Configure gives an interface that is down a result's addresses and routes, and brings it up.
+func (s *Sandbox) Configure(link netlink.Link, result *current.Result, discover Discovery) error {
 	name := link.Attrs().Name
 	if len(result.IPs) > 0 {
-		if err := s.Do(func() error { return prepare(name, HasIPv6(result), dad) }); err != nil {
+		if err := s.Do(func() error { return prepare(name, HasIPv6(result), discover) }); err != nil {
 			return fmt.Errorf("prepare the pod's interface %s: %w", name, err)
 		}
 	}
 	for _, ip := range result.IPs {
 		address := &netlink.Addr{IPNet: &ip.Address}
-		if !dad && ip.Address.IP.To4() == nil {
+		if !discover.Duplicates && ip.Address.IP.To4() == nil {
 			address.Flags = unix.IFA_F_NODAD
 		}
 		if err := s.AddrAdd(link, address); err != nil {
@@ -71,7 +79,7 @@ func (s *Sandbox) Configure(link netlink.Link, result *current.Result, dad bool)
 }
 
 // prepare opens /proc/sys/net once, since finding it gets slower with each namespace on the node.
-func prepare(name string, hasIPv6, dad bool) error {
+func prepare(name string, hasIPv6 bool, discover Discovery) error {
 	sysctls, err := unix.Open(sysctlDir, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return &fs.PathError{Op: "open", Path: sysctlDir, Err: err}
@@ -82,10 +90,13 @@ func prepare(name string, hasIPv6, dad bool) error {
 
 	// IPv6's keys are absent if the kernel has none, or the MTU is too small for it.
 	errs := []error{set("ipv4/conf/"+name+"/arp_notify", "1")}
-	if dad {
+	if discover.Duplicates {
 		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "1")), statefile.IgnoreAbsent(set(ipv6+"/enhanced_dad", "1")))
 	} else {
 		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "0")))
+	}
+	if !discover.Routers {
+		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/router_solicitations", "0")))
 	}
 	if hasIPv6 {
 		// Sysctl reads first, and so spares a write that would wait for other pods' changes.
