@@ -17,6 +17,9 @@ import (
 	"twill/subnet"
 )
 
+// RecordsDir is in the state folder.
+const RecordsDir = "extension"
+
 var errStarting = fmt.Errorf("%w for Backend.PreStartupCommand to finish", journal.ErrWaiting)
 
 type extension struct {
@@ -54,7 +57,7 @@ func New(options *subnet.Keys, env backend.Env) backend.Backend {
 		add:         readCommand(options, "SubnetAddCommand"),
 		remove:      readCommand(options, "SubnetRemoveCommand"),
 		journal:     env.Journal,
-		records:     records{dir: filepath.Join(env.StateDir, "extension")},
+		records:     records{dir: filepath.Join(env.StateDir, RecordsDir)},
 		news:        make(chan struct{}, 1),
 		accepted:    map[string][2]*subnet.Lease{},
 		peers:       map[netip.Prefix]*peer{},

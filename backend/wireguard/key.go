@@ -34,8 +34,11 @@ func parseKey(text string) (wgtypes.Key, error) {
 	return key, nil
 }
 
+// KeyFile is in the state folder.
+const KeyFile = "wgkey"
+
 func keyPath(stateDir string) string {
-	return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), filepath.Join(stateDir, "wgkey"))
+	return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), filepath.Join(stateDir, KeyFile))
 }
 
 // nodeKey is the node's key pair, and the file in which it outlives a reboot.

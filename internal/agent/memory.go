@@ -17,7 +17,8 @@ import (
 )
 
 const (
-	leaseFile    = "lease.json"
+	// LeaseFile is in the state folder.
+	LeaseFile    = "lease.json"
 	leaseVersion = 1
 )
 
@@ -47,7 +48,7 @@ type savedLease struct {
 // recall reads the last lease. The store has the truth, so one that cannot be
 // read costs only a warning.
 func recall(dir string, log *slog.Logger) memory {
-	m := memory{path: filepath.Join(dir, leaseFile), pod: os.Getenv("POD_UID")}
+	m := memory{path: filepath.Join(dir, LeaseFile), pod: os.Getenv("POD_UID")}
 	err := m.load()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		log.Warn("ignoring the saved lease", "file", m.path, "error", err)

@@ -6,12 +6,16 @@ import (
 	"os"
 	"path/filepath"
 
+	"twill/backend/extension"
+	"twill/backend/wireguard"
+	"twill/internal/agent"
 	"twill/internal/control"
+	"twill/internal/policy/enforcer"
 )
 
 // stateFiles are the names of what the agent and its backends keep in the state
 // folder. An operator may have pointed --state-dir at one with other things in it.
-var stateFiles = []string{"lease.json", "policy.json", "wgkey", "extension"}
+var stateFiles = []string{agent.LeaseFile, enforcer.MemoryFile, wireguard.KeyFile, extension.RecordsDir}
 
 func (u *uninstaller) removeState(context.Context) ([]string, error) {
 	paths := []string{control.SocketPath}

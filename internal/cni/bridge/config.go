@@ -9,10 +9,8 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"twill/internal/cni"
+	"twill/internal/kernel"
 )
-
-// DefaultName is the bridge's name unless the configuration gives another.
-const DefaultName = "cni0"
 
 const (
 	minMTU = 68
@@ -57,7 +55,7 @@ func readConfig(call *cni.Call) (*Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	c.Bridge = cmp.Or(c.Bridge, DefaultName)
+	c.Bridge = cmp.Or(c.Bridge, kernel.PodBridge)
 	c.IsGateway = c.IsGateway || c.IsDefaultGateway
 	if c.mac, err = cni.ParseMAC(call.Args["MAC"], c.Args.CNI.MAC, c.RuntimeConfig.MAC); err != nil {
 		return nil, err

@@ -19,6 +19,7 @@ import (
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cni/statefile"
+	"twill/internal/kernel"
 	"twill/subnet"
 )
 
@@ -34,7 +35,7 @@ func delegation(call *cni.Call, delegate cni.Object, networks subnet.Networks) (
 	inner.Config = delegate.Bytes()
 	if isBridge(delegate) {
 		// A bridge of another name may be the operator's, and carry the node's own address.
-		owned := cmp.Or(delegate.Text("bridge"), bridge.DefaultName) == bridge.DefaultName
+		owned := cmp.Or(delegate.Text("bridge"), kernel.PodBridge) == kernel.PodBridge
 		return bridge.Plugin{OwnsBridge: owned, PodNetworks: networks}, &inner
 	}
 	return cni.External(delegate.Text("type")), &inner

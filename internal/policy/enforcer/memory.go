@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	memoryFile    = "policy.json"
+	// MemoryFile is in the state folder.
+	MemoryFile    = "policy.json"
 	memoryVersion = 1
 )
 
@@ -30,7 +31,7 @@ func (m memory) known() bool { return m.Version == memoryVersion }
 
 // recall returns an unknown memory for a file that cannot be read.
 func recall(stateDir string) memory {
-	m, _, _ := statefile.ReadJSON[memory](filepath.Join(stateDir, memoryFile))
+	m, _, _ := statefile.ReadJSON[memory](filepath.Join(stateDir, MemoryFile))
 	return m
 }
 
@@ -45,7 +46,7 @@ func (m *memory) remember(stateDir string, policies bool) error {
 		err = os.MkdirAll(stateDir, 0o755)
 	}
 	if err == nil {
-		err = renameio.WriteFile(filepath.Join(stateDir, memoryFile), text, 0o600, renameio.WithTempDir(stateDir))
+		err = renameio.WriteFile(filepath.Join(stateDir, MemoryFile), text, 0o600, renameio.WithTempDir(stateDir))
 	}
 	if err != nil {
 		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)
@@ -56,7 +57,7 @@ func (m *memory) remember(stateDir string, policies bool) error {
 
 // Remove takes away all that an Enforcer leaves on a node. It is harmless where there is none.
 func Remove(conn *nft.Conn, stateDir string) error {
-	return errors.Join(RemoveRules(conn), statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, memoryFile))))
+	return errors.Join(RemoveRules(conn), statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, MemoryFile))))
 }
 
 // RemoveRules is Remove for the kernel alone.
