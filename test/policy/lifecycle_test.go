@@ -1,13 +1,17 @@
 package policy_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/containernetworking/cni/libcni"
 
 	"twill/internal/lab"
 	"twill/internal/policy/enforcer"
@@ -210,5 +214,44 @@ func TestANodeThatCannotFilterIsNotReady(t *testing.T) {
 	routed.Publish()
 	s.waitUnready(node, "only be enforced on a bridge")
 	node.Sh("ip link del routed")
+	node.Agent.WaitReady()
+}
+
+func TestAMacvlanDelegateMakesTheNodeUnready(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1, lab.Options{})
+	node, pod := s.nodes[0], s.addPod(0, asDB)
+	use := func(network, plugin string) {
+		node.WriteFile(lab.ConflistPath, fmt.Sprintf(`{"name": %q, "cniVersion": "1.0.0", "plugins": [%s]}`, network, plugin))
+	}
+
+	// A second interface, as Multus adds one, is no reason.
+	use("second", `{"type": "macvlan", "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"}}`)
+	second := *pod.Runtime
+	second.IfName = "net1"
+	s.must(node.CNI(func(ctx context.Context, cni *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
+		_, err := cni.AddNetworkList(ctx, list, &second)
+		return err
+	}))
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.waitState(enforcer.Active, node)
+	node.Agent.WaitReady()
+
+	use("cbr0", `{"type": "flannel", "delegate": {"type": "macvlan"}}`)
+	unfiltered := node.AddPod(asDB)
+	why := fmt.Sprintf(`default/%s is attached by "macvlan"`, unfiltered.Name)
+	s.waitUnready(node, why)
+
+	// An audit says so too, but holds up no takeover.
+	enforcing := node.Agent.Args
+	node.Agent.Args = append(slices.Clone(enforcing), "--network-policy=audit")
+	node.Agent.Restart()
+	node.Agent.WaitLog("past every filter")
+
+	node.Agent.Stop()
+	node.Agent.Args = enforcing
+	node.Agent.Launch()
+	s.waitUnready(node, why)
+	unfiltered.Remove()
 	node.Agent.WaitReady()
 }

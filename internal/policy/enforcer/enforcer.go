@@ -33,6 +33,9 @@ type Options struct {
 	Audit bool
 }
 
+// auditSubject is the journal's word for pods that an audit cannot see.
+const auditSubject = "policy audit"
+
 // A State is what the kernel's rules stand for.
 type State string
 
@@ -68,7 +71,7 @@ type Enforcer struct {
 	census      census
 	bridges     guardedBridges
 	attachments []policy.Attachment
-	// portTrouble is what the last reading of ports ran into.
+	// portTrouble says why a pod has no port, as of the last reading.
 	portTrouble error
 	plan        *policy.Plan
 	// What the next pass must do again. Each brings the next with it.
@@ -197,7 +200,9 @@ func (e *Enforcer) notice(pod *policy.Pod) {
 func (e *Enforcer) rest() error {
 	if e.state != Idle {
 		e.Journal.Report(bridgeSubject, unguard(e.Nftables))
+		e.Journal.Report(auditSubject, nil)
 		e.tables.Clear()
+		e.portTrouble = nil
 		e.state, e.ports, e.census, e.bridges, e.attachments, e.plan = Idle, nil, census{}, guardedBridges{}, nil, nil
 	}
 	return cmp.Or(e.tables.Commit(), e.memory.remember(e.StateDir, false))
@@ -212,7 +217,17 @@ func (e *Enforcer) enforce() error {
 		return cmp.Or(e.install(e.cluster), err)
 	}
 	e.state = Active
-	return cmp.Or(e.install(e.cluster), e.memory.remember(e.StateDir, true), e.portTrouble)
+	return cmp.Or(e.install(e.cluster), e.memory.remember(e.StateDir, true), e.unfiltered())
+}
+
+// unfiltered returns why some pods are past the rules. An audit promises no
+// isolation, so there that is a problem which leaves the node ready.
+func (e *Enforcer) unfiltered() error {
+	if !e.Audit {
+		return e.portTrouble
+	}
+	e.Journal.Report(auditSubject, e.portTrouble)
+	return nil
 }
 
 // await covers the time before the first lists. Rules that an earlier agent left
@@ -246,7 +261,8 @@ func (e *Enforcer) countPorts(cluster *policy.Cluster) (err error) {
 		if err != nil && !errors.Is(err, errNoBridge) {
 			return err
 		}
-		e.ports, e.portTrouble, e.reread, e.recount = ports, err, false, true
+		e.ports, e.reread, e.recount = ports, false, true
+		e.portTrouble = cmp.Or(err, findBypass(ports, e.subnets(), cluster))
 	}
 	if !e.recount {
 		return nil

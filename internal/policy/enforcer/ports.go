@@ -27,7 +27,7 @@ type port struct {
 }
 
 // errNoBridge is returned beside the ports that there are.
-var errNoBridge = errors.New("policy can only be enforced on a bridge; use the bridge plugin as the delegate, or set --network-policy=off")
+var errNoBridge = errors.New("policy can only be enforced on a bridge; use the bridge plugin as the delegate and restart such pods, or set --network-policy=off")
 
 // dumpTries bounds the readings of links that other pods' arrival interrupts.
 const dumpTries = 20
