@@ -40,6 +40,8 @@ type Result struct {
 	Found string `json:"found,omitempty"`
 	// Faults each give a cause and its cure.
 	Faults []string `json:"faults,omitempty"`
+	// Peers lists, for each fault that pings found, all the peers that have it.
+	Peers [][]string `json:"peers,omitempty"`
 }
 
 // shownFaults is how many faults of one check are printed.

@@ -229,13 +229,5 @@ func (t *tracer) arrive(ctx context.Context) Result {
 	if i >= 0 {
 		peer = t.Peers[i]
 	}
-	way := t.pathTo(peer)
-	got, err := pingAll(ctx, []ping{way.small, way.full, way.bare})
-	if err != nil {
-		return fault(check, "%v", err)
-	}
-	if diagnosis := t.diagnose(ctx, way, got, true); diagnosis != "" {
-		return result(check, "", diagnosis)
-	}
-	return result(check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address))
+	return t.testPaths(ctx, check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address), t.pathTo(peer))
 }

@@ -93,25 +93,27 @@ func TestAHealthyNodeGetsNoWarning(t *testing.T) {
 
 func TestTheDoctorTellsABlockedPortFromABlackHoleFromADeadPeer(t *testing.T) {
 	p := newPair(t, lab.Options{Families: lab.DualStack})
+	p.AddNode()
 	lift := dropOnSwitch(p.Cluster, "udp dport 8472")
-	diagnoses(t, p.a, nil, "node2 answers at "+p.b.IP(lab.IPv4).String(), "UDP port 8472 is blocked")
+	const both = "node2 (192.168.50.12, fd00:50::12), node3 (192.168.50.13, fd00:50::13)"
+	if output := diagnoses(t, p.a, nil, "pings reach "+both, "UDP port 8472 is blocked"); strings.Count(output, "is blocked") != 1 {
+		t.Errorf("want one line for all peers and families:\n%s", output)
+	}
 	lift()
 
 	lift = dropOnSwitch(p.Cluster, "ip length > 1400") // Pods' 1430 bytes are 1480 there.
-	if output := diagnoses(t, p.a, nil, "MTU black hole on the way to node2 (IPv4)", "by 80 bytes"); strings.Contains(output, "(IPv6)") {
-		t.Errorf("IPv6 is fine, yet:\n%s", output)
-	}
+	diagnoses(t, p.a, nil, "MTU black hole on the way to node2 (192.168.50.12), node3 (192.168.50.13):", "by 80 bytes")
 	lift()
 	healthy(t, p.a)
 
 	p.b.Run("ip", "link", "set", "eth0", "down")
-	diagnoses(t, p.a, nil, "node2 does not answer", "it is down")
+	diagnoses(t, p.a, nil, "no answer from node2 (192.168.50.12, fd00:50::12), inside", "is down")
 }
 
 func TestTheDoctorSeesThatTheNetworkDropsPodsAddresses(t *testing.T) {
 	p := newPair(t, lab.Options{Backend: "host-gw"})
 	dropOnSwitch(p.Cluster, "ip daddr "+p.Network(lab.IPv4).String())
-	diagnoses(t, p.a, nil, "node2 answers", "source and destination checks")
+	diagnoses(t, p.a, nil, "pings reach node2", "source and destination checks")
 }
 
 func TestTheDoctorNamesFaultsOnTheNode(t *testing.T) {
