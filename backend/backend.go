@@ -3,7 +3,6 @@
 package backend
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -50,7 +49,7 @@ type Node struct {
 	// and then only the Data of the node's plan is used.
 	Subnets [2]netip.Prefix
 	// Underlay is indexed by family. At least one is valid, but not always
-	// that of a family in use: see Require.
+	// that of a family in use: MTU says so.
 	Underlay [2]underlay.Underlay
 	Segments underlay.Segments
 	// Annotations are the node's own settings from the store.
@@ -109,85 +108,4 @@ type PeerPlan struct {
 	// Identity names something that no two nodes may share, such as
 	// "MAC address 02:42:c0:a8:00:01". It may be empty.
 	Identity string
-}
-
-// A PeerKey names one family of one peer.
-type PeerKey struct {
-	Name   string
-	Family subnet.Family
-}
-
-// A Peer is a lease that was accepted, with its plan. It never changes.
-type Peer struct {
-	Lease *subnet.Lease
-	Plan  PeerPlan
-}
-
-// A PeerChange is a peer's arrival, change or departure. Old or New may be nil.
-type PeerChange struct {
-	PeerKey
-	Old, New *Peer
-}
-
-// A Pass is one turn of the agent's loop, as handed to all that follows the
-// plan. It is valid only during the call.
-type Pass struct {
-	Config *subnet.Config
-	Node   Node
-	Plan   NodePlan
-	Host   *kernel.Host
-	// Replanned says that Config, Node or Plan differs from the last pass's, or
-	// that there was none.
-	Replanned bool
-	// Peers holds every accepted peer, and Changed those that differ from the
-	// last pass's. Each change is handed over once, even if Sync then fails.
-	Peers   map[PeerKey]*Peer
-	Changed []PeerChange
-	// Listed says that Peers is complete. Until then, prune nothing.
-	Listed bool
-	// Unleased says that the store has taken the node's subnets away. Node
-	// still has the last ones.
-	Unleased bool
-	// Tick says that this pass is the heartbeat: the time for a
-	// cheap look at whatever sends no events.
-	Tick bool
-}
-
-// A Driver is a backend with state that package kernel doesn't model, such as
-// WireGuard's peers or BGP's sessions.
-type Driver interface {
-	Backend
-	// Run does the backend's background work until ctx ends, from before the
-	// first PlanNode. It calls wake
-	// when it needs a pass. An error ends the agent.
-	Run(ctx context.Context, wake func()) error
-	// Sync is called on every pass, after the devices were seen to and before
-	// the routes. It must not block, and must cost next to nothing when
-	// nothing changed. It returns routes that it has learned, if they changed.
-	Sync(pass *Pass) (Learned, error)
-}
-
-// A Speaker is a backend that holds sessions with routers.
-type Speaker interface {
-	// Sessions is called between passes, and must not block.
-	Sessions() []Session
-}
-
-// A Session is the state of the exchange with one router.
-type Session struct {
-	Address netip.Addr `json:"address"`
-	ASN     uint32     `json:"asn"`
-	// State is the protocol's word for it, and Up says that it is established.
-	State string `json:"state"`
-	Up    bool   `json:"up"`
-	// Accepted counts the routes taken from the router.
-	Accepted int `json:"accepted"`
-}
-
-// Learned is a change to the routes that a Driver adds to the plan.
-type Learned struct {
-	Added, Withdrawn []kernel.Route
-	// Incomplete says that more are expected, so no route may be pruned yet,
-	// and the node is not ready.
-	Incomplete bool
 }

@@ -1,18 +1,15 @@
 package backend
 
 import (
-	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 
 	"twill/internal/kernel"
 	"twill/subnet"
 )
-
-// ErrOffLink says that a peer cannot be reached without a router.
-var ErrOffLink = errors.New("not on any of this node's links")
 
 // Equal reports whether two situations are the same.
 func (n Node) Equal(other Node) bool {
@@ -25,19 +22,11 @@ func (n Node) Families() []subnet.Family {
 	return slices.DeleteFunc([]subnet.Family{subnet.IPv4, subnet.IPv6}, func(f subnet.Family) bool { return !n.Networks.Has(f) })
 }
 
-// Require returns an error unless the node has an underlay in the family.
-func (n Node) Require(family subnet.Family) error {
-	if n.Underlay[family].Valid() {
-		return nil
-	}
-	return fmt.Errorf("the node has no %[1]s address to reach its peers from; add one, name its interface with --iface, or set Enable%[1]s to false", family)
-}
-
 // MTU returns what is left of the underlay's MTU in one family after overhead
 // bytes of headers. A configured MTU other than zero lowers the underlay's.
 func (n Node) MTU(outer subnet.Family, configured, overhead int) (int, error) {
-	if err := n.Require(outer); err != nil {
-		return 0, err
+	if !n.Underlay[outer].Valid() {
+		return 0, fmt.Errorf("the node has no %[1]s address to reach its peers from; add one, name its interface with --iface, or set Enable%[1]s to false", outer)
 	}
 	mtu := n.Underlay[outer].MTU
 	if configured != 0 {
@@ -52,18 +41,48 @@ func (n Node) MTU(outer subnet.Family, configured, overhead int) (int, error) {
 	return mtu - overhead, nil
 }
 
+// PlainMTU returns the pods' MTU where each family travels as it is.
+func (n Node) PlainMTU() (int, error) {
+	smallest := math.MaxInt
+	for _, family := range n.Families() {
+		mtu, err := n.MTU(family, 0, 0)
+		if err != nil {
+			return 0, err
+		}
+		smallest = min(smallest, mtu)
+	}
+	return smallest, nil
+}
+
 // TunnelAddress returns the address that a tunnel device holds: the first of
 // the node's subnet, so that replies to the node itself come back through the tunnel.
 func (n Node) TunnelAddress(family subnet.Family) netip.Prefix {
 	return subnet.Host(n.Subnets[family].Addr())
 }
 
-// DirectRoute returns the route to a peer that is on one of the node's links,
-// or else ErrOffLink.
+// TunnelAddresses returns the addresses of a device that carries every family in use.
+func (n Node) TunnelAddresses() []netip.Prefix {
+	var addresses []netip.Prefix
+	for _, family := range n.Families() {
+		addresses = append(addresses, n.TunnelAddress(family))
+	}
+	return addresses
+}
+
+// RoutesInto sends whole networks into a device that finds the peer by itself.
+func RoutesInto(device string, networks subnet.Networks, metric int) []kernel.Route {
+	routes := make([]kernel.Route, len(networks))
+	for i, network := range networks {
+		routes[i] = kernel.Route{Dst: network, Link: device, Metric: metric}
+	}
+	return routes
+}
+
+// DirectRoute returns the route to a peer that is on one of the node's links.
 func (n Node) DirectRoute(peer subnet.Endpoint) (kernel.Route, error) {
 	link, found := n.Segments.Find(peer.PublicIP)
 	if !found {
-		return kernel.Route{}, fmt.Errorf("its address %s is %w", peer.PublicIP, ErrOffLink)
+		return kernel.Route{}, fmt.Errorf("its address %s is not on any of this node's links", peer.PublicIP)
 	}
 	return kernel.Route{Dst: peer.Subnet, Via: peer.PublicIP, Link: link}, nil
 }

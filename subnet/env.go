@@ -32,11 +32,6 @@ type Env struct {
 	Masquerade bool
 }
 
-// Gateway returns a subnet written with the address of its pods' gateway.
-func Gateway(subnet netip.Prefix) netip.Prefix {
-	return netip.PrefixFrom(subnet.Addr().Next(), subnet.Bits())
-}
-
 // Marshal returns the file's content.
 func (e Env) Marshal() []byte {
 	var text []byte

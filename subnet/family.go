@@ -49,21 +49,3 @@ func (f Family) HeaderLen() int { return [...]int{20, 40}[f] }
 
 // MinMTU is the smallest MTU that the family works with.
 func (f Family) MinMTU() int { return [...]int{576, 1280}[f] }
-
-// Host returns the prefix that holds addr alone.
-func Host(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
-
-// LastAddr returns the highest address in a prefix.
-func LastAddr(prefix netip.Prefix) netip.Addr {
-	bytes := prefix.Addr().AsSlice()
-	for bit := prefix.Bits(); bit < 8*len(bytes); bit++ {
-		bytes[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(bytes)
-	return last
-}
-
-// Covers reports whether all of inner lies in outer.
-func Covers(outer, inner netip.Prefix) bool {
-	return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
-}

@@ -57,3 +57,6 @@ func (l Lease) Runs(configured string) string {
 func (l Lease) Subnets() [2]netip.Prefix {
 	return [2]netip.Prefix{l.Endpoints[IPv4].Subnet, l.Endpoints[IPv6].Subnet}
 }
+
+// HasSubnets reports whether the lease has a subnet in any family.
+func (l Lease) HasSubnets() bool { return l.Subnets() != [2]netip.Prefix{} }

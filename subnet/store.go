@@ -58,6 +58,17 @@ type Claim struct {
 	Ready bool
 }
 
+// MovedFrom reports whether a claim gives up an address of an earlier one. A
+// store then connects anew: a connection from a lost address dies in silence.
+func (c Claim) MovedFrom(earlier Claim) bool {
+	for family, endpoint := range earlier.Endpoints {
+		if endpoint.PublicIP.IsValid() && endpoint.PublicIP != c.Endpoints[family].PublicIP {
+			return true
+		}
+	}
+	return false
+}
+
 // Changes holds other nodes' leases by name. A nil lease is gone.
 type Changes map[string]*Lease
 

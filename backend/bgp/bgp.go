@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"math"
 	"net/netip"
 	"reflect"
 	"sync/atomic"
@@ -34,15 +33,8 @@ func New(keys *subnet.Keys, env backend.Env) backend.Backend {
 }
 
 func (*driver) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
-	plan := backend.NodePlan{MTU: math.MaxInt, RoutedElsewhere: true}
-	for _, family := range node.Families() {
-		mtu, err := node.MTU(family, 0, 0)
-		if err != nil {
-			return plan, err
-		}
-		plan.MTU = min(plan.MTU, mtu)
-	}
-	return plan, nil
+	mtu, err := node.PlainMTU()
+	return backend.NodePlan{MTU: mtu, RoutedElsewhere: true}, err
 }
 
 func (*driver) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {

@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/google/renameio/v2"
+	"twill/internal/atomicfile"
 )
 
 const recordVersion = 1
@@ -33,10 +33,7 @@ func (r records) save(added record) error {
 	added.Version = recordVersion
 	text, err := json.Marshal(added)
 	if err == nil {
-		err = os.MkdirAll(r.dir, 0o700)
-	}
-	if err == nil {
-		err = renameio.WriteFile(r.path(added.Peer.key()), text, 0o600)
+		err = atomicfile.Write(r.path(added.Peer.key()), text, 0o600)
 	}
 	if err != nil {
 		return fmt.Errorf("%w; make the folder writable, or peers that leave during a restart won't be removed", err)

@@ -4,7 +4,6 @@ package hostgw
 
 import (
 	"fmt"
-	"math"
 
 	"twill/backend"
 	"twill/internal/kernel"
@@ -17,19 +16,14 @@ type hostGW struct{}
 func New(*subnet.Keys, backend.Env) backend.Backend { return hostGW{} }
 
 func (hostGW) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
-	plan := backend.NodePlan{MTU: math.MaxInt}
 	for _, family := range node.Families() {
-		mtu, err := node.MTU(family, 0, 0)
-		if err != nil {
-			return plan, err
-		}
 		if underlay := node.Underlay[family]; underlay.Public != underlay.Address {
-			return plan, fmt.Errorf("host-gw cannot cross NAT, and this node's public address %s is not its own, %s; remove the public address setting, or use vxlan",
+			return backend.NodePlan{}, fmt.Errorf("host-gw cannot cross NAT, and this node's public address %s is not its own, %s; remove the public address setting, or use vxlan",
 				underlay.Public, underlay.Address)
 		}
-		plan.MTU = min(plan.MTU, mtu)
 	}
-	return plan, nil
+	mtu, err := node.PlainMTU()
+	return backend.NodePlan{MTU: mtu}, err
 }
 
 func (hostGW) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {

@@ -10,9 +10,9 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
+	"twill/internal/atomicfile"
 	"twill/subnet"
 )
 
@@ -96,11 +96,7 @@ func (k *nodeKey) save() error {
 	if k.saved {
 		return nil
 	}
-	err := os.MkdirAll(filepath.Dir(k.path), 0o700)
-	if err == nil {
-		err = renameio.WriteFile(k.path, []byte(k.private.String()), 0o400)
-	}
-	if err != nil {
+	if err := atomicfile.Write(k.path, []byte(k.private.String()), 0o400); err != nil {
 		return fmt.Errorf("saving the node's private key: %w; make %s writable, or set WIREGUARD_KEY_FILE", err, filepath.Dir(k.path))
 	}
 	k.saved = true

@@ -179,10 +179,7 @@ func (w *wireGuard) PlanPeer(node backend.Node, lease subnet.Lease, family subne
 }
 
 // Run has nothing to watch, because WireGuard sends no events.
-func (*wireGuard) Run(ctx context.Context, _ func()) error {
-	<-ctx.Done()
-	return nil
-}
+func (*wireGuard) Run(context.Context, func()) error { return nil }
 
 func (w *wireGuard) Sync(pass *backend.Pass) (backend.Learned, error) {
 	w.follow(pass)

@@ -27,12 +27,12 @@ const heartbeat = 800 * time.Millisecond
 type Agent struct {
 	options Options
 	journal *journal.Journal
-	// control is served on the root-only socket, and web on the health port.
-	control, web *http.ServeMux
-	health       *health
-	metrics      *metrics.Metrics
-	wakeups      chan struct{}
-	errands      chan func()
+	// control is served on the root-only socket.
+	control *http.ServeMux
+	health  *health
+	metrics *metrics.Metrics
+	wakeups chan struct{}
+	errands chan func()
 	// spawn runs background work until the agent stops, or the work is cancelled.
 	spawn func(work func(ctx context.Context, wake func()) error) context.CancelFunc
 
@@ -59,7 +59,7 @@ type Agent struct {
 func Run(ctx context.Context, options Options) error {
 	a := &Agent{
 		options: options, journal: journal.New(options.Log), started: time.Now(),
-		control: http.NewServeMux(), web: http.NewServeMux(), health: newHealth(options.Log),
+		control: http.NewServeMux(), health: newHealth(options.Log),
 		wakeups: make(chan struct{}, 1), errands: make(chan func()),
 	}
 	a.peers = peers.NewTable(a.journal)

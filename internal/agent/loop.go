@@ -60,7 +60,7 @@ func (a *Agent) converge() error {
 	case fault != nil:
 	case !a.view.Listed:
 		fault = cmp.Or(a.view.Trouble, errNotListed)
-	case !a.leased():
+	case !a.view.Own.HasSubnets():
 		fault = cmp.Or(a.view.Trouble, errNoLease)
 	}
 	if claim := a.planner.claim; claim.Backend != "" && a.planner.inputs.listed {
@@ -146,6 +146,3 @@ func (a *Agent) report(step string, err error) error {
 	}
 	return nil
 }
-
-// leased reports whether the store says that this node holds a subnet.
-func (a *Agent) leased() bool { return a.view.Own.Subnets() != noSubnets }

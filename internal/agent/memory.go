@@ -10,9 +10,8 @@ import (
 	"path/filepath"
 	"reflect"
 
-	"github.com/google/renameio/v2"
-
 	"twill/backend"
+	"twill/internal/atomicfile"
 	"twill/subnet"
 )
 
@@ -98,7 +97,7 @@ func (m *memory) standIn(config *subnet.Config, name string) (*subnet.Config, su
 	lease := m.lease(name)
 	// A new pod comes from a running API server, perhaps after the node was reset
 	// and given another subnet. The same pod has been through a restart or a reboot.
-	if lease.Subnets() == noSubnets || m.saved.Unleased || m.saved.Pod != m.pod || lease.Backend != config.BackendType {
+	if !lease.HasSubnets() || m.saved.Unleased || m.saved.Pod != m.pod || lease.Backend != config.BackendType {
 		return nil, lease
 	}
 	for family, held := range lease.Subnets() {
@@ -147,17 +146,9 @@ func (m *memory) save(saved savedLease, config *subnet.Config) error {
 	if err != nil {
 		return err
 	}
-	if err := writeFile(m.path, text, 0o600); err != nil {
+	if err := atomicfile.Write(m.path, text, 0o600); err != nil {
 		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)
 	}
 	m.saved, m.config = saved, config
 	return nil
-}
-
-// writeFile replaces a file in one step, so that no reader sees part of it.
-func writeFile(path string, content []byte, mode fs.FileMode) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	return renameio.WriteFile(path, content, mode, renameio.WithTempDir(filepath.Dir(path)))
 }

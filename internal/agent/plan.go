@@ -16,13 +16,9 @@ import (
 	"twill/subnet"
 )
 
-const (
-	// patience is how long a new agent waits for the store before it comes up
-	// from the lease on disk, which may be out of date.
-	patience = 2 * time.Second
-	// peersAsked is how many peers' addresses help to choose the underlay.
-	peersAsked = 16
-)
+// patience is how long a new agent waits for the store before it comes up from
+// the lease on disk, which may be out of date.
+const patience = 2 * time.Second
 
 var noSubnets [2]netip.Prefix
 
@@ -74,7 +70,7 @@ func (a *Agent) replan() error {
 	if config == nil {
 		return nil // The store says what it is waiting for.
 	}
-	if own.Subnets() != noSubnets { // Pods outlast a lease, and so do their routes.
+	if own.HasSubnets() { // Pods outlast a lease, and so do their routes.
 		a.kernel.SetPodSubnets(own.Subnets())
 	}
 	if err := a.kernel.Refresh(); err != nil {
@@ -139,49 +135,11 @@ func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
 	return nil
 }
 
-func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error) {
-	clues := underlay.Clues{Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
-	if previous.Runs("") == "" {
-		previous = a.memory.lease(previous.Name)
-	}
-	for _, family := range subnet.Families {
-		clues.Published[family] = previous.Endpoints[family].PublicIP
-	}
-	choices, err := underlay.Choose(a.kernel.Host(), a.kernel.RouteTo, a.options.Underlay, clues)
-	for family, choice := range choices {
-		home, published := &a.planner.home[family], clues.Published[family]
-		switch {
-		case home.Valid() || err != nil:
-		case published.IsValid() && published != choice.Public:
-			home.Address = published // Its interface may be slow to come up.
-		default:
-			*home = choice.Underlay
-		}
-	}
-	return choices, err
-}
-
-// noteUnderlay says which interface the node uses and why, when that changes.
-func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
-	for family, choice := range choices {
-		// Later plans find the same underlay for no better reason than that it is in use.
-		if choice.Underlay == a.planner.chosen[family].Underlay {
-			choice = a.planner.chosen[family]
-		}
-		a.planner.chosen[family] = choice
-		inUse := a.planner.claim.Endpoints[family].PublicIP.IsValid()
-		if inUse && node.Subnets != noSubnets && choice.Underlay != a.pass.Node.Underlay[family] {
-			a.options.Log.Info("using interface", "interface", choice.Interface, "address", choice.Address,
-				"public", choice.Public, "mtu", choice.MTU, "because", choice.Reason)
-		}
-	}
-}
-
 // lastLease returns the lease that the node held last. After Flannel, subnet.env
 // is all that is left of it.
 func (a *Agent) lastLease(name string) subnet.Lease {
 	lease := a.memory.lease(name)
-	if lease.Subnets() == noSubnets {
+	if !lease.HasSubnets() {
 		text, _ := os.ReadFile(a.options.SubnetFile)
 		env, _ := subnet.ParseEnv(text) // With no readable file, the node wishes for nothing.
 		for family, gateway := range env.Gateways {

@@ -8,6 +8,7 @@ import (
 	"os"
 
 	"twill/backend"
+	"twill/internal/atomicfile"
 	"twill/internal/journal"
 	"twill/internal/kernel"
 	"twill/subnet"
@@ -39,7 +40,7 @@ func (a *Agent) subnetEnvStage() stage {
 			if repair && !a.journal.MayRepair("file", path) {
 				return journal.ErrBackingOff
 			}
-			if err := writeFile(path, content, 0o644); err != nil {
+			if err := atomicfile.Write(path, content, 0o644); err != nil {
 				return fmt.Errorf("%w; make it writable, or point --subnet-file elsewhere", err)
 			}
 			if repair {

@@ -31,8 +31,7 @@ type Device struct {
 // Kind is a type of device, with the settings that only its creation can set.
 // Each backend brings its own.
 type Kind interface {
-	// Template describes the device to netlink. It returns nil for a device
-	// that its backend creates, such as a tun.
+	// Template describes the device to netlink.
 	Template(attrs netlink.LinkAttrs) netlink.Link
 	// Mismatch says how an existing link differs, or returns "" if it fits.
 	Mismatch(existing netlink.Link) string
@@ -168,9 +167,6 @@ func (k *Kernel) create(device Device, unfit Interface) (Interface, error) {
 		}
 	}
 	link := device.Kind.Template(attrs)
-	if link == nil {
-		return Interface{}, errors.New("its backend has not created it yet")
-	}
 	switch err := k.netlink.LinkAdd(link); {
 	case errors.Is(err, unix.EOPNOTSUPP):
 		return Interface{}, fmt.Errorf("the kernel has no %s driver; load its module with modprobe, or choose another backend", link.Type())

@@ -3,12 +3,7 @@ package kernel
 import (
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"os"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 // The switches that pods depend on, by family, as paths under /proc/sys.
@@ -26,16 +21,4 @@ var ErrNoBridgeFiltering = errors.New("the br_netfilter module is not loaded, so
 // SwitchedOff returns the error for a switch that is off.
 func SwitchedOff(path string) error {
 	return fmt.Errorf("%s is off; run `sysctl -w %[1]s=1` on the node, and keep it in /etc/sysctl.d", strings.ReplaceAll(path, "/", "."))
-}
-
-// PeekFile is os.ReadFile for the small files that every heartbeat reads. That
-// one registers each with the poller, which wakes a thread, at an idle node's expense.
-func PeekFile(path string) ([]byte, error) {
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
-	}
-	file := os.NewFile(uintptr(fd), path)
-	defer file.Close()
-	return io.ReadAll(file)
 }

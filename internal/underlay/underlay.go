@@ -6,7 +6,6 @@ import (
 	"net/netip"
 
 	"twill/internal/kernel"
-	"twill/subnet"
 )
 
 // An Underlay is the node's way to its peers in one family.
@@ -36,7 +35,7 @@ type Segments []Segment
 func (s Segments) Find(addr netip.Addr) (name string, found bool) {
 	longest := -1
 	for _, segment := range s {
-		if segment.Range.Bits() > longest && subnet.Covers(segment.Range, subnet.Host(addr)) {
+		if segment.Range.Bits() > longest && segment.Range.Contains(addr) {
 			name, longest = segment.Interface, segment.Range.Bits()
 		}
 	}

@@ -16,12 +16,14 @@ const (
 	specPodCIDR, specPodCIDRs         = 1, 7
 	statusConditions, statusAddresses = 4, 5
 	conditionType, conditionStatus    = 1, 2
+	conditionReason                   = 5
 	addressType, addressValue         = 1, 2
 	podSpecNodeName                   = 10
 	configMapData                     = 2
 )
 
-const networkUnavailable = "NetworkUnavailable"
+// The condition that the store sets, and the reason by which it knows its own.
+const networkUnavailable, ownReason = "NetworkUnavailable", "TwillIsUp"
 
 // A node is all that the store keeps of a Node. It never changes.
 type node struct {

@@ -10,8 +10,6 @@ import (
 	"twill/internal/kubeapi"
 )
 
-const conditionReason = 5 // A protobuf field number.
-
 // Release takes the lease off a Node, with the condition that says that its
 // network is up, and names each thing. With dryRun it only names them.
 func Release(ctx context.Context, client *kubeapi.Client, prefixFlag, name string, dryRun bool) ([]string, error) {
@@ -40,7 +38,7 @@ func Release(ctx context.Context, client *kubeapi.Client, prefixFlag, name strin
 		}
 	}
 	for condition := range object.Status().All(statusConditions) {
-		if condition.Is(conditionType, networkUnavailable) && condition.Is(conditionReason, "TwillIsUp") {
+		if condition.Is(conditionType, networkUnavailable) && condition.Is(conditionReason, ownReason) {
 			found = append(found, "condition "+networkUnavailable+" of the Node "+name)
 			patch.Status.Conditions = []map[string]string{{"type": networkUnavailable, "$patch": "delete"}}
 		}

@@ -181,7 +181,7 @@ func (st state) assess() (view subnet.View, edits annotations) {
 	case st.listed:
 		obstacle = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
 	}
-	view.Unleased = st.listed && st.config != nil && view.Own.Subnets() == [2]netip.Prefix{}
+	view.Unleased = st.listed && st.config != nil && !view.Own.HasSubnets()
 	view.Trouble = cmp.Or(st.readErr, obstacle, st.writeErr)
 	view.Published = edits != nil && len(edits) == 0
 	return view, edits
@@ -213,5 +213,5 @@ func (st state) assessNode(view *subnet.View) (edits annotations, err error) {
 }
 
 func (st state) hasPodCIDR() bool {
-	return st.own != nil && st.own.lease.Subnets() != [2]netip.Prefix{}
+	return st.own != nil && st.own.lease.HasSubnets()
 }

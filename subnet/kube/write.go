@@ -130,7 +130,7 @@ func (s *Store) marshalPatch(uid string, edits annotations, setCondition bool) (
 		now := time.Now().UTC().Format(time.RFC3339)
 		patch.Status.Conditions = []map[string]string{{
 			"type": networkUnavailable, "status": "False",
-			"reason": "TwillIsUp", "message": "twill has set up the pod network on this node",
+			"reason": ownReason, "message": "twill has set up the pod network on this node",
 			"lastHeartbeatTime": now, "lastTransitionTime": now,
 		}}
 	}

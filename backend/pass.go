@@ -1,0 +1,48 @@
+package backend
+
+import (
+	"twill/internal/kernel"
+	"twill/subnet"
+)
+
+// A PeerKey names one family of one peer.
+type PeerKey struct {
+	Name   string
+	Family subnet.Family
+}
+
+// A Peer is a lease that was accepted, with its plan. It never changes.
+type Peer struct {
+	Lease *subnet.Lease
+	Plan  PeerPlan
+}
+
+// A PeerChange is a peer's arrival, change or departure. Old or New may be nil.
+type PeerChange struct {
+	PeerKey
+	Old, New *Peer
+}
+
+// A Pass is one turn of the agent's loop, as handed to all that follows the
+// plan. It is valid only during the call.
+type Pass struct {
+	Config *subnet.Config
+	Node   Node
+	Plan   NodePlan
+	Host   *kernel.Host
+	// Replanned says that Config, Node or Plan differs from the last pass's, or
+	// that there was none.
+	Replanned bool
+	// Peers holds every accepted peer, and Changed those that differ from the
+	// last pass's. Each change is handed over once, even if Sync then fails.
+	Peers   map[PeerKey]*Peer
+	Changed []PeerChange
+	// Listed says that Peers is complete. Until then, prune nothing.
+	Listed bool
+	// Unleased says that the store has taken the node's subnets away. Node
+	// still has the last ones.
+	Unleased bool
+	// Tick says that this pass is the heartbeat: the time for a
+	// cheap look at whatever sends no events.
+	Tick bool
+}
