@@ -1,10 +1,10 @@
 package backends
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -176,7 +176,7 @@ func (p *pair) repairsDamage() {
 		return
 	}
 	node := p.near.Node
-	p.heals("its routes are deleted", func() {
+	p.heals("its routes are deleted", "route", "missing", func() {
 		for _, route := range p.routes() {
 			if route.Protocol == kernel.RouteProtocol {
 				p.check(node.Netlink().RouteDel(&route))
@@ -184,20 +184,22 @@ func (p *pair) repairsDamage() {
 		}
 	})
 	if p.device != "" {
-		p.heals("its device is set down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
-		p.heals("its device is deleted", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
+		p.heals("its device is set down", "device", "down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
+		p.heals("its device is deleted", "device", "missing", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
 	}
 }
 
-// heals damages the near node, and waits for its agent to say so and for traffic to pass.
-func (p *pair) heals(what string, damage func()) {
+// heals damages the near node, and waits for traffic to pass and for its agent
+// to name this repair: a line about the last damage may still be on its way.
+func (p *pair) heals(what, kind, fault string, damage func()) {
 	p.Log("repair after:", what)
-	repairs := func() int { return strings.Count(p.near.Node.Agent.Log(), "repaired") }
+	line := regexp.MustCompile(`msg=repaired kind=` + kind + ` .* fault="?` + fault)
+	repairs := func() int { return len(line.FindAllString(p.near.Node.Agent.Log(), -1)) }
 	before := repairs()
 	damage()
 	lab.Eventually(p, func() error {
 		if repairs() == before {
-			return errors.New("the agent has logged no repair")
+			return fmt.Errorf("the agent has not logged %s", line)
 		}
 		return nil
 	})

@@ -78,7 +78,7 @@ func wireGuardModes(t *testing.T) {
 // keepsWireGuardsState checks what only this backend has: settings, a key, and secrecy.
 func (p *pair) keepsWireGuardsState() {
 	node := p.near.Node
-	p.heals("a route of another backend leads around the tunnel", func() {
+	p.heals("a route of another backend leads around the tunnel", "route", "changed to", func() {
 		around := &netlink.Route{Dst: kernel.IPNet(p.far.Node.Subnet(lab.IPv4)), Gw: p.cluster.Underlay.Gateway(lab.IPv4).AsSlice()}
 		p.check(node.Netlink().RouteReplace(around))
 	})
@@ -93,13 +93,16 @@ func (p *pair) keepsWireGuardsState() {
 	configure := func(config wgtypes.Config) {
 		withWireGuard(node, func(client *wgctrl.Client) error { return client.ConfigureDevice(original.Name, config) })
 	}
-	for what, config := range map[string]wgtypes.Config{
-		"the peer is removed":     {ReplacePeers: true},
-		"the key and port change": {PrivateKey: &stranger, ListenPort: new(4000)},
-		"its subnet is taken":     {Peers: []wgtypes.PeerConfig{{PublicKey: stranger, AllowedIPs: original.Peers[0].AllowedIPs}}},
-		"its secret changes":      {Peers: []wgtypes.PeerConfig{{PublicKey: peer, PresharedKey: &stranger}}},
+	for _, damage := range []struct {
+		what, fault string
+		config      wgtypes.Config
+	}{
+		{"the peer is removed", "missing", wgtypes.Config{ReplacePeers: true}},
+		{"the key and port change", "wrong key or port", wgtypes.Config{PrivateKey: &stranger, ListenPort: new(4000)}},
+		{"its subnet is taken", "wrong allowed IPs", wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: stranger, AllowedIPs: original.Peers[0].AllowedIPs}}}},
+		{"its secret changes", "wrong preshared key", wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: peer, PresharedKey: &stranger}}}},
 	} {
-		p.heals(what, func() { configure(config) })
+		p.heals(damage.what, "wireguard", damage.fault, func() { configure(damage.config) })
 	}
 
 	p.Log("a peer leaves while the agent is down")

@@ -172,8 +172,9 @@ func TestAPeersNewMACLeavesNoStaleEntry(t *testing.T) {
 	p := newPair(t)
 	before := p.b.Annotation("backend-v6-data")
 	p.b.Agent.Stop()
-	p.b.Sh("ip link del flannel-v6.1")
+	p.b.Sh("ip link del flannel-v6.1; rm /var/lib/twill/lease.json")
 	p.b.Patch(`{"metadata": {"annotations": {%q: null}}}`, dataKeys[lab.IPv6])
+	p.a.Agent.WaitLog("peer node2 IPv6") // So the server's cache, from which an agent lists, has the change.
 	p.b.Agent.Start()
 	if p.b.Annotation("backend-v6-data") == before {
 		t.Fatal("the MAC did not change")

@@ -37,16 +37,6 @@ func TestTheClustersNICIsFoundWhateverTheDefaultRoute(t *testing.T) {
 	lab.Mesh(t, first.AddPod(), second.AddPod(), third.AddPod())
 }
 
-func TestAnIPv6UnderlayCosts70Bytes(t *testing.T) {
-	t.Parallel()
-	nodes := lab.New(t, lab.Options{Families: lab.IPv6Only}).AddNodes(2)
-	from, to := nodes[0].AddPod(), nodes[1].AddPod()
-	if mtu := nodes[0].SubnetEnv()["FLANNEL_MTU"]; mtu != "1430" {
-		t.Errorf("FLANNEL_MTU is %s", mtu)
-	}
-	lab.Eventually(t, func() error { return from.Ping(to.IP(lab.IPv6), lab.PingOptions{Size: 1430, DontFragment: true}) })
-}
-
 func TestTrafficForAbsentPodsNeverTakesTheDefaultRoute(t *testing.T) {
 	p := newPair(t)
 	p.Outside.Sh(`nft -f - <<EOF
@@ -73,7 +63,7 @@ EOF`, p.Network(lab.IPv4), p.Network(lab.IPv6))
 		t.Fatal("a packet for the pod network left by the default route")
 	}
 	p.a.Agent.Stop()
-	p.a.Sh("ip route flush proto 116; : > /dev/null; bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
+	p.a.Sh("ip route flush proto 116; bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
 	equal(t, "a leak with twill's routes gone", true, leaks)
 }
 

@@ -70,6 +70,8 @@ func TestDamageHealsAndIsLoggedOnce(t *testing.T) {
 				if i%5 == 4 {
 					p.a.Agent.Restart() // So many repairs in a row would look like a fight.
 				}
+				// The agent answers this between passes, so the last repair's lines are all out.
+				lab.Eventually(t, func() error { _, err := p.a.Get(lab.HealthURL + "/metrics"); return err })
 				before := len(p.a.Agent.Log())
 				paused(p.a, func() { p.a.Sh("%s", d.script(p.Cluster, p.a, p.b, family)) })
 				repairs := func() int {
