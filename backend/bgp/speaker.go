@@ -15,6 +15,7 @@ import (
 	packet "github.com/osrg/gobgp/v4/pkg/packet/bgp"
 	"github.com/osrg/gobgp/v4/pkg/server"
 
+	"twill/internal/backoff"
 	"twill/subnet"
 )
 
@@ -50,7 +51,19 @@ func startSpeaker(ctx context.Context, r *rib, log *slog.Logger, wake func()) (*
 		s.stop()
 		return nil, fmt.Errorf("start BGP: %w", err)
 	}
+	go warnOfSilence(ctx, r, log)
 	return s, nil
+}
+
+// warnOfSilence names the routers with no session when the wait for them ends.
+// The node is ready regardless, and GoBGP says nothing of a refused OPEN.
+func warnOfSilence(ctx context.Context, r *rib, log *slog.Logger) {
+	if backoff.Sleep(ctx, time.Until(r.deadline)); ctx.Err() != nil {
+		return
+	}
+	for _, router := range r.down() {
+		log.Warn("no BGP session yet; check the router's entry for this node, both AS numbers and the password", "router", router)
+	}
 }
 
 func (s *speaker) start(ctx context.Context, l listener) error {

@@ -130,6 +130,7 @@ func TestAWrongPasswordIsSurvivedAndCorrected(t *testing.T) {
 		return nil
 	})
 	node.Agent.WaitReady() // The wait for End-of-RIB has an end.
+	node.Agent.WaitLog("no BGP session yet")
 	waitRoutes(t, node.Host, learned)
 	waitText(t, command(node, "doctor"), "the session with "+gateway)
 
