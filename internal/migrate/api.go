@@ -5,12 +5,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
@@ -67,6 +67,25 @@ func (a api) remove(ctx context.Context, path string) error {
 	return nil
 }
 
+// applyAll writes objects, and removeAll deletes them, last first.
+func (a api) applyAll(ctx context.Context, objects []tree) error {
+	for _, object := range objects {
+		if err := a.apply(ctx, object); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a api) removeAll(ctx context.Context, objects []tree) error {
+	for _, object := range slices.Backward(objects) {
+		if err := a.remove(ctx, pathOf(object)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func pathOf(object tree) string {
 	version, metadata := object.text("apiVersion"), object.at("metadata")
 	resource, _ := meta.UnsafeGuessKindToResource(schema.FromAPIVersionAndKind(version, object.text("kind")))
@@ -85,74 +104,10 @@ func describe(object tree) string {
 	return object.text("kind") + " " + path.Join(metadata.text("namespace"), metadata.name())
 }
 
-type conditions []struct{ Type, Status string }
-
-func (c conditions) ready() bool {
-	for _, condition := range c {
-		if condition.Type == "Ready" {
-			return condition.Status == "True"
-		}
+func describeAll(objects []tree) string {
+	names := make([]string, len(objects))
+	for i, object := range objects {
+		names[i] = describe(object)
 	}
-	return false
-}
-
-type node struct {
-	Metadata metav1.ObjectMeta
-	Status   struct {
-		Conditions conditions
-		NodeInfo   struct{ KernelVersion string }
-	}
-}
-
-type daemonSet struct {
-	Metadata metav1.ObjectMeta
-	Status   struct {
-		ObservedGeneration     int64
-		DesiredNumberScheduled int
-	}
-}
-
-type pod struct {
-	Metadata metav1.ObjectMeta
-	Spec     tree
-	Status   struct {
-		Phase, Message                           string
-		Conditions                               conditions
-		InitContainerStatuses, ContainerStatuses []struct {
-			Name  string
-			State struct {
-				Waiting, Terminated *struct{ Reason, Message string }
-			}
-		}
-	}
-}
-
-func (p pod) node() string { return p.Spec.text("nodeName") }
-
-func (p pod) ready() bool { return p.Metadata.DeletionTimestamp == nil && p.Status.Conditions.ready() }
-
-// holdup says what the kubelet reports of a pod that is not ready.
-func (p pod) holdup() string {
-	reason := "is not ready"
-	for _, container := range append(p.Status.InitContainerStatuses, p.Status.ContainerStatuses...) {
-		if waiting := container.State.Waiting; waiting != nil {
-			reason = strings.TrimSpace("waits with " + waiting.Reason + " " + waiting.Message)
-			break
-		}
-	}
-	if p.Status.Phase == "Pending" && len(p.Status.InitContainerStatuses) == 0 { // Nothing has run, so there is no log.
-		return fmt.Sprintf("the pod %s %s", p.Metadata.Name, reason)
-	}
-	return fmt.Sprintf("the pod %s %s; see `kubectl -n %s logs --all-containers %[1]s`", p.Metadata.Name, reason, p.Metadata.Namespace)
-}
-
-// lastWords returns the termination message of a pod that has ended.
-func (p pod) lastWords() string {
-	words := p.Status.Message
-	for _, container := range p.Status.ContainerStatuses {
-		if ended := container.State.Terminated; ended != nil {
-			words += ended.Message
-		}
-	}
-	return strings.TrimSpace(words)
+	return strings.Join(names, ", ")
 }

@@ -55,7 +55,7 @@ func (s *survey) goBack(ctx context.Context, cleaner tree, access access) error 
 	if err := s.remember(ctx); err != nil {
 		return err
 	}
-	if err := s.removeAll(ctx, access.confinement); err != nil {
+	if err := s.api.removeAll(ctx, access.confinement); err != nil {
 		return err
 	}
 	if err := s.setSpec(ctx, tree{"template": s.flannel.tree, "updateStrategy": onDelete}); err != nil {
@@ -77,5 +77,5 @@ func (s *survey) goBack(ctx context.Context, cleaner tree, access access) error 
 	if err := s.setSpec(ctx, tree{"updateStrategy": s.record.Strategy}); err != nil {
 		return err
 	}
-	return s.removeAll(ctx, append([]tree{s.configMap(recordName)}, access.rights...))
+	return s.api.removeAll(ctx, append([]tree{s.configMap(recordName)}, access.rights...))
 }

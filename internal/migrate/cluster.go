@@ -15,7 +15,6 @@ import (
 	"strings"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -49,20 +48,6 @@ type cluster struct {
 	record *record
 }
 
-// A record is what a takeover replaced. It is kept in a ConfigMap.
-type record struct {
-	Version  int    `json:"version"`
-	Image    string `json:"image"`
-	Template tree   `json:"template"`
-	Strategy tree   `json:"updateStrategy"`
-}
-
-const (
-	recordName    = "twill-migration"
-	recordKey     = "flannel.json"
-	recordVersion = 1
-)
-
 func open(ctx context.Context, options Options) (*cluster, error) {
 	a, err := connect(options.Server)
 	if err != nil {
@@ -72,17 +57,7 @@ func open(ctx context.Context, options Options) (*cluster, error) {
 	if err := c.findDaemonSet(ctx); err != nil {
 		return nil, err
 	}
-	saved, err := get[tree](ctx, a, pathOf(c.configMap(recordName)))
-	if apierrors.IsNotFound(err) {
-		return c, nil
-	} else if err != nil {
-		return nil, err
-	}
-	err = json.Unmarshal([]byte(saved.at("data").text(recordKey)), &c.record)
-	if err != nil || c.record == nil || c.record.Version != recordVersion || (template{c.record.Template}).agent() == nil {
-		return nil, fmt.Errorf("%s is damaged, or from a newer twill; use that twill, or delete it", describe(saved))
-	}
-	return c, nil
+	return c, c.loadRecord(ctx)
 }
 
 func (c *cluster) findDaemonSet(ctx context.Context) error {
@@ -127,16 +102,6 @@ func (c *cluster) image() string {
 
 func (c *cluster) configMap(name string) tree {
 	return tree{"apiVersion": "v1", "kind": "ConfigMap", "metadata": tree{"namespace": c.namespace, "name": name}}
-}
-
-func (c *cluster) saveRecord(ctx context.Context) error {
-	text, err := json.Marshal(c.record)
-	if err != nil {
-		return err
-	}
-	object := c.configMap(recordName)
-	object["data"] = tree{recordKey: string(text)}
-	return c.api.apply(ctx, object)
 }
 
 // setSpec replaces fields of the DaemonSet's spec, all at once.

@@ -82,14 +82,18 @@ func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, 
 		return "", err
 	}
 	var job pod
-	err = c.await(ctx, func() (err error) {
-		if job, err = get[pod](ctx, c.api, path); err == nil && job.Status.Phase != "Succeeded" && job.Status.Phase != "Failed" {
+	err = c.await(ctx, func() error {
+		found, err := get[pod](ctx, c.api, path)
+		if err != nil {
+			return err
+		}
+		if job = found; job.Status.Phase != "Succeeded" && job.Status.Phase != "Failed" {
 			return errors.New(job.holdup())
 		}
-		return err
+		return nil
 	})
 	if err != nil {
-		if job.Status.Phase == "Pending" {
+		if job.Status.Phase == "" || job.Status.Phase == "Pending" {
 			err = errors.Join(err, c.api.remove(context.WithoutCancel(ctx), path))
 		}
 		return "", err

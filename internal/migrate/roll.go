@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -37,6 +36,31 @@ func (c *cluster) eachNode(ctx context.Context, nodes []string, do func(node str
 		}
 	}
 	return nil
+}
+
+// roll is eachNode for the nodes as they are now, since one may have joined,
+// under the old template, after the survey. It waits for any that lacks a pod:
+// passing over it would have each further run take the agent from one more node.
+func (c *cluster) roll(ctx context.Context, do func(node string) (string, error)) error {
+	var nodes []string
+	err := c.await(ctx, func() error {
+		set, err := get[daemonSet](ctx, c.api, pathOf(c.daemonSet))
+		if err != nil {
+			return err
+		}
+		if set.Status.ObservedGeneration < set.Metadata.Generation {
+			return errors.New("the DaemonSet's controller has not seen the change; check kube-controller-manager")
+		}
+		if nodes, err = c.nodes(ctx); err == nil && len(nodes) < set.Status.DesiredNumberScheduled {
+			return fmt.Errorf("only %d of %d nodes have an agent's pod; see `kubectl -n %s describe daemonset %s`",
+				len(nodes), set.Status.DesiredNumberScheduled, c.namespace, c.name)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return c.eachNode(ctx, nodes, do)
 }
 
 // await calls check until it returns nil. An API server that is briefly away
@@ -82,23 +106,4 @@ func (c *cluster) replaceAgent(ctx context.Context, node string, wanted func(pod
 		}
 		return nil
 	})
-}
-
-// applyAll writes objects, and removeAll deletes them, last first.
-func (c *cluster) applyAll(ctx context.Context, objects []tree) error {
-	for _, object := range objects {
-		if err := c.api.apply(ctx, object); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (c *cluster) removeAll(ctx context.Context, objects []tree) error {
-	for _, object := range slices.Backward(objects) {
-		if err := c.api.remove(ctx, pathOf(object)); err != nil {
-			return err
-		}
-	}
-	return nil
 }

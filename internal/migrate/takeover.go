@@ -99,7 +99,7 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 	if err := s.remember(ctx); err != nil {
 		return err
 	}
-	if err := s.applyAll(ctx, access.rights); err != nil {
+	if err := s.api.applyAll(ctx, access.rights); err != nil {
 		return err
 	}
 	if err := s.setSpec(ctx, tree{"template": twill.tree, "updateStrategy": onDelete}); err != nil {
@@ -112,62 +112,10 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 		return err
 	}
 	// The policy comes last, so that it never judges Flannel.
-	if err := s.applyAll(ctx, access.confinement); err != nil {
+	if err := s.api.applyAll(ctx, access.confinement); err != nil {
 		return err
 	}
 	return s.setSpec(ctx, tree{"updateStrategy": s.record.Strategy})
-}
-
-// remember saves what is about to be replaced. A strategy of OnDelete may be
-// that of an earlier run, so then the saved one stands.
-func (s *survey) remember(ctx context.Context) error {
-	strategy := s.daemonSet.at("spec", "updateStrategy")
-	if s.record != nil && strategy.text("type") == onDelete.text("type") {
-		strategy = s.record.Strategy
-	}
-	s.record = &record{Version: recordVersion, Image: s.Image, Template: s.flannel.tree, Strategy: strategy}
-	return s.saveRecord(ctx)
-}
-
-// roll is eachNode for the nodes as they are now, since one may have joined,
-// under the old template, after the survey. It waits for any that lacks a pod:
-// passing over it would have each further run take the agent from one more node.
-func (c *cluster) roll(ctx context.Context, do func(node string) (string, error)) error {
-	var nodes []string
-	err := c.await(ctx, func() error {
-		set, err := get[daemonSet](ctx, c.api, pathOf(c.daemonSet))
-		if err != nil {
-			return err
-		}
-		if set.Status.ObservedGeneration < set.Metadata.Generation {
-			return errors.New("the DaemonSet's controller has not seen the change; check kube-controller-manager")
-		}
-		if nodes, err = c.nodes(ctx); err == nil && len(nodes) < set.Status.DesiredNumberScheduled {
-			return fmt.Errorf("only %d of %d nodes have an agent's pod; see `kubectl -n %s describe daemonset %s`",
-				len(nodes), set.Status.DesiredNumberScheduled, c.namespace, c.name)
-		}
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	return c.eachNode(ctx, nodes, do)
-}
-
-func (s *survey) sayFacts(from, to template) {
-	s.say("cluster:  %s, Kubernetes %s", s.Server.Host, s.kubernetes)
-	s.say("agents:   %s, on %d nodes", describe(s.daemonSet), len(s.nodes))
-	s.say("network:  %s, with the backend %s", s.config.Networks, s.config.BackendType)
-	s.say("from:     %s", from.agent().text("image"))
-	s.say("to:       %s", to.agent().text("image"))
-}
-
-func describeAll(objects []tree) string {
-	names := make([]string, len(objects))
-	for i, object := range objects {
-		names[i] = describe(object)
-	}
-	return strings.Join(names, ", ")
 }
 
 // sayEnforcement prints the command that ends audit mode, for whatever is in it.

@@ -2,12 +2,7 @@ package migrate
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
-	"net/netip"
 	"path"
-	"slices"
-	"strconv"
 	"strings"
 
 	"twill/deploy"
@@ -83,122 +78,6 @@ func (c *cluster) flags(t template) (map[string]string, error) {
 		args = args[1:]
 	}
 	return c.ReadFlags(args, env)
-}
-
-// An installation is what init containers put on the node.
-type installation struct {
-	// binDir is empty if they install no plugin, and conflist if no conflist.
-	binDir, conflist, conflistTarget string
-	mounts                           tree
-	// others are the init containers that do something else.
-	others []tree
-}
-
-// installation recognises Flannel's init containers by what they copy.
-func (t template) installation() installation {
-	found := installation{mounts: tree{}}
-	for _, container := range t.spec().list("initContainers") {
-		var source, target string
-		if line := commandLine(container); len(line) >= 3 && slices.Contains([]string{"cp", "install-conf"}, path.Base(line[0])) {
-			source, target = line[len(line)-2], line[len(line)-1]
-		}
-		switch {
-		case path.Base(target) == "flannel":
-			found.binDir = path.Dir(target)
-		case path.Ext(target) == ".conflist":
-			found.conflist, found.conflistTarget = source, target
-		default:
-			found.others = append(found.others, container)
-			continue
-		}
-		found.mounts.add("volumeMounts", "mountPath", container.list("volumeMounts")...)
-	}
-	return found
-}
-
-func (i installation) args() []string {
-	plugin, conflist := []string{"--skip-plugin"}, []string{"--skip-conflist"}
-	if i.binDir != "" {
-		plugin = []string{"--cni-bin-dir=" + i.binDir}
-	}
-	if i.conflist != "" {
-		conflist = []string{"--conflist=" + i.conflist, "--cni-conf-dir=" + path.Dir(i.conflistTarget), "--conflist-name=" + path.Base(i.conflistTarget)}
-	}
-	return slices.Concat([]string{"install"}, plugin, conflist)
-}
-
-// convert returns Flannel's template with twill in it. All that twill has no
-// need to change stays: flags, scheduling, resources and other containers.
-func (c *cluster) convert(flannel template, image string, flags map[string]string) template {
-	t, model := template{flannel.clone()}, shippedTemplate()
-	agent, modelAgent := t.agent(), model.agent()
-	agent["image"], agent["terminationMessagePolicy"] = image, modelAgent["terminationMessagePolicy"]
-	agent["imagePullPolicy"] = modelAgent["imagePullPolicy"]
-	if len(agent.texts("command")) == 0 {
-		agent["command"] = []string{agentPath}
-	}
-
-	policy := "audit"
-	if t.hasContainer(calicoContainer) {
-		policy = "off"
-	}
-	agent.add("env", "name", tree{"name": policyVariable, "value": policy}, tree{"name": filterVariable, "value": "audit"})
-	agent.add("env", "name", modelAgent.list("env")...)
-	c.addProbes(agent, modelAgent, flags)
-
-	if security := agent.ensure("securityContext"); security["privileged"] != true {
-		maps.Copy(security, modelAgent.at("securityContext"))
-		security["seccompProfile"] = model.spec().at("securityContext", "seccompProfile")
-	}
-	for _, mount := range modelAgent.list("volumeMounts") {
-		if volume := model.spec().find("volumes", "name", mount.name()); volume.at("hostPath") != nil {
-			t.mount(mount, volume)
-		}
-	}
-
-	if found := t.installation(); found.binDir != "" || found.conflist != "" {
-		installer := model.spec().list("initContainers")[0]
-		installer["image"], installer["args"], installer["volumeMounts"] = image, found.args(), found.mounts.list("volumeMounts")
-		t.spec()["initContainers"] = append(found.others, installer)
-	}
-	t.ensure("metadata", "annotations")[imageAnnotation] = image
-	t.ensure("metadata", "annotations")["kubectl.kubernetes.io/default-container"] = agent.name()
-	return t
-}
-
-// mount gives the agent a volume, unless it has something at that path.
-func (t template) mount(mount, volume tree) {
-	where := mount.text("mountPath")
-	if t.agent().find("volumeMounts", "mountPath", where) != nil {
-		return
-	}
-	if known := t.installation().mounts.find("volumeMounts", "mountPath", where); known != nil {
-		mount["name"] = known.name() // The node may keep this folder elsewhere.
-	} else {
-		if t.spec().find("volumes", "name", volume.name()) != nil {
-			volume["name"] = "twill-" + volume.name()
-		}
-		mount["name"] = volume.name()
-		t.spec().add("volumes", "name", volume)
-	}
-	t.agent().add("volumeMounts", "mountPath", mount)
-}
-
-// addProbes makes the pod ready only once the node has converged.
-func (c *cluster) addProbes(agent, model tree, flags map[string]string) {
-	port, _ := strconv.Atoi(flags["healthz-port"])
-	if port == 0 {
-		port = int(c.HealthPort)
-		agent["args"] = append(agent.texts("args"), fmt.Sprint("--healthz-port=", port))
-	}
-	for _, kind := range []string{"livenessProbe", "readinessProbe"} {
-		probe := model.at(kind)
-		probe.at("httpGet")["port"] = port
-		if host, err := netip.ParseAddr(flags["healthz-ip"]); err == nil && !host.IsUnspecified() {
-			probe.at("httpGet")["host"] = host.String()
-		}
-		agent[kind] = probe
-	}
 }
 
 // withImage returns twill's template with another of its images.

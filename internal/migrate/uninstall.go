@@ -106,5 +106,5 @@ func (c *cluster) uninstall(ctx context.Context, remover tree, nodes []string) e
 		access := c.access("")
 		doomed = slices.Concat(doomed, []tree{c.configMap(recordName)}, access.rights, access.confinement)
 	}
-	return c.removeAll(ctx, doomed)
+	return c.api.removeAll(ctx, doomed)
 }

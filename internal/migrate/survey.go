@@ -1,0 +1,95 @@
+package migrate
+
+import (
+	"context"
+	"fmt"
+
+	"twill/subnet"
+	"twill/subnet/kube"
+)
+
+// A survey is what the checks found, before anything is changed.
+type survey struct {
+	*cluster
+	// flannel is Flannel's template, whether or not it is the one in use.
+	flannel          template
+	flags            map[string]string
+	config           *subnet.Config
+	annotationPrefix string
+	kubernetes       string
+	nodes            []string
+	// withoutTCX names the nodes on which starting the fast path can cost a packet.
+	withoutTCX []string
+	// Notes are differences to know of. An obstacle stops the command.
+	notes, obstacles []string
+}
+
+func (s *survey) note(format string, args ...any) {
+	s.notes = append(s.notes, fmt.Sprintf(format, args...))
+}
+
+func (s *survey) refuse(format string, args ...any) {
+	s.obstacles = append(s.obstacles, fmt.Sprintf(format, args...))
+}
+
+// survey reads what both directions depend on.
+func (c *cluster) survey(ctx context.Context) (s *survey, err error) {
+	s = &survey{cluster: c, flannel: c.template()}
+	if s.flannel.runsTwill() {
+		s.flannel = template{c.record.Template}
+	}
+	server, err := get[struct{ GitVersion string }](ctx, c.api, "/version")
+	if err != nil {
+		return nil, err
+	}
+	s.kubernetes = server.GitVersion
+	if s.nodes, err = c.nodes(ctx); err != nil {
+		return nil, err
+	}
+	if s.flags, err = c.flags(s.flannel); err == nil {
+		s.annotationPrefix, err = kube.AnnotationPrefix(s.flags["kube-annotation-prefix"])
+	}
+	if err != nil {
+		return nil, fmt.Errorf("twill's agent would refuse the flags of %s: %w", describe(c.daemonSet), err)
+	}
+	if s.flags["kube-subnet-mgr"] != "true" {
+		return nil, fmt.Errorf("%s keeps its leases in etcd; change its image by hand, as docs/migrating.md says", describe(c.daemonSet))
+	}
+	source, text, err := s.readFile(ctx, s.flannel.agent().list("volumeMounts"), s.flags["net-config-path"])
+	if err == nil {
+		s.config, err = subnet.ParseConfig(source, text)
+	}
+	return s, err
+}
+
+// readFile reads a file that a container gets from a ConfigMap.
+func (s *survey) readFile(ctx context.Context, mounts []tree, file string) (source string, text []byte, err error) {
+	name, key := s.flannel.source(mounts, file)
+	if name == "" {
+		return "", nil, fmt.Errorf("%s comes from no ConfigMap, so it cannot be checked; put it in one", file)
+	}
+	configMap, err := get[tree](ctx, s.api, pathOf(s.configMap(name)))
+	return key + " in the ConfigMap " + name, []byte(configMap.at("data").text(key)), err
+}
+
+// report prints the findings, and fails if there is an obstacle.
+func (s *survey) report() error {
+	for _, note := range s.notes {
+		s.say("note: %s", note)
+	}
+	for _, obstacle := range s.obstacles {
+		s.say("obstacle: %s", obstacle)
+	}
+	if len(s.obstacles) > 0 {
+		return fmt.Errorf("nothing was changed; remove the obstacles above (%d) and run this again", len(s.obstacles))
+	}
+	return nil
+}
+
+func (s *survey) sayFacts(from, to template) {
+	s.say("cluster:  %s, Kubernetes %s", s.Server.Host, s.kubernetes)
+	s.say("agents:   %s, on %d nodes", describe(s.daemonSet), len(s.nodes))
+	s.say("network:  %s, with the backend %s", s.config.Networks, s.config.BackendType)
+	s.say("from:     %s", from.agent().text("image"))
+	s.say("to:       %s", to.agent().text("image"))
+}
