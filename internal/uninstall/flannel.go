@@ -20,6 +20,7 @@ import (
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/rules"
+	"twill/internal/cni/sandbox"
 	"twill/internal/firewall"
 	"twill/internal/kernel"
 	"twill/subnet"
@@ -61,8 +62,7 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 		}
 		found = append(found, what)
 	}
-	// A pod that comes or goes interrupts a dump.
-	links, err := retry.DoWithData(netlink.LinkList, retry.LastErrorOnly(true))
+	links, err := sandbox.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}
@@ -71,9 +71,9 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 			do("twill's mark on the device "+link.Attrs().Name, func() error { return netlink.LinkSetAlias(link, "") })
 		}
 	}
-	routes, err := retry.DoWithData(func() ([]netlink.Route, error) {
+	routes, err := sandbox.Dump(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: kernel.RouteProtocol}, netlink.RT_FILTER_PROTOCOL)
-	}, retry.LastErrorOnly(true))
+	})
 	if err != nil {
 		return found, errors.Join(errs, fmt.Errorf("listing routes: %w", err))
 	}

@@ -14,6 +14,7 @@ import (
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/install"
 	"twill/internal/cni/rules"
+	"twill/internal/cni/sandbox"
 	"twill/internal/kernel"
 )
 
@@ -45,7 +46,7 @@ func (u *uninstaller) findPlugin() (*plugin, error) {
 	for _, name := range u.pluginNames() {
 		p.binaries = append(p.binaries, filepath.Join(u.BinDir, name))
 	}
-	links, err := netlink.LinkList()
+	links, err := sandbox.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}
@@ -93,7 +94,7 @@ func (p *plugin) removeFiles(context.Context) ([]string, error) {
 // removeRules ends the plugin's tables, and its index of addresses.
 func (u *uninstaller) removeRules() error {
 	return errors.Join(hostlocal.RemoveIndex(hostlocal.DefaultDataDir), rules.RemoveAll(func(key, value string) error {
-		return os.WriteFile(filepath.Join(u.SysctlDir, "net", key), []byte(value), 0o600)
+		return os.WriteFile(filepath.Join(u.SysctlDir, key), []byte(value), 0o600)
 	}))
 }
 
@@ -107,7 +108,7 @@ func (p *plugin) removeNetwork(context.Context) ([]string, error) {
 	if p.bridge != nil {
 		for _, link := range append(p.pods, p.bridge) {
 			if !p.DryRun {
-				err = errors.Join(err, netlink.LinkDel(link))
+				err = errors.Join(err, sandbox.DeleteLink(new(netlink.Handle), link))
 			}
 			found = append(found, "device "+link.Attrs().Name)
 		}

@@ -144,26 +144,30 @@ func TestUDPFlowFollowsAReplacedPod(t *testing.T) {
 		n := newNode(t)
 		outside := n.connect()
 		client, to := listen(t, outside, "udp", ":5000"), net.UDPAddrFromAddrPort(at(n.IP(family), 5353))
-		arrivesAt := func(host *lab.Host, address string) {
+		// Each server stays open: a child that another test has just forked would hold a closed one's port.
+		var round byte
+		arrivesAt := func(server net.PacketConn) {
 			t.Helper()
-			server := listen(t, host, "udp", address)
-			deliver(t, client, []byte("hello"), to, server)
-			must(t, server.Close())
+			for round++; deliver(t, client, []byte{round}, to, server)[0] != round; {
+				t.Log("passing over a datagram of an earlier round")
+			}
 		}
 		// Another pod's port has connection tracking on before the flow starts.
 		n.addPod(hostPort(8080)...)
-		arrivesAt(n.Host, ":5353")
+		onNode := listen(t, n.Host, "udp", ":5353")
+		arrivesAt(onNode)
 
 		mapping := port{5353, 53, "udp", ""}
 		first := n.addPod(mapping)
-		arrivesAt(first.Host, ":53")
+		arrivesAt(listen(t, first.Host, "udp", ":53"))
 		// The runtime has not yet deleted the first.
 		second := n.addPod(mapping)
-		arrivesAt(second.Host, ":53")
+		inSecond := listen(t, second.Host, "udp", ":53")
+		arrivesAt(inSecond)
 		must(t, first.del())
-		arrivesAt(second.Host, ":53")
+		arrivesAt(inSecond)
 		must(t, second.del())
-		arrivesAt(n.Host, ":5353")
+		arrivesAt(onNode)
 	}
 }
 

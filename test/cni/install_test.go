@@ -1,17 +1,10 @@
 package cni_test
 
 import (
-	"errors"
-	"os"
 	"strings"
 	"testing"
 
-	"twill/internal/cni/flannel"
-	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/install"
-	"twill/internal/cni/rules"
-	cnisandbox "twill/internal/cni/sandbox"
-	"twill/internal/kernel"
 	"twill/internal/lab"
 )
 
@@ -46,7 +39,7 @@ func TestInstallIsAtomic(t *testing.T) {
 	n := newNode(t)
 	n.Sh("cp %s /run/newer; echo newer >>/run/newer", lab.Binary("twill-cni"))
 	n.mustInstall()
-	p, done := n.newPod(), make(chan error)
+	p, done := n.newPod(), make(chan error, 1)
 	go func() {
 		_, err := n.install("--plugin=/run/newer")
 		done <- err
@@ -82,25 +75,24 @@ func TestInstallChecksTheConflist(t *testing.T) {
 	wantEqual(t, "the conflist", n.Sh("cat %s", lab.ConflistPath), tutorial)
 }
 
-func TestRemovingThePluginLeavesPodsToTheReferencePlugins(t *testing.T) {
+func TestGoingBackLeavesADeadPodToTheReferencePlugins(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
 	n.version = referenceVersion
+	n.Sh("rm %s/*", lab.PluginDir)
+	n.useReference("bridge", "host-local", "loopback", "macvlan", "portmap", "tuning")
 	n.mustInstall()
-	n.useReference("bridge")
 	p := n.addPod(hostPort(8080)...)
-	n.Must(func() error {
-		used, size, err := hostlocal.Usage("", "cbr0", kernel.Prefix(&p.result.IPs[0].Address).Masked())
-		wantEqual(t, "the addresses used and in all", [2]int{used, size}, [2]int{1, 253})
-		err = errors.Join(err, rules.RemoveAll(cnisandbox.Sysctl), flannel.HandBack(flannel.DefaultDataDir), hostlocal.RemoveIndex(hostlocal.DefaultDataDir))
-		_, removeErr := install.RemovePlugins(lab.PluginDir)
-		return errors.Join(err, removeErr, os.RemoveAll("/run/flannel"))
-	})
-	wantEqual(t, "what is left", n.Sh("ls %s; nft list ruleset; cat /proc/sys/net/ipv4/conf/cni0/route_localnet", lab.PluginDir), "bridge\n0\n")
+	p.vanish()
 
-	n.useReference("host-local")
+	n.Sh("rm %s/flannel", lab.PluginDir) // Flannel's DaemonSet puts its own there.
+	n.Run(lab.Binary("twill"), "uninstall", "--to-flannel", "--force")
+	wantEqual(t, "what is left", n.Sh("ls %s | xargs; nft list ruleset; cat /proc/sys/net/ipv4/conf/cni0/route_localnet", lab.PluginDir),
+		"bridge host-local loopback macvlan portmap tuning\n0\n")
+
 	saved := n.Sh("cat %[1]s/*; rm %[1]s/*", savedDir)
 	wantText(t, saved, `"type":"bridge"`)
+	p.NetNS = ""
 	_, err := p.call("bridge", "DEL", saved)
 	must(t, err)
 	n.wantClean()

@@ -25,7 +25,8 @@ func runUntil(cmd *exec.Cmd, nth int) (steps int, err error) {
 		return 0, err
 	}
 	defer input.Close()
-	if _, err := io.Copy(feed, cmd.Stdin); errors.Join(err, feed.Close()) != nil {
+	_, err = io.Copy(feed, cmd.Stdin)
+	if err := errors.Join(err, feed.Close()); err != nil {
 		return 0, err
 	}
 	cmd.Stdin, cmd.Stderr, cmd.SysProcAttr = input, nil, &syscall.SysProcAttr{Ptrace: true, Setpgid: true}

@@ -22,8 +22,6 @@ import (
 	"twill/subnet"
 )
 
-var forwardingKeys = [2]string{subnet.IPv4: "ipv4/ip_forward", subnet.IPv6: "ipv6/conf/all/forwarding"}
-
 // lockDevices makes the first pods of a node take turns at setting up what they share.
 func lockDevices() (func(), error) { return statefile.Lock(filepath.Join(attachment.Dir, ".lock")) }
 
@@ -109,7 +107,7 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 		// A pod must not become the node's router. And until its link-local address
 		// has passed DAD, a bridge cannot find pods for the packets that it forwards.
 		for _, key := range []string{"accept_ra", "accept_dad"} {
-			errs = append(errs, statefile.IgnoreAbsent(sandbox.Sysctl("ipv6/conf/"+c.Bridge+"/"+key, "0")))
+			errs = append(errs, statefile.IgnoreAbsent(sandbox.Sysctl("net/ipv6/conf/"+c.Bridge+"/"+key, "0")))
 		}
 	}
 	if err := errors.Join(errs...); err != nil {
@@ -125,7 +123,7 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 		return fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}
 	for _, gateway := range gateways {
-		if err := sandbox.Sysctl(forwardingKeys[subnet.FamilyOf(gateway.Addr())], "1"); err != nil {
+		if err := sandbox.Sysctl(kernel.Forwarding[subnet.FamilyOf(gateway.Addr())], "1"); err != nil {
 			return fmt.Errorf("turn on forwarding: %w", err)
 		}
 		if slices.Contains(held, gateway) {

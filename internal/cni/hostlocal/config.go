@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"twill/internal/cni"
+	"twill/subnet"
 )
 
 // Config is the "ipam" object.
@@ -123,7 +124,7 @@ func readResolvConf(path string) (types.DNS, error) {
 	if err != nil {
 		return dns, fmt.Errorf("ipam.resolvConf: %w", err)
 	}
-	for line := range strings.Lines(strings.TrimPrefix(string(text), "\uFEFF")) {
+	for line := range strings.Lines(string(subnet.TrimByteOrderMark(text))) {
 		words := strings.Fields(line)
 		if len(words) < 2 {
 			continue

@@ -20,6 +20,7 @@ import (
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/tuning"
+	"twill/subnet"
 )
 
 // DefaultConflist is the manifest's. Its version is the newest that containerd 1.6 accepts.
@@ -62,7 +63,7 @@ var unknownKeys = map[string]func(path string, text []byte) []string{
 
 // ParseConflist checks a conflist. It refuses only what a runtime would.
 func ParseConflist(text []byte) (Conflist, error) {
-	c := Conflist{text: bytes.TrimPrefix(text, []byte("\uFEFF"))}
+	c := Conflist{text: subnet.TrimByteOrderMark(text)}
 	var list cni.Object
 	if err := json.Unmarshal(c.text, &list); err != nil {
 		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
+	"twill/internal/cni/flannel"
 	"twill/subnet"
 )
 
@@ -32,7 +33,7 @@ func Configs(dir string) ([]Config, error) {
 		}
 		text, _ := os.ReadFile(path)
 		_ = json.Unmarshal(subnet.TrimByteOrderMark(text), &content) // What cannot be read calls nothing.
-		configs = append(configs, Config{path, content.Name, slices.Contains(append(content.Plugins, content.plugin), plugin{"flannel"})})
+		configs = append(configs, Config{path, content.Name, slices.Contains(append(content.Plugins, content.plugin), plugin{flannel.Name})})
 	}
 	return configs, err
 }

@@ -1,12 +1,11 @@
 // Package install puts the plugin and its conflist where a container runtime
-// finds them, and takes them away again. A runtime may be starting pods
+// finds them, and recognises them there. A runtime may be starting pods
 // meanwhile, so each file appears whole, by rename.
 package install
 
 import (
 	"bytes"
 	"debug/buildinfo"
-	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -21,7 +20,6 @@ import (
 	"twill/internal/cni/loopback"
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
-	"twill/internal/cni/statefile"
 	"twill/internal/cni/tuning"
 )
 
@@ -105,18 +103,4 @@ func replace(path string, content []byte, mode fs.FileMode) error {
 		return fmt.Errorf("install %s: %w", path, err)
 	}
 	return nil
-}
-
-// RemovePlugins deletes each copy of twill's plugin from dir, and returns their
-// names. Call flannel.HandBack first if pods are to outlive them.
-func RemovePlugins(dir string) (removed []string, err error) {
-	for _, names := range [][]string{ownNames, sharedNames} {
-		for _, name := range names {
-			if path := filepath.Join(dir, name); IsPlugin(path) {
-				err = errors.Join(err, statefile.IgnoreAbsent(os.Remove(path)))
-				removed = append(removed, name)
-			}
-		}
-	}
-	return removed, err
 }

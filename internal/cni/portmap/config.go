@@ -2,6 +2,7 @@ package portmap
 
 import (
 	"cmp"
+	"encoding/json"
 	"math"
 	"net/netip"
 	"strings"
@@ -37,6 +38,15 @@ func (c Config) validate() error {
 		return cni.Unsupported("conditionsV6", "remove the key and give each mapping a hostIP")
 	}
 	return cni.RequireNFTables("backend", c.Backend)
+}
+
+// CheckConfig returns the error that ADD would give for a conflist's entry.
+func CheckConfig(text []byte) error {
+	var c Config
+	if err := json.Unmarshal(text, &c); err != nil {
+		return err
+	}
+	return c.validate()
 }
 
 // A Request is the host ports that a runtime asks for.

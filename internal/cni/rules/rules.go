@@ -51,7 +51,7 @@ func AddWithLocalhost(entry Entry, link string) error {
 	return sandbox.Sysctl(routeLocalnet(link), "1")
 }
 
-func routeLocalnet(link string) string { return "ipv4/conf/" + link + "/route_localnet" }
+func routeLocalnet(link string) string { return "net/ipv4/conf/" + link + "/route_localnet" }
 
 func add(entries ...Entry) error {
 	err := locked(func(conn *nft.Conn) error {
@@ -214,7 +214,7 @@ func Replay(conn *nft.Conn) (repaired bool, err error) {
 // RemoveAll deletes the tables and every entry, so ending the host ports and
 // ipMasq of the pods that twill attached. First it closes each link that twill
 // opened to localhost's traffic, through setSysctl, which takes a key under
-// /proc/sys/net.
+// /proc/sys.
 func RemoveAll(setSysctl func(key, value string) error) error {
 	return locked(func(conn *nft.Conn) error {
 		entries, err := List()

@@ -80,9 +80,10 @@ func (s *Sandbox) Configure(link netlink.Link, result *current.Result, discover 
 
 // prepare opens /proc/sys/net once, since finding it gets slower with each namespace on the node.
 func prepare(name string, hasIPv6 bool, discover Discovery) error {
-	sysctls, err := unix.Open(sysctlDir, unix.O_PATH|unix.O_CLOEXEC, 0)
+	const dir = sysctlDir + "net"
+	sysctls, err := unix.Open(dir, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return &fs.PathError{Op: "open", Path: sysctlDir, Err: err}
+		return &fs.PathError{Op: "open", Path: dir, Err: err}
 	}
 	defer func() { _ = unix.Close(sysctls) }()
 	set := func(key, value string) error { return statefile.WriteAt(sysctls, key, []byte(value)) }
@@ -100,7 +101,7 @@ func prepare(name string, hasIPv6 bool, discover Discovery) error {
 	}
 	if hasIPv6 {
 		// Sysctl reads first, and so spares a write that would wait for other pods' changes.
-		errs = append(errs, Sysctl("ipv6/conf/lo/disable_ipv6", "0"), Sysctl(ipv6+"/disable_ipv6", "0"),
+		errs = append(errs, Sysctl("net/ipv6/conf/lo/disable_ipv6", "0"), Sysctl("net/"+ipv6+"/disable_ipv6", "0"),
 			set(ipv6+"/keep_addr_on_down", "1"), set(ipv6+"/ndisc_notify", "1"))
 	}
 	return errors.Join(errs...)
@@ -166,12 +167,14 @@ func (s *Sandbox) AwaitDAD(link netlink.Link) error {
 // sleeps only if that is not done already.
 func Await(what string, done func() (bool, error)) error {
 	const patience = 10 * time.Second
-	start := time.Now()
-	for pause := 50 * time.Microsecond; time.Since(start) < patience; pause = min(2*pause, 20*time.Millisecond) {
+	// Counting only the pauses keeps a process that was starved from giving up unasked.
+	pause := 50 * time.Microsecond
+	for waited := time.Duration(0); waited < patience; waited += pause {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
 		time.Sleep(pause)
+		pause = min(2*pause, 20*time.Millisecond)
 	}
 	return fmt.Errorf("waited %s for %s", patience, what)
 }

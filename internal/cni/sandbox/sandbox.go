@@ -1,5 +1,6 @@
 // Package sandbox works inside a pod's network namespace: it gives an
-// interface its addresses and routes, and checks that it still has them.
+// interface its addresses and routes, and checks that it still has them. Its
+// functions for links and sysctls serve the node's namespace too.
 package sandbox
 
 import (
@@ -14,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/statefile"
 )
 
 // A Sandbox is an open network namespace. Its Handle speaks netlink inside it.
@@ -124,61 +124,4 @@ func (s *Sandbox) RequireFree(name string) error {
 		return cni.Errorf(types.ErrInvalidEnvironmentVariables, "CNI_IFNAME: the pod already has an interface %s; DEL it first, or choose another name", name)
 	}
 	return err
-}
-
-// FindLink returns the link of this name, or nil.
-func FindLink(handle *netlink.Handle, name string) (netlink.Link, error) {
-	link, err := handle.LinkByName(name)
-	if _, absent := errors.AsType[netlink.LinkNotFoundError](err); absent {
-		return nil, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("look up interface %s: %w", name, err)
-	}
-	return link, nil
-}
-
-// DeleteLink deletes a link, unless its namespace has just taken it along.
-func DeleteLink(handle *netlink.Handle, link netlink.Link) error {
-	if err := handle.LinkDel(link); err != nil && !errors.Is(err, unix.ENODEV) {
-		return fmt.Errorf("delete interface %s: %w", link.Attrs().Name, err)
-	}
-	return nil
-}
-
-// Node opens netlink in the node's own namespace.
-func Node() (*netlink.Handle, error) {
-	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
-	if err != nil {
-		return nil, fmt.Errorf("open netlink: %w", err)
-	}
-	return handle, nil
-}
-
-// Dump repeats a netlink dump until no concurrent change interrupts it.
-func Dump[T any](list func() (T, error)) (found T, err error) {
-	const attempts = 100
-	for range attempts {
-		if found, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return found, err
-}
-
-const sysctlDir = "/proc/sys/net/"
-
-// Sysctl sets a key under /proc/sys/net, such as "ipv4/ip_forward", in the
-// calling thread's namespace. It writes only to change a value, because some
-// writes have side effects even when they change nothing.
-func Sysctl(key, value string) error {
-	if SysctlIs(key, value) {
-		return nil
-	}
-	return statefile.WriteAt(unix.AT_FDCWD, sysctlDir+key, []byte(value))
-}
-
-// SysctlIs reports whether a key under /proc/sys/net has a value.
-func SysctlIs(key, value string) bool {
-	current, err := statefile.Read(sysctlDir + key)
-	return err == nil && string(current) == value+"\n"
 }

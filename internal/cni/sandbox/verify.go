@@ -10,7 +10,6 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
-	"twill/internal/kernel"
 )
 
 // Verify compares the pod's interface with the result of its ADD: its kind, its
@@ -70,28 +69,12 @@ func VerifyLink(link netlink.Link, kind, mac string) error {
 	return nil
 }
 
-// IsUp reports whether a link is administratively up.
-func IsUp(link netlink.Link) bool { return link.Attrs().Flags&net.FlagUp != 0 }
-
 // VerifyUp checks that a link is up.
 func VerifyUp(link netlink.Link) error {
 	if !IsUp(link) {
 		return fmt.Errorf("%s is down", link.Attrs().Name)
 	}
 	return nil
-}
-
-// Addresses lists the addresses of a link, or of all if it is nil.
-func Addresses(handle *netlink.Handle, link netlink.Link) ([]netip.Prefix, error) {
-	found, err := Dump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list addresses: %w", err)
-	}
-	prefixes := make([]netip.Prefix, len(found))
-	for i, address := range found {
-		prefixes[i] = kernel.Prefix(address.IPNet)
-	}
-	return prefixes, nil
 }
 
 // VerifyAddresses checks that a link has each address.

@@ -11,6 +11,7 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/statefile"
+	"twill/subnet"
 )
 
 // allowlistPath, if it exists, holds a pattern on each line, one of which every key must match.
@@ -50,7 +51,7 @@ func readAllowlist() (allowed func(key string) bool, err error) {
 		return func(string) bool { return true }, statefile.IgnoreAbsent(err)
 	}
 	var patterns []*regexp.Regexp
-	for _, line := range strings.Fields(strings.TrimPrefix(string(text), "\uFEFF")) {
+	for _, line := range strings.Fields(string(subnet.TrimByteOrderMark(text))) {
 		pattern, err := regexp.Compile(line)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", allowlistPath, err)
