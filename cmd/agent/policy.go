@@ -2,12 +2,10 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -63,18 +61,6 @@ policies allow the connection.`,
 		},
 	})
 	return command
-}
-
-func printAnswer[T any](w io.Writer, answer T, asJSON bool, asText func(io.Writer, T)) error {
-	if asJSON {
-		encoder := json.NewEncoder(w)
-		encoder.SetIndent("", "  ")
-		encoder.SetEscapeHTML(false)
-		return encoder.Encode(answer)
-	}
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	asText(table, answer)
-	return table.Flush()
 }
 
 func printExplanation(w io.Writer, e enforcer.Explanation) {

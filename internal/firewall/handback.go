@@ -8,7 +8,6 @@ import (
 	"github.com/google/nftables"
 
 	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
 	"twill/subnet"
 )
 
@@ -52,16 +51,4 @@ func flannelUsesNFTables(conn *nft.Conn, family subnet.Family, masquerades bool)
 		return err
 	})
 	return found, err
-}
-
-// families says in which families the footprint is, in either flavour.
-func (f footprint) families(conn *nft.Conn) (present [2]bool, err error) {
-	err = eachProgram(conn, f.table, f.builtin, func(program *xtables.Program) error {
-		builtin, err := program.Read(f.table, f.builtin)
-		if err == nil && slices.ContainsFunc(builtin.Rules, f.owns) {
-			present[program.Family] = true
-		}
-		return err
-	})
-	return present, err
 }

@@ -3,7 +3,6 @@ package lab
 import (
 	"context"
 	"net"
-	"os"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -65,12 +64,4 @@ func (e *Etcd) put(key, value string) {
 	defer cancel()
 	_, err := e.Client.Put(ctx, key, value)
 	must(e.t, err)
-}
-
-func tempDir(t T) string {
-	t.Helper()
-	dir, err := os.MkdirTemp("", "lab")
-	must(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	return dir
 }

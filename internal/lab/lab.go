@@ -105,3 +105,11 @@ func optional[Options any](given []Options) (options Options) {
 	}
 	return options
 }
+
+func tempDir(t T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "lab")
+	must(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
+}

@@ -14,25 +14,18 @@ import (
 	"twill/internal/lab/sandbox"
 )
 
-// StartKubeProxy runs the real kube-proxy, in mode "iptables" or "nftables".
-func (n *Node) StartKubeProxy(mode string, flags ...string) *Process {
-	n.t.Helper()
-	proxy := n.launchKubeProxy(mode, flags...)
-	proxy.WaitReady()
-	return proxy
-}
-
-func (n *Node) launchKubeProxy(mode string, flags ...string) *Process {
+// launchKubeProxy runs the real kube-proxy, in mode "iptables" or "nftables".
+func (n *Node) launchKubeProxy(mode string) *Process {
 	n.t.Helper()
 	var networks []string
 	for _, family := range n.c.Options.Families {
 		networks = append(networks, n.c.Network(family).String())
 	}
-	proxy := n.Process(sandbox.Tool(n.t, "kube-proxy"), append([]string{
-		"--kubeconfig=" + n.c.API.Kubeconfig, "--hostname-override=" + n.Name,
-		"--proxy-mode=" + mode, "--cluster-cidr=" + strings.Join(networks, ","), "--iptables-min-sync-period=0",
+	proxy := n.Process(sandbox.Tool(n.t, "kube-proxy"),
+		"--kubeconfig="+n.c.API.Kubeconfig, "--hostname-override="+n.Name,
+		"--proxy-mode="+mode, "--cluster-cidr="+strings.Join(networks, ","), "--iptables-min-sync-period=0",
 		"--conntrack-max-per-core=0", "--oom-score-adj=0", // Both would reach outside the sandbox.
-	}, flags...)...)
+	)
 	proxy.Ready = func() error {
 		_, err := n.Get("http://127.0.0.1:10256/livez")
 		return err

@@ -117,13 +117,6 @@ func section[Row journal.Problem | backend.Session | Peer | journal.Repair](w io
 	}
 }
 
-// SortPeers puts peers with a problem first, and the rest in order of name.
-func SortPeers(list []Peer) {
-	slices.SortFunc(list, func(a, b Peer) int {
-		return cmp.Or(order(a.State == Programmed, b.State == Programmed), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Family, b.Family))
-	})
-}
-
 // order sorts false before true.
 func order(a, b bool) int {
 	switch {

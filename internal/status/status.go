@@ -3,10 +3,12 @@
 package status
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
 	"os"
+	"slices"
 
 	"twill/backend"
 	"twill/internal/cni/hostlocal"
@@ -115,6 +117,13 @@ type Peer struct {
 	Address netip.Addr    `json:"address"`
 	State   PeerState     `json:"state"`
 	Problem string        `json:"problem,omitempty"`
+}
+
+// SortPeers puts peers with a problem first, and the rest in order of name.
+func SortPeers(list []Peer) {
+	slices.SortFunc(list, func(a, b Peer) int {
+		return cmp.Or(order(a.State == Programmed, b.State == Programmed), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Family, b.Family))
+	})
 }
 
 // SubnetOf counts the addresses that pods hold in a subnet, on any CNI network.

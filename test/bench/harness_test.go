@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
+
 	"twill/internal/lab"
 )
 
@@ -13,6 +15,22 @@ func TestMain(m *testing.M) {
 	status := m.Run()
 	PrintTable(os.Stdout, lab.HasFlannel())
 	os.Exit(status)
+}
+
+func eightAtATime(b *testing.B, count int, do func(i int) error) {
+	var group errgroup.Group
+	group.SetLimit(8)
+	for i := range count {
+		group.Go(func() error { return do(i) })
+	}
+	stopOn(b, group.Wait())
+}
+
+func stopOn(b *testing.B, err error) {
+	b.Helper()
+	if err != nil {
+		b.Fatal(err)
+	}
 }
 
 func TestSubjectsTakeTurnsAndAreJudgedByTheirMedians(t *testing.T) {

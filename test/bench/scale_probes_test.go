@@ -10,7 +10,6 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
@@ -85,20 +84,4 @@ func procTextAfter(b *testing.B, pid int, file, mark string) string {
 	stopOn(b, err)
 	_, rest, _ := strings.Cut(string(text), mark)
 	return rest
-}
-
-func eightAtATime(b *testing.B, count int, do func(i int) error) {
-	var group errgroup.Group
-	group.SetLimit(8)
-	for i := range count {
-		group.Go(func() error { return do(i) })
-	}
-	stopOn(b, group.Wait())
-}
-
-func stopOn(b *testing.B, err error) {
-	b.Helper()
-	if err != nil {
-		b.Fatal(err)
-	}
 }

@@ -183,10 +183,6 @@ func (m familyMatch) compile(p *program) { p.require(subnet.Family(m)) }
 // Counter counts the packets that reach it, until its chain changes.
 var Counter = Raw("counter", &expr.Counter{})
 
-// NoTrack keeps a packet from connection tracking, and so from NAT. It needs a
-// priority below -200.
-var NoTrack = Raw("notrack", &expr.Notrack{})
-
 // Count counts in the table's counter of that name, which keeps its value
 // through changes and restarts. Conn.Counters reads it.
 func Count(name string) Expr { return namedCounter(name) }

@@ -17,7 +17,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
 	"twill/internal/lab/sandbox"
@@ -51,9 +50,8 @@ type Options struct {
 	Command []string
 	// Env is the command's environment, besides PATH.
 	Env []string
-	// Kernel defaults to Linux61, and MemoryMiB to 2048.
-	Kernel    Kernel
-	MemoryMiB int
+	// Kernel defaults to Linux61.
+	Kernel Kernel
 	// Taps become eth0, eth1 and so on, which are down and have random MACs.
 	Taps []string
 	// Namespace holds the taps, if the sandbox itself doesn't.
@@ -134,7 +132,7 @@ func (g *Guest) arguments(kernel string, options Options) []string {
 		return "local,security_model=none,multidevs=remap,mount_tag=" + tag + ",path=" + strings.ReplaceAll(path, ",", ",,") + more
 	}
 	args := []string{
-		"-accel", "tcg", "-cpu", "qemu64", "-smp", "1", "-m", strconv.Itoa(cmp.Or(options.MemoryMiB, 2048)),
+		"-accel", "tcg", "-cpu", "qemu64", "-smp", "1", "-m", "2048",
 		"-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio", "-device", "virtio-rng-pci",
 		"-kernel", filepath.Join(kernel, "vmlinux"), "-initrd", filepath.Join(kernel, "initramfs"),
 		"-append", strings.Join(kernelArgs, " "),

@@ -2,7 +2,6 @@ package enforcer
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,8 +9,6 @@ import (
 	"github.com/google/renameio/v2"
 
 	"twill/internal/cni/statefile"
-	"twill/internal/firewall/nft"
-	"twill/internal/policy/ruleset"
 )
 
 const (
@@ -53,14 +50,4 @@ func (m *memory) remember(stateDir string, policies bool) error {
 	}
 	*m = next
 	return nil
-}
-
-// Remove takes away all that an Enforcer leaves on a node. It is harmless where there is none.
-func Remove(conn *nft.Conn, stateDir string) error {
-	return errors.Join(RemoveRules(conn), statefile.IgnoreAbsent(os.Remove(filepath.Join(stateDir, MemoryFile))))
-}
-
-// RemoveRules is Remove for the kernel alone.
-func RemoveRules(conn *nft.Conn) error {
-	return errors.Join(unguard(conn), conn.Delete(ruleset.InetTable), conn.Delete(ruleset.BridgeTable))
 }

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
 	"twill/subnet"
 )
 
@@ -46,22 +45,4 @@ func ReadDrops(conn *nft.Conn) (Drops, error) {
 	}
 	slices.SortFunc(drops.Senders, func(a, b Sender) int { return cmp.Or(cmp.Compare(b.Packets, a.Packets), a.Addr.Compare(b.Addr)) })
 	return drops, nil
-}
-
-// Remove takes all that this package wrote out of the firewall, and names each
-// thing. A dry run only names them. Stop the agent first, or it puts them back.
-func Remove(conn *nft.Conn, dryRun bool) (found []string, err error) {
-	exists, err := conn.Exists(Table)
-	if exists {
-		if found = append(found, "nftables table "+Table.String()); !dryRun {
-			err = conn.Delete(Table)
-		}
-	}
-	if err != nil {
-		return found, err
-	}
-	err = eachProgram(conn, ownForward.table, ownForward.builtin, func(program *xtables.Program) error {
-		return ownForward.remove(program, dryRun, func(thing string) { found = append(found, thing) })
-	})
-	return found, err
 }

@@ -1,0 +1,87 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"twill/subnet"
+)
+
+// A Question asks about a connection, in the words of a command line.
+type Question struct {
+	// Source and Destination are each an address, or a pod as namespace/name.
+	Source      string `json:"source"`
+	Destination string `json:"destination"`
+	// Port is like 80, 53/udp or icmp.
+	Port string `json:"port"`
+}
+
+// A Connection is what policies see of one: its destination is the one after a
+// Service's translation, and its source the one before masquerading.
+type Connection struct {
+	Source, Destination netip.Addr
+	Protocol            Protocol
+	Port                uint16
+}
+
+// Resolve turns a question into a connection. Two pods are taken to speak the
+// first family that they share.
+func (c *Cluster) Resolve(question Question) (Connection, error) {
+	protocol, port, err := parsePort(question.Port)
+	if err != nil {
+		return Connection{}, err
+	}
+	sources, err := c.addressesOf(question.Source)
+	if err != nil {
+		return Connection{}, err
+	}
+	destinations, err := c.addressesOf(question.Destination)
+	if err != nil {
+		return Connection{}, err
+	}
+	for _, source := range sources {
+		for _, destination := range destinations {
+			if subnet.FamilyOf(source) == subnet.FamilyOf(destination) {
+				return Connection{source, destination, protocol, port}, nil
+			}
+		}
+	}
+	return Connection{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", question.Source, question.Destination)
+}
+
+func parsePort(text string) (Protocol, uint16, error) {
+	if protocol, _ := parseProtocol(text); protocol == ICMP {
+		return ICMP, 0, nil
+	}
+	digits, name, _ := strings.Cut(text, "/")
+	number, err := strconv.ParseUint(digits, 10, 16)
+	protocol, known := parseProtocol(name)
+	if err != nil || number == 0 || !known || protocol == ICMP {
+		return 0, 0, fmt.Errorf("%q is not a port; write it like 80, 53/udp, 9000/sctp or icmp", text)
+	}
+	return protocol, uint16(number), nil
+}
+
+func checkEnd(text string) error {
+	if _, err := netip.ParseAddr(text); err != nil && !strings.Contains(text, "/") {
+		return fmt.Errorf("%q is neither an address nor a pod; write a pod as NAMESPACE/NAME", text)
+	}
+	return nil
+}
+
+func (c *Cluster) addressesOf(text string) ([]netip.Addr, error) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		return []netip.Addr{addr.Unmap().WithZone("")}, nil
+	}
+	if err := checkEnd(text); err != nil {
+		return nil, err
+	}
+	namespace, name, _ := strings.Cut(text, "/")
+	pod := c.pods[namespace][name]
+	if pod == nil || len(pod.Addresses) == 0 {
+		return nil, fmt.Errorf("no running pod %q has an address of its own; check the name, or give an address", text)
+	}
+	return pod.Addresses, nil
+}
