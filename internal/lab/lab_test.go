@@ -107,9 +107,12 @@ func TestTrafficHelpersNoticeFaults(t *testing.T) {
 		lab.Eventually(t, func() error {
 			return client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1500, DontFragment: true})
 		})
-		if err := client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1501, DontFragment: true}); !errors.Is(err, unix.EMSGSIZE) {
-			t.Errorf("a ping over the MTU: %v", err)
-		}
+		lab.Eventually(t, func() error {
+			if err := client.Ping(c.Outside.IP(family), lab.PingOptions{Size: 1501, DontFragment: true}); !errors.Is(err, unix.EMSGSIZE) {
+				return fmt.Errorf("a ping over the MTU: %w", err)
+			}
+			return nil
+		})
 	}
 
 	// A stream's payload is its number.
@@ -117,6 +120,16 @@ func TestTrafficHelpersNoticeFaults(t *testing.T) {
 		add rule inet t in udp length 12 @th,64,32 0-2 drop'`)
 	if loss := client.Stream(c.Outside.Echo(lab.IPv4)).Stop(); loss.Lost != 3 || loss.Outage == 0 {
 		t.Errorf("three datagrams were dropped, and the stream found %+v", loss)
+	}
+}
+
+func TestAStoppedProcessHasStopped(t *testing.T) {
+	t.Parallel()
+	daemon := lab.NewHost(t, "host", sandbox.NewNet(t)).Process("sleep", "600")
+	daemon.Start()
+	daemon.Signal(unix.SIGSTOP)
+	if status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", daemon.Pid())); !strings.Contains(string(status), "(stopped)") {
+		t.Errorf("got %v:\n%s", err, status)
 	}
 }
 

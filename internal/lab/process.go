@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -136,11 +137,27 @@ func (p *Process) Running() bool {
 // Pid is the id of the latest run.
 func (p *Process) Pid() int { return p.cmd.Process.Pid }
 
-// Signal signals the process, if it is running.
+// Signal signals the process, if it is running. SIGSTOP returns only once it
+// has taken effect: until then, the process's other threads run on.
 func (p *Process) Signal(signal os.Signal) {
-	if p.Running() {
-		_ = p.cmd.Process.Signal(signal) // It may have just ended.
+	p.t.Helper()
+	if !p.Running() {
+		return
 	}
+	_ = p.cmd.Process.Signal(signal) // It may have just ended.
+	if signal == unix.SIGSTOP {
+		Eventually(p.t, p.frozen)
+	}
+}
+
+func (p *Process) frozen() error {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/status", p.Pid())) // The pattern is sound.
+	for _, thread := range threads {
+		if status, err := os.ReadFile(thread); err == nil && !strings.Contains(string(status), "State:\tT") {
+			return fmt.Errorf("%s has not stopped", p.name)
+		}
+	}
+	return nil
 }
 
 // Wait waits for the process to end, and returns its exit status: -1 if a

@@ -103,11 +103,24 @@ func (s *Stream) WaitFlowing() {
 func (s *Stream) Stop() Loss {
 	s.halt()
 	defer s.conn.Close()
-	for deadline := time.Now().Add(attempt()); ; time.Sleep(5 * time.Millisecond) {
-		if loss := s.loss(); loss.Lost == 0 || time.Now().After(deadline) {
+	// Pauses are counted, not timed, so a stall of this process uses up only one.
+	const pause = 5 * time.Millisecond
+	for waited := time.Duration(0); ; waited += pause {
+		limit := attempt()
+		if !s.caughtUp() {
+			limit *= 3 // A process on the way may have stalled, and hold the last ones.
+		}
+		if loss := s.loss(); loss.Lost == 0 || waited > limit {
 			return loss
 		}
+		time.Sleep(pause)
 	}
+}
+
+func (s *Stream) caughtUp() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.newest == len(s.sent)
 }
 
 func (s *Stream) loss() Loss {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"twill/internal/lab"
@@ -100,7 +101,9 @@ func TestALastingProblemBecomesOneEventAndAHealthyNodeIsSilent(t *testing.T) {
 	p := newPair(t)
 	p.b.Agent.WaitLog("the fast path is")
 	quiet := p.b.Agent.Log()
-	p.a.Sh("kill -STOP %d; ip link del flannel.1; ip link add rival type vxlan id 1 dstport 8472; kill -CONT %[1]d", p.a.Agent.Pid())
+	p.a.Agent.Signal(unix.SIGSTOP)
+	p.a.Sh("ip link del flannel.1; ip link add rival type vxlan id 1 dstport 8472")
+	p.a.Agent.Signal(unix.SIGCONT)
 	lab.Eventually(t, func() error {
 		events, err := p.Kube.CoreV1().Events("default").List(t.Context(), metav1.ListOptions{FieldSelector: "source=twill"})
 		if err != nil || len(events.Items) != 1 {

@@ -13,9 +13,9 @@ import (
 )
 
 // inventory lists all that twill could have left on a node. The CNI results
-// are the runtime's.
+// are the runtime's, and the kernel adds link-local routes in its own time.
 func inventory(n *lab.Node) string {
-	return n.Sh(`ip -br link | cut -d' ' -f1; ip route; ip -6 route; ip rule; tc qdisc show; nft -s list ruleset; iptables-legacy -S
+	return n.Sh(`ip -br link | cut -d' ' -f1; ip route; ip -6 route | sed /^fe80::/d; ip rule; tc qdisc show; nft -s list ruleset; iptables-legacy -S
 find /run/flannel /var/lib /etc/cni /opt/cni /sys/fs/bpf -type f -o -type s 2>/dev/null | grep -v /cni/results/ | sort`)
 }
 
