@@ -185,7 +185,8 @@ func (p *pair) repairsDamage() {
 	})
 	if p.device != "" {
 		p.heals("its device is set down", "device", "down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
-		p.heals("its device is deleted", "device", "missing", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
+		// The kernel sets a link down before it deletes it, and the agent may see either.
+		p.heals("its device is deleted", "device", "(missing|down)", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
 	}
 }
 
