@@ -9,6 +9,15 @@ import (
 	"twill/internal/kernel"
 )
 
+// A flow's hash picks the source port of the tunnel's packets, and each port in use
+// costs both nodes a conntrack entry. These are plenty to spread flows over a
+// network's paths and a NIC's queues. Linux would take 28,000, and so make three
+// entries for nearly every short connection. A device that is adopted keeps its own.
+const (
+	firstSourcePort = 49152 // As RFC 7348 recommends.
+	sourcePorts     = 1024
+)
+
 // device is the kernel.Kind of a VXLAN device.
 type device struct {
 	vni, port     int
@@ -21,6 +30,7 @@ func (d device) Template(attrs netlink.LinkAttrs) netlink.Link {
 	return &netlink.Vxlan{
 		LinkAttrs: attrs, VxlanId: d.vni, Port: d.port, GBP: d.gbp, Learning: d.learning,
 		VtepDevIndex: d.parent, SrcAddr: d.source.AsSlice(),
+		PortLow: firstSourcePort, PortHigh: firstSourcePort + sourcePorts,
 	}
 }
 
