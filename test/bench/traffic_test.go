@@ -90,8 +90,8 @@ func (w workload) subject(b *testing.B, name string, r route) Subject {
 	} else {
 		s.open()
 	}
-	// Only twill has anything to learn.
-	for start, warm := time.Now(), false; !warm; warm = name != Twill || time.Since(start) > w.warmUp {
+	// Only twill has anything to learn, but past connections leave state behind for all.
+	for start, warm := time.Now(), false; !warm; warm = name != Twill && w.connections > 0 || time.Since(start) > w.warmUp {
 		s.round()
 	}
 	return Subject{name, func() Sample { return Sample{w.name: s.round()} }}
