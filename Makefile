@@ -43,9 +43,9 @@ test: test-tools native
 	TWILL_BIN=$(CURDIR)/bin go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 # The fast path changes nothing but speed, so the same traffic passes without it.
+test-slow-path: PKG = $(filter-out %/fastpath,$(shell go list ./test/...))
 test-slow-path: test-tools native
-	TWILL_AGENT_FLAGS=--fast-path=off $(LABTEST) -timeout=20m -run '$(RUN)' $(TESTFLAGS) \
-		./test/overlay ./test/firewall ./test/policy ./test/repair
+	TWILL_AGENT_FLAGS=--fast-path=off $(LABTEST) -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 bench: test-tools native
 	@tools/provide.sh iperf3 sockperf
