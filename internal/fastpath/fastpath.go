@@ -1,5 +1,5 @@
 // Package fastpath lets the packets of established connections skip the bridge,
-// netfilter, routing and the VXLAN device.
+// netfilter, routing and the VXLAN device, and other packets skip the last.
 //
 // It keeps no model of the node. Its eBPF programs, in bpf/, watch what the slow
 // path does to one packet of a flow, and for a second do the same to the rest.

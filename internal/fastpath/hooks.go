@@ -23,7 +23,7 @@ import (
 const (
 	// A pod is busy if it sends or receives so many packets within busyLooks,
 	// which come at the agent's heartbeat. It receives all that the bridge floods while its neighbours start.
-	busyLooks    = 10
+	busyLooks    = 6
 	busySent     = 50
 	busyReceived = 5000
 )
@@ -85,7 +85,7 @@ func (h *hooks) lay(l layout) {
 	if err := h.programs.configure(l); err != nil {
 		h.log.Warn("configuring the fast path", "error", err)
 	}
-	if !slices.Equal(l.underlays, h.layout.underlays) || !slices.Equal(l.bridges, h.layout.bridges) {
+	if l.tunnels != h.layout.tunnels || !slices.Equal(l.underlays, h.layout.underlays) || !slices.Equal(l.bridges, h.layout.bridges) {
 		h.events.doubtAll()
 	}
 	h.layout = l
@@ -153,9 +153,6 @@ func (h *hooks) update(ctx context.Context) {
 			h.forget(index)
 		}
 	}
-	if slices.ContainsFunc(h.layout.tunnels[:], func(t tunnel) bool { return found[t.index].link != nil }) {
-		h.lay(h.layout) // Its offloads may have changed.
-	}
 	for index, d := range found {
 		if ctx.Err() == nil {
 			h.updatePort(index, d)
@@ -187,7 +184,7 @@ func (h *hooks) updatePort(index int, d device) {
 	}
 	p := h.ports[index]
 	if p == nil {
-		p = &port{wanted: role == underlayRole || h.attacher.attached(d)}
+		p = &port{wanted: role != podRole || h.attacher.attached(d)}
 		if attrs.Statistics != nil {
 			p.sent, p.received = attrs.Statistics.RxPackets, attrs.Statistics.TxPackets
 		}
@@ -199,9 +196,13 @@ func (h *hooks) updatePort(index int, d device) {
 	}
 
 	var err error
-	if role == podRole {
+	switch role {
+	case podRole:
 		err = h.hookPod(d)
-	} else {
+	case tunnelRole:
+		h.lay(h.layout) // Its offloads may have changed.
+		err = h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromTunnel, h.programs.ToTunnel})
+	default:
 		err = h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromUnderlay, h.programs.ToUnderlay})
 	}
 	h.programs.relearn()

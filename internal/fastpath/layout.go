@@ -1,7 +1,9 @@
 package fastpath
 
 import (
+	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/safchain/ethtool"
@@ -27,6 +29,19 @@ type tunnel struct {
 	name  string
 	index int
 	port  uint16
+	// firstPort and lastPort are zero unless it has source ports of its own.
+	firstPort, lastPort uint16
+}
+
+// sourcePorts returns the range that the device picks from. The programs check
+// it against what they see, and leave the wrapping to the device if it is wrong.
+func (t tunnel) sourcePorts() (first, last uint16) {
+	if t.firstPort < t.lastPort {
+		return t.firstPort, t.lastPort
+	}
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_local_port_range")
+	_, _ = fmt.Sscan(string(text), &first, &last)
+	return first, last
 }
 
 // offloads reports whether the device may leave checksums and segmenting to the
@@ -47,6 +62,7 @@ type role int
 const (
 	bystander role = iota
 	underlayRole
+	tunnelRole
 	podRole
 )
 
@@ -64,8 +80,9 @@ func useful(pass *backend.Pass) bool {
 func layoutOf(pass *backend.Pass, useful bool) layout {
 	l := layout{useful: useful, subnets: pass.Node.Subnets}
 	for _, t := range pass.Plan.Tunnels {
-		if device, found := pass.Host.Interface(t.Device); found && t.VXLAN {
-			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port}
+		device, _ := pass.Host.Interface(t.Device)
+		if vxlan, found := device.Link.(*netlink.Vxlan); found {
+			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
 		}
 	}
 	for _, u := range pass.Node.Underlay {
@@ -83,11 +100,17 @@ func layoutOf(pass *backend.Pass, useful bool) layout {
 	return l
 }
 
+func (l layout) hasTunnel(index int) bool {
+	return slices.ContainsFunc(l.tunnels[:], func(t tunnel) bool { return t.index == index })
+}
+
 func (l layout) roleOf(link netlink.Link) role {
 	attrs := link.Attrs()
 	switch {
 	case slices.Contains(l.underlays, attrs.Index):
 		return underlayRole
+	case l.hasTunnel(attrs.Index):
+		return tunnelRole
 	case link.Type() == "veth" && attrs.NetNsID >= 0 && slices.Contains(l.bridges, attrs.MasterIndex):
 		return podRole
 	}

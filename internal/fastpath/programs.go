@@ -66,6 +66,7 @@ func (p *programs) configure(l layout) error {
 		copy(network.Mask.Bytes[:], net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen()))
 		network.TunnelIfindex = uint32(l.tunnels[family].index)
 		network.TunnelPort = swapOrder(l.tunnels[family].port)
+		network.FirstPort, network.LastPort = l.tunnels[family].sourcePorts()
 		network.TunnelOffloads = l.tunnels[family].offloads()
 	}
 	defer p.relearn()

@@ -17,6 +17,7 @@ type bpfCounters struct {
 	_         structs.HostLayout
 	Packets   uint64
 	Bytes     uint64
+	Wrapped   uint64
 	TableFull uint64
 }
 
@@ -28,40 +29,13 @@ const (
 )
 
 type bpfFlow struct {
-	_       structs.HostLayout
-	Expires uint64
-	Epoch   uint32
-	MaxSize uint32
-	Arrival struct {
-		_    structs.HostLayout
-		Macs struct {
-			_   structs.HostLayout
-			Dst [6]uint8
-			Src [6]uint8
-		}
-		Ttl       uint8
-		Dscp      uint8
-		Tunnelled bool
-		Zero      uint8
-		OuterSrc  struct {
-			_     structs.HostLayout
-			Bytes [16]uint8
-		}
-		OuterDst struct {
-			_     structs.HostLayout
-			Bytes [16]uint8
-		}
-		Vxlan     [2]uint32
-		InnerMacs struct {
-			_   structs.HostLayout
-			Dst [6]uint8
-			Src [6]uint8
-		}
-	}
-	Departure struct {
-		_        structs.HostLayout
-		Tuple    bpfTuple
-		Envelope struct {
+	_      structs.HostLayout
+	Lesson struct {
+		_       structs.HostLayout
+		Expires uint64
+		Epoch   uint32
+		MaxSize uint32
+		Arrival struct {
 			_    structs.HostLayout
 			Macs struct {
 				_   structs.HostLayout
@@ -87,29 +61,60 @@ type bpfFlow struct {
 				Src [6]uint8
 			}
 		}
-		Style struct {
-			_       structs.HostLayout
-			Ident   uint32
-			SrcPort uint16
-			Ttl     uint8
-			Dscp    uint8
+		Departure struct {
+			_        structs.HostLayout
+			Tuple    bpfTuple
+			Envelope struct {
+				_    structs.HostLayout
+				Macs struct {
+					_   structs.HostLayout
+					Dst [6]uint8
+					Src [6]uint8
+				}
+				Ttl       uint8
+				Dscp      uint8
+				Tunnelled bool
+				Zero      uint8
+				OuterSrc  struct {
+					_     structs.HostLayout
+					Bytes [16]uint8
+				}
+				OuterDst struct {
+					_     structs.HostLayout
+					Bytes [16]uint8
+				}
+				Vxlan     [2]uint32
+				InnerMacs struct {
+					_   structs.HostLayout
+					Dst [6]uint8
+					Src [6]uint8
+				}
+			}
+			Style struct {
+				_       structs.HostLayout
+				Ident   uint32
+				SrcPort uint16
+				Ttl     uint8
+				Dscp    uint8
+			}
+			Ifindex  uint32
+			Mark     uint32
+			Priority uint32
+			Delivery bpfDelivery
 		}
-		Ifindex  uint32
-		Mark     uint32
-		Priority uint32
-		Delivery bpfDelivery
+		NextTicket uint64
+		Ticket     uint32
+		_          [4]byte
 	}
 	Born        uint64
 	Seen        uint64
 	Packets     uint64
 	Bytes       uint64
-	NextTicket  uint64
 	NextRequest uint64
-	Ticket      uint32
 	Sightings   uint8
 	Admitted    bool
 	FromSocket  bool
-	_           [1]byte
+	_           [5]byte
 }
 
 type bpfFlowKey struct {
@@ -130,6 +135,8 @@ type bpfNetwork struct {
 	}
 	TunnelIfindex  uint32
 	TunnelPort     uint16
+	FirstPort      uint16
+	LastPort       uint16
 	TunnelOffloads bool
 	_              [1]byte
 }
@@ -147,6 +154,7 @@ type bpfTicket struct {
 	Number      uint32
 	Epoch       uint32
 	Fingerprint uint32
+	Hook        uint32
 	Key         bpfFlowKey
 	Arrival     struct {
 		_    structs.HostLayout
@@ -174,8 +182,11 @@ type bpfTicket struct {
 			Src [6]uint8
 		}
 	}
-	FromPod bool
-	_       [3]byte
+	ForWrapping bool
+	_           [3]byte
+	Wrapping    bpfWrappingKey
+	Hash        uint32
+	_           [4]byte
 }
 
 type bpfTuple struct {
@@ -194,6 +205,105 @@ type bpfTuple struct {
 	Zero     uint16
 }
 
+type bpfWrapping struct {
+	_      structs.HostLayout
+	Lesson struct {
+		_       structs.HostLayout
+		Expires uint64
+		Epoch   uint32
+		MaxSize uint32
+		Arrival struct {
+			_    structs.HostLayout
+			Macs struct {
+				_   structs.HostLayout
+				Dst [6]uint8
+				Src [6]uint8
+			}
+			Ttl       uint8
+			Dscp      uint8
+			Tunnelled bool
+			Zero      uint8
+			OuterSrc  struct {
+				_     structs.HostLayout
+				Bytes [16]uint8
+			}
+			OuterDst struct {
+				_     structs.HostLayout
+				Bytes [16]uint8
+			}
+			Vxlan     [2]uint32
+			InnerMacs struct {
+				_   structs.HostLayout
+				Dst [6]uint8
+				Src [6]uint8
+			}
+		}
+		Departure struct {
+			_        structs.HostLayout
+			Tuple    bpfTuple
+			Envelope struct {
+				_    structs.HostLayout
+				Macs struct {
+					_   structs.HostLayout
+					Dst [6]uint8
+					Src [6]uint8
+				}
+				Ttl       uint8
+				Dscp      uint8
+				Tunnelled bool
+				Zero      uint8
+				OuterSrc  struct {
+					_     structs.HostLayout
+					Bytes [16]uint8
+				}
+				OuterDst struct {
+					_     structs.HostLayout
+					Bytes [16]uint8
+				}
+				Vxlan     [2]uint32
+				InnerMacs struct {
+					_   structs.HostLayout
+					Dst [6]uint8
+					Src [6]uint8
+				}
+			}
+			Style struct {
+				_       structs.HostLayout
+				Ident   uint32
+				SrcPort uint16
+				Ttl     uint8
+				Dscp    uint8
+			}
+			Ifindex  uint32
+			Mark     uint32
+			Priority uint32
+			Delivery bpfDelivery
+		}
+		NextTicket uint64
+		Ticket     uint32
+		_          [4]byte
+	}
+	Since  uint64
+	Frames uint32
+	_      [4]byte
+}
+
+type bpfWrappingKey struct {
+	_    structs.HostLayout
+	Macs struct {
+		_   structs.HostLayout
+		Dst [6]uint8
+		Src [6]uint8
+	}
+	Ifindex  uint32
+	Mark     uint32
+	Priority uint32
+	Ttl      uint8
+	Dscp     uint8
+	Family   uint8
+	Zero     uint8
+}
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
@@ -203,9 +313,12 @@ const (
 	bpfMapRequests      = "requests"
 	bpfMapTickets       = "tickets"
 	bpfMapTotals        = "totals"
+	bpfMapWrappings     = "wrappings"
 	bpfProgFromPod      = "from_pod"
+	bpfProgFromTunnel   = "from_tunnel"
 	bpfProgFromUnderlay = "from_underlay"
 	bpfProgToPod        = "to_pod"
+	bpfProgToTunnel     = "to_tunnel"
 	bpfProgToUnderlay   = "to_underlay"
 	bpfVarEpoch         = "epoch"
 	bpfVarNetworks      = "networks"
@@ -256,8 +369,10 @@ type bpfSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
 	FromPod      *ebpf.ProgramSpec `ebpf:"from_pod"`
+	FromTunnel   *ebpf.ProgramSpec `ebpf:"from_tunnel"`
 	FromUnderlay *ebpf.ProgramSpec `ebpf:"from_underlay"`
 	ToPod        *ebpf.ProgramSpec `ebpf:"to_pod"`
+	ToTunnel     *ebpf.ProgramSpec `ebpf:"to_tunnel"`
 	ToUnderlay   *ebpf.ProgramSpec `ebpf:"to_underlay"`
 }
 
@@ -265,11 +380,12 @@ type bpfProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
-	Flows    *ebpf.MapSpec `ebpf:"flows"`
-	Pods     *ebpf.MapSpec `ebpf:"pods"`
-	Requests *ebpf.MapSpec `ebpf:"requests"`
-	Tickets  *ebpf.MapSpec `ebpf:"tickets"`
-	Totals   *ebpf.MapSpec `ebpf:"totals"`
+	Flows     *ebpf.MapSpec `ebpf:"flows"`
+	Pods      *ebpf.MapSpec `ebpf:"pods"`
+	Requests  *ebpf.MapSpec `ebpf:"requests"`
+	Tickets   *ebpf.MapSpec `ebpf:"tickets"`
+	Totals    *ebpf.MapSpec `ebpf:"totals"`
+	Wrappings *ebpf.MapSpec `ebpf:"wrappings"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
@@ -302,11 +418,12 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
-	Flows    *ebpf.Map `ebpf:"flows"`
-	Pods     *ebpf.Map `ebpf:"pods"`
-	Requests *ebpf.Map `ebpf:"requests"`
-	Tickets  *ebpf.Map `ebpf:"tickets"`
-	Totals   *ebpf.Map `ebpf:"totals"`
+	Flows     *ebpf.Map `ebpf:"flows"`
+	Pods      *ebpf.Map `ebpf:"pods"`
+	Requests  *ebpf.Map `ebpf:"requests"`
+	Tickets   *ebpf.Map `ebpf:"tickets"`
+	Totals    *ebpf.Map `ebpf:"totals"`
+	Wrappings *ebpf.Map `ebpf:"wrappings"`
 }
 
 func (m *bpfMaps) Close() error {
@@ -316,6 +433,7 @@ func (m *bpfMaps) Close() error {
 		m.Requests,
 		m.Tickets,
 		m.Totals,
+		m.Wrappings,
 	)
 }
 
@@ -334,16 +452,20 @@ type bpfVariables struct {
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
 	FromPod      *ebpf.Program `ebpf:"from_pod"`
+	FromTunnel   *ebpf.Program `ebpf:"from_tunnel"`
 	FromUnderlay *ebpf.Program `ebpf:"from_underlay"`
 	ToPod        *ebpf.Program `ebpf:"to_pod"`
+	ToTunnel     *ebpf.Program `ebpf:"to_tunnel"`
 	ToUnderlay   *ebpf.Program `ebpf:"to_underlay"`
 }
 
 func (p *bpfPrograms) Close() error {
 	return _BpfClose(
 		p.FromPod,
+		p.FromTunnel,
 		p.FromUnderlay,
 		p.ToPod,
+		p.ToTunnel,
 		p.ToUnderlay,
 	)
 }

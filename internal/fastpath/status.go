@@ -26,12 +26,14 @@ type Status struct {
 	On bool `json:"on"`
 	// Reason says why it is not on.
 	Reason string `json:"reason,omitempty"`
-	// Interfaces holds the underlay, and the veths of pods that have been busy.
+	// Interfaces holds the underlay, the VXLAN devices, and the veths of pods that have been busy.
 	Interfaces []Interface `json:"interfaces,omitempty"`
 	// Packets and Bytes count what took the fast path, in either direction. A
 	// large packet that the NIC cuts into segments is one.
 	Packets uint64 `json:"packets"`
 	Bytes   uint64 `json:"bytes"`
+	// Wrapped counts the other packets that the programs put in the tunnel, or took out of it.
+	Wrapped uint64 `json:"wrapped"`
 	// Admitted counts the flows that were let onto it.
 	Admitted uint64 `json:"admitted"`
 	// TableFull counts the times that a flow found no room.
@@ -70,7 +72,7 @@ func (s Status) String() string {
 	if !s.On {
 		return "off: " + s.Reason
 	}
-	return fmt.Sprintf("on: %d flows admitted, %d packets and %d bytes carried", s.Admitted, s.Packets, s.Bytes)
+	return fmt.Sprintf("on: %d flows admitted, %d packets and %d bytes carried, %d others wrapped or unwrapped", s.Admitted, s.Packets, s.Bytes, s.Wrapped)
 }
 
 // Status is cheap, and any goroutine may call it.
@@ -83,6 +85,7 @@ func (f *FastPath) Status() Status {
 		for _, counters := range perCPU {
 			status.Packets += counters.Packets
 			status.Bytes += counters.Bytes
+			status.Wrapped += counters.Wrapped
 			status.TableFull += counters.TableFull
 		}
 	}
@@ -109,22 +112,22 @@ func (f *FastPath) Report() (Report, error) {
 }
 
 func describe(key *bpfFlowKey, flow *bpfFlow, now time.Duration) Flow {
-	raw := key.Tuple
-	in, out := raw.decode(), flow.Departure.Tuple.decode()
+	raw, arrival, departure := key.Tuple, flow.Lesson.Arrival, flow.Lesson.Departure
+	in, out := raw.decode(), departure.Tuple.decode()
 	described := Flow{
 		Protocol: "udp",
 		In:       Leg{Interface: int(key.Ifindex), Source: in.src, Destination: in.dst},
-		Out:      Leg{Interface: int(flow.Departure.Ifindex), Source: out.src, Destination: out.dst},
+		Out:      Leg{Interface: int(departure.Ifindex), Source: out.src, Destination: out.dst},
 		Packets:  flow.Packets, Bytes: flow.Bytes, Idle: max(0, now-time.Duration(flow.Seen)),
 	}
 	if in.protocol == unix.IPPROTO_TCP {
 		described.Protocol = "tcp"
 	}
-	if flow.Arrival.Tunnelled {
-		described.In.Peer = raw.addr(flow.Arrival.OuterSrc.Bytes)
+	if arrival.Tunnelled {
+		described.In.Peer = raw.addr(arrival.OuterSrc.Bytes)
 	}
-	if flow.Departure.Envelope.Tunnelled {
-		described.Out.Peer = raw.addr(flow.Departure.Envelope.OuterDst.Bytes)
+	if departure.Envelope.Tunnelled {
+		described.Out.Peer = raw.addr(departure.Envelope.OuterDst.Bytes)
 	}
 	return described
 }

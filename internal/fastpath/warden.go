@@ -138,11 +138,11 @@ func (w *warden) answer(request []byte) error {
 		return err
 	}
 	// Its ports may have gone to another connection meanwhile.
-	if err := w.programs.Flows.Lookup(&key, &flow); err != nil || flow.Born != before.Born || flow.Departure.Tuple != before.Departure.Tuple {
+	if err := w.programs.Flows.Lookup(&key, &flow); err != nil || flow.Born != before.Born || flow.Lesson.Departure.Tuple != before.Lesson.Departure.Tuple {
 		return err
 	}
 	// The programs may be changing the lesson, so this copy of it must not count.
-	flow.Admitted, flow.Expires, flow.Ticket, flow.NextTicket = true, 0, 0, 0
+	flow.Admitted, flow.Lesson.Expires, flow.Lesson.Ticket, flow.Lesson.NextTicket = true, 0, 0, 0
 	if err := w.programs.Flows.Update(&key, &flow, ebpf.UpdateExist); err != nil {
 		return err
 	}
@@ -152,7 +152,7 @@ func (w *warden) answer(request []byte) error {
 
 // tend reports whether conntrack can do without a flow's packets, after making it so.
 func (w *warden) tend(key *bpfFlowKey, flow *bpfFlow) (fit bool, err error) {
-	from, to := key.Tuple.decode(), flow.Departure.Tuple.decode()
+	from, to := key.Tuple.decode(), flow.Lesson.Departure.Tuple.decode()
 	c, err := w.conntrack.get(from)
 	if err != nil || !c.established() || !c.translates(from, to) {
 		return false, err

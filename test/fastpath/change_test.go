@@ -181,6 +181,18 @@ func TestAPolicyEndsAFlow(t *testing.T) {
 	c.waitSilence()
 }
 
+// stranger returns a machine that is no node, with a tunnel to the server that
+// looks like the client's node's.
+func (p *pair) stranger() *lab.Host {
+	stranger := p.Underlay.AddHost("stranger")
+	mac := func(n *lab.Node) net.HardwareAddr { return linkOf(p.t, n, "flannel.1").HardwareAddr }
+	stranger.Sh(`ip link add tunnel address %s up type vxlan id 1 dstport 8472 remote %s
+		ip neighbour add %[3]s lladdr %s dev tunnel; ip route add %[3]s dev tunnel`,
+		mac(p.nodes[0]), p.nodes[1].IP(lab.IPv4), p.server.IP(lab.IPv4), mac(p.nodes[1]))
+	stranger.Sysctl("net/ipv4/ip_default_ttl", "63")
+	return stranger
+}
+
 // A packet with the addresses and ports of a fast flow is not of that flow if it
 // comes from anywhere else. It meets the node's rules.
 func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
@@ -208,14 +220,7 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	p.nodes[0].Sh("nft insert rule inet test forward udp length %d counter name invalid drop", 8+twinSize)
 	sendTwins(neighbour.Host)
 
-	// A machine that is no node, with a tunnel that looks like the client's node's.
-	stranger := p.Underlay.AddHost("stranger")
-	mac := func(n *lab.Node) string { return strings.TrimSpace(n.Sh("cat /sys/class/net/flannel.1/address")) }
-	stranger.Sh(`ip link add tunnel address %s up type vxlan id 1 dstport 8472 remote %s
-		ip neighbour add %[3]s lladdr %s dev tunnel; ip route add %[3]s dev tunnel`,
-		mac(p.nodes[0]), p.nodes[1].IP(lab.IPv4), p.server.IP(lab.IPv4), mac(p.nodes[1]))
-	stranger.Sysctl("net/ipv4/ip_default_ttl", "63")
-	sendTwins(stranger)
+	sendTwins(p.stranger())
 
 	c.waitEchoes(20)
 	if got := counter(p.nodes[0], "invalid"); got != twins {

@@ -2,11 +2,9 @@ package fastpath_test
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -49,13 +47,14 @@ func TestBothPathsDeliverTheSameFrames(t *testing.T) {
 				bulk.wantNoLoss()
 			}
 
+			const repeats = 6
 			var fast []map[string][]string
 			for _, conn := range conns {
 				warmUp := chatOn(t, conn)
 				warmUp.waitFast(p.nodes...)
 				warmUp.wantNoLoss()
 				before := flowsOf(t, p.nodes[1], conn.LocalAddr())
-				fast = append(fast, p.play(conn))
+				fast = append(fast, p.play(conn, repeats))
 				after := flowsOf(t, p.nodes[1], conn.LocalAddr())
 				if carried := after[0].Packets + after[1].Packets - before[0].Packets - before[1].Packets; carried < uint64(len(script)*repeats) {
 					t.Errorf("only %d packets took the fast path", carried)
@@ -63,19 +62,24 @@ func TestBothPathsDeliverTheSameFrames(t *testing.T) {
 			}
 			p.restartWith("--fast-path=off")
 			for i, conn := range conns {
-				if diff := cmp.Diff(p.play(conn), fast[i]); diff != "" {
+				if diff := cmp.Diff(p.play(conn, repeats), fast[i]); diff != "" {
 					t.Errorf("to %s (-slow +fast):\n%s", conn.RemoteAddr(), diff)
 				}
 			}
-			for _, h := range []*lab.Host{p.client.Host, p.server.Host, p.nodes[0].Host, p.nodes[1].Host} {
-				for line := range strings.Lines(h.Run("nstat", "-as", "*CsumErrors")) {
-					if !strings.HasPrefix(line, "#") {
-						t.Errorf("%s counts %s", h, line)
-					}
-				}
-			}
+			p.wantNoBadChecksums()
 			p.wantNothingInvalid()
 		})
+	}
+}
+
+func (p *pair) wantNoBadChecksums() {
+	p.t.Helper()
+	for _, h := range []*lab.Host{p.client.Host, p.server.Host, p.nodes[0].Host, p.nodes[1].Host} {
+		for line := range strings.Lines(h.Run("nstat", "-as", "*CsumErrors")) {
+			if !strings.HasPrefix(line, "#") {
+				p.t.Errorf("%s counts %s", h, line)
+			}
+		}
 	}
 }
 
@@ -85,7 +89,7 @@ func TestATunnelWithoutOffloadWrapsItsOwnPackets(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{Families: lab.DualStack})
 	node := p.nodes[0]
-	for family, device := range map[lab.Family]string{lab.IPv4: "flannel.1", lab.IPv6: "flannel-v6.1"} {
+	for family, device := range tunnels {
 		c := startChat(t, p.client, "udp", p.server.Echo(family))
 		c.waitFast(node)
 		disableOffload(node.Host, device)
@@ -130,8 +134,6 @@ END`)
 // A line of the script is sent several times: the first teaches the fast path.
 type line struct{ size, tos, ttl int }
 
-const repeats = 6
-
 var script = []line{
 	{0, 0, 64}, {1, 0, 64}, {2, 0, 64}, {333, 0, 64}, {1382, 0, 64},
 	{4000, 0, 64},                                                              // In fragments.
@@ -140,10 +142,18 @@ var script = []line{
 }
 
 // play sends the script, and returns the frames that arrived at each place.
-func (p *pair) play(conn net.Conn) map[string][]string {
+func (p *pair) play(conn net.Conn, repeats int) map[string][]string {
+	datagrams := func(h *lab.Host) func() []string {
+		return capture(p.t, h, "eth0", func(frame []byte) []byte {
+			if !normalize(p.t, frame) {
+				return nil
+			}
+			return frame
+		})
+	}
 	captures := map[string]func() []string{
-		"server's node": capture(p.t, p.nodes[1].Host), "server": capture(p.t, p.server.Host),
-		"client's node": capture(p.t, p.nodes[0].Host), "client": capture(p.t, p.client.Host),
+		"server's node": datagrams(p.nodes[1].Host), "server": datagrams(p.server.Host),
+		"client's node": datagrams(p.nodes[0].Host), "client": datagrams(p.client.Host),
 	}
 	for i, l := range script {
 		setHeader(p.t, conn, l.tos, l.ttl)
@@ -170,77 +180,6 @@ func (p *pair) play(conn net.Conn) map[string][]string {
 		}
 	}
 	return frames
-}
-
-// capture collects the UDP frames that eth0 receives, until its result is called.
-func capture(t *testing.T, h *lab.Host) (finish func() []string) {
-	link, err := h.Netlink().LinkByName("eth0")
-	must(t, err)
-	var socket int
-	h.Must(func() (err error) {
-		socket, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		return err
-	})
-	must(t, unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
-	must(t, unix.SetsockoptInt(socket, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1))
-	all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
-	must(t, unix.Bind(socket, &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: all}))
-
-	return func() (frames []string) {
-		defer unix.Close(socket)
-		for buffer := make([]byte, 1<<16); ; {
-			n, err := unix.Read(socket, buffer)
-			if err != nil {
-				slices.Sort(frames)
-				return frames
-			}
-			if frame := buffer[:n]; normalize(t, frame) {
-				frames = append(frames, fmt.Sprintf("%x", frame))
-			}
-		}
-	}
-}
-
-// normalize verifies the checksums of a frame that holds a whole datagram, and
-// blanks what differs from run to run. It returns false for other frames.
-func normalize(t *testing.T, frame []byte) bool {
-	const ethernetLen, udpLen, vxlanLen, vxlanPort = 14, 8, 8, 8472
-	ip := frame[ethernetLen:]
-	var addresses, udp []byte
-	switch etherType := binary.BigEndian.Uint16(frame[12:]); {
-	case etherType == unix.ETH_P_IP && ip[9] == unix.IPPROTO_UDP && binary.BigEndian.Uint16(ip[6:])&0x3fff == 0:
-		if onesSum(ip[:20]) != 0xffff {
-			t.Errorf("a bad IP checksum in %x", frame)
-		}
-		addresses, udp = ip[12:20], ip[20:]
-		defer func() { clear(ip[4:6]); clear(ip[10:12]) }() // The ID, and so the checksum.
-	case etherType == unix.ETH_P_IPV6 && ip[6] == unix.IPPROTO_UDP:
-		addresses, udp = ip[8:40], ip[40:]
-	default:
-		return false
-	}
-
-	tunnel := binary.BigEndian.Uint16(udp[2:]) == vxlanPort
-	sound := onesSum(addresses, []byte{0, unix.IPPROTO_UDP}, udp[4:6], udp) == 0xffff
-	if tunnel && len(addresses) == 8 { // IPv4 lets a tunnel leave it out.
-		sound = sound || udp[6]|udp[7] == 0
-		clear(udp[6:8])
-	}
-	if tunnel && !normalize(t, udp[udpLen+vxlanLen:]) {
-		return false
-	}
-	if !sound {
-		t.Errorf("a bad UDP checksum in %.200x", frame)
-	}
-	return true
-}
-
-func onesSum(parts ...[]byte) (sum uint32) {
-	for i, b := range slices.Concat(parts...) {
-		sum += uint32(b) << (8 * (1 - i%2))
-		sum = sum&0xffff + sum>>16
-	}
-	return sum
 }
 
 // disableOffload has software fill in the checksums, and cut the segments, of

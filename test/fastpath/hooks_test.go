@@ -56,7 +56,7 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 			waitAllFast(chats, node)
 		}
 		listed := strings.Join(remove(t, node, true), "\n")
-		if !strings.Contains(listed, "on eth0") || !strings.Contains(listed, "on "+vethOf(t, p.client)) {
+		if !strings.Contains(listed, "on eth0") || !strings.Contains(listed, "on flannel.1") || !strings.Contains(listed, "on "+vethOf(t, p.client)) {
 			t.Errorf("a dry run lists:\n%s", listed)
 		}
 		waitAllFast(chats, node)
@@ -102,7 +102,7 @@ func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 		lab.Eventually(t, func() error {
 			r, err := report(node)
 			pins := node.Sh("find /sys/fs/bpf -name '*gress'")
-			if must(t, err); !slices.Equal(r.Interfaces, []fastpath.Interface{{Name: "eth0"}}) || strings.Count(pins, "\n") > 2 {
+			if must(t, err); !slices.Equal(r.Interfaces, []fastpath.Interface{{Name: "eth0"}, {Name: "flannel.1"}}) || strings.Count(pins, "\n") > 4 {
 				return fmt.Errorf("it has %+v and the pins:\n%s", r.Interfaces, pins)
 			}
 			return nil

@@ -38,6 +38,8 @@ var apiServer sync.Mutex
 // withoutPins makes an agent attach as it does on kernels that have no tcx.
 const withoutPins = "--bpf-dir=/nonexistent"
 
+var tunnels = map[lab.Family]string{lab.IPv4: "flannel.1", lab.IPv6: "flannel-v6.1"}
+
 // servicePort is led to a pod's echo server by pair.service.
 const servicePort = 80
 
@@ -103,6 +105,10 @@ func coldPairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
 table inet test {
 	counter invalid {}
 	counter forwarded {}
+	counter tunnel-in {}
+	counter tunnel-out {}
+	chain input { type filter hook input priority 0; udp dport 8472 counter name tunnel-in; }
+	chain output { type filter hook output priority 0; udp dport 8472 counter name tunnel-out; }
 	chain forward {
 		type filter hook forward priority -5
 		ct state invalid counter name invalid drop
@@ -129,7 +135,7 @@ func (p *pair) service(to netip.AddrPort) netip.AddrPort {
 
 var packetCount = regexp.MustCompile(`packets (\d+)`)
 
-// counter reads "invalid" or "forwarded": what netfilter has seen.
+// counter reads what netfilter has seen: "invalid", "forwarded", "tunnel-in" or "tunnel-out".
 func counter(n *lab.Node, name string) int {
 	count, _ := strconv.Atoi(packetCount.FindStringSubmatch(n.Run("nft", "list", "counter", "inet", "test", name))[1])
 	return count

@@ -52,7 +52,7 @@ struct tunnel_header {
 	__be32 vxlan[2];
 	struct macs macs;
 	__be16 ethertype;
-	__u16 zero; // Not on the wire.
+	__u16 zero; // Not part of the header.
 };
 
 #define TUNNEL_HEADER_LEN __builtin_offsetof(struct tunnel_header, zero)
@@ -87,6 +87,22 @@ static __always_inline __u16 checksum(__u64 sum)
 	return ~sum;
 }
 
+// Reads whole words of a packet. A helper call costs as much as the rest of the
+// parsing, so it is only for what lies outside the packet's linear part.
+static __always_inline bool read_words(struct __sk_buff *skb, __u32 offset, void *to, const int size)
+{
+	const __u32 *from = (void *)(long)skb->data + offset;
+
+	if ((void *)from + size > (void *)(long)skb->data_end)
+		return !bpf_skb_load_bytes(skb, offset, to, size);
+#pragma unroll
+	for (int i = 0; i < size / 4; i++)
+		((__u32 *)to)[i] = from[i];
+	return true;
+}
+
+#define read_header(skb, offset, header) read_words(skb, offset, header, sizeof(*(header)))
+
 // Refuses a damaged header, a fragment and IPv4 options.
 static __always_inline bool read_ip(struct __sk_buff *skb, __u32 offset, struct ip *ip, union address *src,
 				    union address *dst, const bool v6)
@@ -94,7 +110,7 @@ static __always_inline bool read_ip(struct __sk_buff *skb, __u32 offset, struct 
 	if (v6) {
 		struct ipv6_header h;
 
-		if (bpf_skb_load_bytes(skb, offset, &h, sizeof(h)))
+		if (!read_header(skb, offset, &h))
 			return false;
 		ip->ident = h.version_class_label & IPV6_FLOW_LABEL;
 		ip->length = sizeof(h) + bpf_ntohs(h.payload_length);
@@ -108,7 +124,7 @@ static __always_inline bool read_ip(struct __sk_buff *skb, __u32 offset, struct 
 
 	struct ipv4_header h;
 
-	if (bpf_skb_load_bytes(skb, offset, &h, sizeof(h)))
+	if (!read_header(skb, offset, &h))
 		return false;
 	ip->ident = h.id_fragment;
 	ip->length = bpf_ntohs(h.length);

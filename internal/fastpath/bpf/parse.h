@@ -3,9 +3,6 @@
 
 #include "headers.h"
 
-// Where a packet is seen.
-enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY };
-
 struct packet {
 	struct flow_key key;
 	struct envelope envelope;
@@ -18,6 +15,8 @@ struct packet {
 	__u32 fingerprint;
 	// What the packet does to a TCP connection.
 	bool opens, closes;
+	// It is a SYN or an acknowledgement, with no data.
+	bool bare;
 	// Only the slow path treats the packet right.
 	bool unusual;
 };
@@ -30,7 +29,7 @@ static __always_inline bool parse_tunnel(struct __sk_buff *skb, struct packet *p
 	struct tunnel_header h;
 
 	if (p->ip.protocol != IPPROTO_UDP || !networks[v6].tunnel_port || ETH_HLEN + p->ip.length != skb->len ||
-	    bpf_skb_load_bytes(skb, ETH_HLEN + IP_HEADER_LEN(v6), &h, TUNNEL_HEADER_LEN))
+	    !read_header(skb, ETH_HLEN + IP_HEADER_LEN(v6), &h))
 		return false;
 	if (h.udp.port[1] != networks[v6].tunnel_port || h.ethertype != skb->protocol ||
 	    bpf_ntohs(h.udp.length) != p->ip.length - IP_HEADER_LEN(v6) || (v6 && !h.udp.checksum))
@@ -67,18 +66,19 @@ static __always_inline bool parse_transport(struct __sk_buff *skb, __u32 offset,
 	if (p->ip.protocol == IPPROTO_TCP) {
 		struct tcp_header h;
 
-		if (bpf_skb_load_bytes(skb, offset, &h, sizeof(h)))
+		if (!read_header(skb, offset, &h))
 			return false;
 		p->key.tuple.ports = h.ports;
 		p->fingerprint ^= h.seq;
 		p->opens = h.flags & TCP_SYN;
 		p->closes = h.flags & (TCP_FIN | TCP_RST);
-		p->unusual |= (h.flags & (TCP_ACK | TCP_URG)) != TCP_ACK;
+		p->unusual |= !p->opens && (h.flags & (TCP_ACK | TCP_URG)) != TCP_ACK;
 		headers_len += (h.data_offset >> 4) * 4;
+		p->bare = !p->closes && p->ip.length == headers_len;
 	} else if (p->ip.protocol == IPPROTO_UDP) {
 		struct udp_header h;
 
-		if (bpf_skb_load_bytes(skb, offset, &h, sizeof(h)))
+		if (!read_header(skb, offset, &h))
 			return false;
 		p->key.tuple.port[0] = h.port[0];
 		p->key.tuple.port[1] = h.port[1];
@@ -94,7 +94,7 @@ static __always_inline bool parse_transport(struct __sk_buff *skb, __u32 offset,
 
 static __always_inline bool has_local_end(const struct tuple *tuple, const enum hook hook, const bool v6)
 {
-	return in_node_subnet(hook == FROM_POD || hook == TO_UNDERLAY ? &tuple->src : &tuple->dst, v6);
+	return in_node_subnet(hook == TO_POD || hook == FROM_UNDERLAY || hook == FROM_TUNNEL ? &tuple->dst : &tuple->src, v6);
 }
 
 // Fills p, which must be zero.
@@ -106,13 +106,15 @@ static __always_inline bool parse(struct __sk_buff *skb, struct packet *p, const
 	if (skb->vlan_present || !read_ip(skb, offset, &p->ip, &tuple->src, &tuple->dst, v6))
 		return false;
 	if (!has_local_end(tuple, hook, v6)) {
-		if (hook == FROM_POD || hook == TO_POD || !parse_tunnel(skb, p, v6) || !has_local_end(tuple, hook, v6))
+		bool on_underlay = hook == FROM_UNDERLAY || hook == TO_UNDERLAY;
+
+		if (!on_underlay || !parse_tunnel(skb, p, v6) || !has_local_end(tuple, hook, v6))
 			return false;
 		offset += TUNNEL_OVERHEAD(v6);
 	}
 	// Ethernet pads short frames. Nothing else may follow the packet.
 	if (offset + p->ip.length != skb->len) {
-		bool padded = hook != FROM_POD && skb->len <= ETH_ZLEN && offset + p->ip.length < skb->len;
+		bool padded = hook != FROM_POD && hook != TO_TUNNEL && skb->len <= ETH_ZLEN && offset + p->ip.length < skb->len;
 
 		p->unusual |= !padded;
 	}
@@ -122,6 +124,5 @@ static __always_inline bool parse(struct __sk_buff *skb, struct packet *p, const
 	tuple->family = v6;
 	p->envelope.ttl = p->ip.ttl;
 	p->envelope.dscp = p->ip.tos & ~ECN_MASK;
-	return parse_transport(skb, offset + IP_HEADER_LEN(v6), p, v6) &&
-	       !bpf_skb_load_bytes(skb, 0, &p->envelope.macs, sizeof(struct macs));
+	return parse_transport(skb, offset + IP_HEADER_LEN(v6), p, v6) && read_header(skb, 0, &p->envelope.macs);
 }

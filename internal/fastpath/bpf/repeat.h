@@ -19,6 +19,14 @@ static __always_inline long strip_tunnel(struct __sk_buff *skb, const bool v6)
 	return err;
 }
 
+// A program cannot ask for an outer checksum on each segment of a large packet,
+// so under IPv6 the VXLAN device wraps those. Nor can it fill in a checksum that
+// the NIC is not to be trusted with.
+static __always_inline bool can_wrap(struct __sk_buff *skb, const bool v6)
+{
+	return !(v6 && skb->gso_size) && networks[v6].tunnel_offloads;
+}
+
 static __always_inline long make_room_for_tunnel(struct __sk_buff *skb, const struct packet *p, const bool v6)
 {
 	if (p->ip.length + TUNNEL_OVERHEAD(v6) > MAX_IP_LENGTH)
@@ -46,7 +54,7 @@ static __always_inline __u16 tunnel_checksum(const struct tunnel_header *h, cons
 }
 
 static __always_inline long write_tunnel(struct __sk_buff *skb, const struct ip *inner, const struct departure *to,
-					 const bool v6)
+					 __be16 src_port, const bool v6)
 {
 	__u8 ecn = inner->tos & ECN_MASK;
 	struct ip outer = {
@@ -59,7 +67,7 @@ static __always_inline long write_tunnel(struct __sk_buff *skb, const struct ip 
 		.tos = to->style.dscp | (ecn == ECN_CE ? ECN_ECT0 : ecn),
 	};
 	struct tunnel_header h = {
-		.udp.port = {to->style.src_port, networks[v6].tunnel_port},
+		.udp.port = {src_port, networks[v6].tunnel_port},
 		.udp.length = bpf_htons(inner->length + TUNNEL_HEADER_LEN),
 		.vxlan = {to->envelope.vxlan[0], to->envelope.vxlan[1]},
 		.macs = to->envelope.inner_macs,
@@ -99,10 +107,7 @@ static __always_inline int repeat(struct __sk_buff *skb, struct packet *p, struc
 	__u32 ifindex = to->ifindex, offset = ETH_HLEN;
 	bool encapsulate = from_pod && to->envelope.tunnelled;
 
-	// A program cannot ask for an outer checksum on each segment of a large
-	// packet, so under IPv6 the VXLAN device wraps those. Nor can it fill in a
-	// checksum that the NIC is not to be trusted with.
-	if (encapsulate && ((v6 && skb->gso_size) || !networks[v6].tunnel_offloads)) {
+	if (encapsulate && !can_wrap(skb, v6)) {
 		encapsulate = false;
 		macs = &to->envelope.inner_macs;
 		ifindex = networks[v6].tunnel_ifindex;
@@ -119,7 +124,8 @@ static __always_inline int repeat(struct __sk_buff *skb, struct packet *p, struc
 	p->ip.tos = to->envelope.dscp | (p->ip.tos & ECN_MASK);
 	if (translate(skb, offset + IP_HEADER_LEN(v6), &p->key.tuple, &to->tuple) ||
 	    write_ip(skb, offset, &p->ip, &to->tuple.src, &to->tuple.dst, v6) ||
-	    (encapsulate && write_tunnel(skb, &p->ip, to, v6)) || bpf_skb_store_bytes(skb, 0, macs, sizeof(*macs), 0))
+	    (encapsulate && write_tunnel(skb, &p->ip, to, to->style.src_port, v6)) ||
+	    bpf_skb_store_bytes(skb, 0, macs, sizeof(*macs), 0))
 		return TC_ACT_SHOT;
 
 	skb->mark = to->mark;

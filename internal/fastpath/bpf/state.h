@@ -6,12 +6,17 @@
 
 #include <bpf/bpf_helpers.h>
 
+// Times are those of CLOCK_MONOTONIC_COARSE, in nanoseconds.
 #define MILLISECOND 1000000ULL
 #define SECOND (1000 * MILLISECOND)
 
 #define MAX_FLOWS 32768
 #define MAX_PODS 4096
+#define MAX_WRAPPINGS 2048
 #define MAX_TICKETS 1024
+
+// Where a packet is seen.
+enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY, FROM_TUNNEL, TO_TUNNEL };
 
 // An IPv4 address fills the first word, and the rest is zero.
 union address {
@@ -76,19 +81,22 @@ struct departure {
 	enum delivery delivery;
 };
 
-// Times are those of CLOCK_MONOTONIC_COARSE, in nanoseconds.
-struct flow {
-	// The lesson: until it expires and while the epoch lasts, a packet that
-	// arrives so, and is no larger than max_size, departs so.
+// Until a lesson expires and while its epoch lasts, a packet that arrives so,
+// and is no larger than max_size, departs so.
+struct lesson {
 	__u64 expires;
 	__u32 epoch, max_size;
 	struct envelope arrival;
 	struct departure departure;
+	__u64 next_ticket;
+	__u32 ticket; // The one that is outstanding, or zero.
+};
 
+struct flow {
+	struct lesson lesson;
 	__u64 born, seen;
 	__u64 packets, bytes; // On the fast path.
-	__u64 next_ticket, next_request;
-	__u32 ticket; // The one that is outstanding, or zero.
+	__u64 next_request;
 	__u8 sightings;
 	// Set by the agent, once conntrack can do without the flow's packets.
 	bool admitted;
@@ -96,13 +104,33 @@ struct flow {
 	bool from_socket;
 };
 
+// All that decides how a frame goes into the tunnel or comes out of it, but for
+// the source port. The frame's own MAC addresses name the peer.
+struct wrapping_key {
+	struct macs macs;
+	__u32 ifindex, mark, priority;
+	__u8 ttl, dscp, family, zero;
+};
+
+// A wrapping is to the frames for one peer, or from it, what a flow is to a connection's packets.
+struct wrapping {
+	struct lesson lesson;
+	// How many frames it has left to the VXLAN device since a time.
+	__u64 since;
+	__u32 frames;
+};
+
 // A ticket describes the arrival of a packet that is on the slow path.
 struct ticket {
 	__u64 issued;
 	__u32 number, epoch, fingerprint;
+	enum hook hook;
 	struct flow_key key;
 	struct envelope arrival;
-	bool from_pod;
+	// The rest is set only if it is for a wrapping, and not for a flow.
+	bool for_wrapping;
+	struct wrapping_key wrapping;
+	__u32 hash;
 };
 
 struct pod {
@@ -113,7 +141,7 @@ struct pod {
 };
 
 struct counters {
-	__u64 packets, bytes, table_full;
+	__u64 packets, bytes, wrapped, table_full;
 };
 
 // The node's settings in one family.
@@ -121,6 +149,8 @@ struct network {
 	union address subnet, mask;
 	__u32 tunnel_ifindex;
 	__be16 tunnel_port; // Zero without VXLAN.
+	// The range from which the VXLAN device picks its source ports.
+	__u16 first_port, last_port;
 	// The VXLAN device trusts the NIC with the checksums of what it wraps.
 	bool tunnel_offloads;
 };
@@ -139,6 +169,13 @@ struct {
 	__type(key, struct flow_key);
 	__type(value, struct flow);
 } flows SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, MAX_WRAPPINGS);
+	__type(key, struct wrapping_key);
+	__type(value, struct wrapping);
+} wrappings SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -168,6 +205,14 @@ struct {
 	__type(key, __u32);
 	__type(value, struct counters);
 } totals SEC(".maps");
+
+// A word at a time, since clang would first read all of a struct onto the small stack.
+static __always_inline void copy_words(void *to, const void *from, const int size)
+{
+#pragma unroll
+	for (int i = 0; i < size / 4; i++)
+		((volatile __u32 *)to)[i] = ((const volatile __u32 *)from)[i];
+}
 
 static __always_inline bool same_words(const void *a, const void *b, const int size)
 {
