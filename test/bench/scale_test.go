@@ -16,6 +16,8 @@ import (
 )
 
 const (
+	// settleTime is for what a start does after readiness, such as loading the fast path.
+	settleTime    = 3 * time.Second
 	idleTime      = 10 * time.Second
 	statusUpdates = 1000
 	// largestCluster is the most that Kubernetes supports, and where the targets apply.
@@ -57,6 +59,7 @@ func BenchmarkScale(b *testing.B) {
 			for _, node := range c.nodes {
 				c.launch(node)
 			}
+			time.Sleep(settleTime)
 			report := func(figure, unit string, rounds int, target Target, measure func(*lab.Node) float64) {
 				c.compare(rounds, func(node *lab.Node) Sample { return Sample{figure: measure(node)} }).Report(figure, unit, targets(target)...)
 			}
