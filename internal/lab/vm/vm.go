@@ -88,6 +88,11 @@ func Start(t sandbox.T, options Options) *Guest {
 }
 
 func start(qemu, kernel string, options Options) (*Guest, error) {
+	clock, err := clockArg()
+	if err != nil {
+		return nil, err
+	}
+	options.KernelArgs = append([]string{clock}, options.KernelArgs...)
 	dir, err := os.MkdirTemp(sandbox.TempDir, "vm")
 	if err != nil {
 		return nil, err
