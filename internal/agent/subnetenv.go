@@ -10,7 +10,7 @@ import (
 	"twill/backend"
 	"twill/internal/atomicfile"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -35,7 +35,7 @@ func (a *Agent) subnetEnvStage() stage {
 			env.Gateways[family] = subnet.Gateway(pass.Node.Subnets[family])
 		}
 		content := env.Marshal()
-		if found, _ := kernel.PeekFile(path); !bytes.Equal(found, content) {
+		if found, _ := smallfile.Read(path); !bytes.Equal(found, content) {
 			repair := bytes.Equal(written, content)
 			if repair && !a.journal.MayRepair("file", path) {
 				return journal.ErrBackingOff

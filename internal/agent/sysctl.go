@@ -13,6 +13,7 @@ import (
 	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/kernel"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -82,7 +83,7 @@ func (s *sysctls) turnOn(name string) error {
 }
 
 func (s *sysctls) read(name string) (string, error) {
-	value, err := kernel.PeekFile(filepath.Join(s.dir, name))
+	value, err := smallfile.Read(filepath.Join(s.dir, name))
 	return string(bytes.TrimSpace(value)), err
 }
 

@@ -12,8 +12,8 @@ import (
 	"twill/internal/cni"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/hostlocal"
-	"twill/internal/cni/statefile"
 	"twill/internal/kernel"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -48,7 +48,7 @@ func (c *Config) validate() error {
 
 // readEnv reads subnet.env. Until the agent has written it, the error has the given code.
 func (c *Config) readEnv(notYet uint) (subnet.Env, error) {
-	text, err := statefile.Read(c.SubnetFile)
+	text, err := smallfile.Read(c.SubnetFile)
 	if errors.Is(err, fs.ErrNotExist) {
 		return subnet.Env{}, cni.Errorf(notYet,
 			"%s does not exist yet: the twill agent writes it once this node has a subnet; if this lasts, read the log of the node's kube-flannel pod", c.SubnetFile)

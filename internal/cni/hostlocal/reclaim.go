@@ -16,6 +16,7 @@ import (
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cni/statefile"
+	"twill/internal/smallfile"
 )
 
 // evidence is what ADD notes so that a later call can prove the pod gone.
@@ -29,7 +30,7 @@ type evidence struct {
 }
 
 var bootID = sync.OnceValue(func() string {
-	text, _ := statefile.Read("/proc/sys/kernel/random/boot_id")
+	text, _ := smallfile.Read("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(text))
 })
 

@@ -13,6 +13,7 @@ import (
 	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cni/statefile"
+	"twill/internal/smallfile"
 )
 
 // DefaultDataDir holds a folder of address files for each network.
@@ -68,7 +69,7 @@ func (o owner) id(network string) attachment.ID {
 
 // owner reads an address file. A power loss may have cut it short, or left zeros.
 func (s store) owner(addr netip.Addr) (o owner, taken bool, err error) {
-	text, err := statefile.Read(s.addressPath(addr))
+	text, err := smallfile.Read(s.addressPath(addr))
 	return owner(strings.Trim(string(text), " \t\r\n\x00")), err == nil, statefile.IgnoreAbsent(err)
 }
 
@@ -152,7 +153,7 @@ func (s store) reserve(c claim) error {
 			err = statefile.Write(s.addressPath(addr), []byte(ownerOf(c.ID)))
 		}
 		if err == nil {
-			err = statefile.Overwrite(s.lastPath(set), []byte(addr.String()))
+			err = smallfile.Overwrite(s.lastPath(set), []byte(addr.String()))
 		}
 	}
 	if err != nil {
@@ -173,7 +174,7 @@ func (s store) release(id attachment.ID, addresses []netip.Addr) error {
 // last returns the address that a range set gave last. It is only a hint, and
 // is zero if it cannot be read.
 func (s store) last(set int) netip.Addr {
-	text, _ := statefile.Read(s.lastPath(set))
+	text, _ := smallfile.Read(s.lastPath(set))
 	addr, _ := netip.ParseAddr(strings.TrimSpace(string(text)))
 	return addr
 }

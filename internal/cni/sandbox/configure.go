@@ -16,6 +16,7 @@ import (
 
 	"twill/internal/cni/statefile"
 	"twill/internal/kernel"
+	"twill/internal/smallfile"
 )
 
 // Prefixes converts a result's addresses.
@@ -86,7 +87,7 @@ func prepare(name string, hasIPv6 bool, discover Discovery) error {
 		return &fs.PathError{Op: "open", Path: dir, Err: err}
 	}
 	defer func() { _ = unix.Close(sysctls) }()
-	set := func(key, value string) error { return statefile.WriteAt(sysctls, key, []byte(value)) }
+	set := func(key, value string) error { return smallfile.WriteAt(sysctls, key, []byte(value)) }
 	ipv6 := "ipv6/conf/" + name
 
 	// IPv6's keys are absent if the kernel has none, or the MTU is too small for it.

@@ -3,7 +3,7 @@ package sandbox
 import (
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/statefile"
+	"twill/internal/smallfile"
 )
 
 const sysctlDir = "/proc/sys/"
@@ -15,11 +15,11 @@ func Sysctl(key, value string) error {
 	if SysctlIs(key, value) {
 		return nil
 	}
-	return statefile.WriteAt(unix.AT_FDCWD, sysctlDir+key, []byte(value))
+	return smallfile.WriteAt(unix.AT_FDCWD, sysctlDir+key, []byte(value))
 }
 
 // SysctlIs reports whether a key under /proc/sys has a value.
 func SysctlIs(key, value string) bool {
-	current, err := statefile.Read(sysctlDir + key)
+	current, err := smallfile.Read(sysctlDir + key)
 	return err == nil && string(current) == value+"\n"
 }

@@ -15,6 +15,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"twill/internal/smallfile"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -50,7 +52,7 @@ func inFolder(dir string, take func() (func(), error)) (func(), error) {
 }
 
 func lock(path string, flags, how int) (func(), error) {
-	fd, err := open(unix.AT_FDCWD, path, unix.O_RDONLY|flags)
+	fd, err := smallfile.Open(unix.AT_FDCWD, path, unix.O_RDONLY|flags)
 	if err != nil {
 		return nil, err
 	}
@@ -81,7 +83,7 @@ func Write(path string, data []byte) error {
 	}
 	defer unlock()
 	temp := filepath.Join(dir, draft)
-	if err = WriteAt(unix.AT_FDCWD, temp, data); err == nil {
+	if err = smallfile.WriteAt(unix.AT_FDCWD, temp, data); err == nil {
 		err = unix.Rename(temp, path)
 	}
 	if err != nil {
@@ -102,7 +104,7 @@ func WriteJSON[T any](path string, value T) error {
 
 // ReadJSON reads a value. A file that is absent or damaged is not found.
 func ReadJSON[T any](path string) (value T, found bool, err error) {
-	data, err := Read(path)
+	data, err := smallfile.Read(path)
 	if err != nil {
 		return value, false, IgnoreAbsent(err)
 	}

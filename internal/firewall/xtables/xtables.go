@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/firewall/nft"
-	"twill/internal/kernel"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -69,7 +69,7 @@ func (f Flavor) findChain(conn *nft.Conn, table, chain string) (found *nftables.
 }
 
 func hasLegacyTable(family subnet.Family, table string) (bool, error) {
-	names, err := kernel.PeekFile("/proc/thread-self/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
+	names, err := smallfile.Read("/proc/thread-self/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
 	if errors.Is(err, unix.ENOENT) {
 		return false, nil // The module is not loaded.
 	}

@@ -3,11 +3,9 @@ package enforcer
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 
-	"github.com/google/renameio/v2"
-
+	"twill/internal/atomicfile"
 	"twill/internal/cni/statefile"
 )
 
@@ -40,10 +38,7 @@ func (m *memory) remember(stateDir string, policies bool) error {
 	}
 	text, err := json.Marshal(next)
 	if err == nil {
-		err = os.MkdirAll(stateDir, 0o755)
-	}
-	if err == nil {
-		err = renameio.WriteFile(filepath.Join(stateDir, MemoryFile), text, 0o600, renameio.WithTempDir(stateDir))
+		err = atomicfile.Write(filepath.Join(stateDir, MemoryFile), text, 0o600)
 	}
 	if err != nil {
 		return fmt.Errorf("%w; make it writable, or point --state-dir at a folder that is", err)

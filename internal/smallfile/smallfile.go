@@ -1,4 +1,7 @@
-package statefile
+// Package smallfile reads and writes files without offering them to Go's poller,
+// as os.OpenFile does. That is five system calls and a woken thread: most of what
+// a small file costs, for each pod and on each heartbeat.
+package smallfile
 
 import (
 	"errors"
@@ -9,7 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func open(dir int, path string, flags int) (int, error) {
+// Open returns the descriptor of a file, whose path starts from an open folder.
+func Open(dir int, path string, flags int) (int, error) {
 	for {
 		fd, err := unix.Openat(dir, path, flags|unix.O_CLOEXEC, 0o600)
 		if err == nil {
@@ -20,10 +24,8 @@ func open(dir int, path string, flags int) (int, error) {
 	}
 }
 
-// withFile opens a file without offering it to Go's poller, as os.OpenFile does
-// in five system calls. Those would be most of what a small file costs.
 func withFile(dir int, path string, flags int, use func(*os.File) error) error {
-	fd, err := open(dir, path, flags)
+	fd, err := Open(dir, path, flags)
 	if err != nil {
 		return err
 	}
@@ -35,7 +37,7 @@ func withFile(dir int, path string, flags int, use func(*os.File) error) error {
 	return file.Close()
 }
 
-// Read is os.ReadFile for a small file.
+// Read is os.ReadFile.
 func Read(path string) (data []byte, err error) {
 	err = withFile(unix.AT_FDCWD, path, unix.O_RDONLY, func(file *os.File) (err error) {
 		data, err = io.ReadAll(file)
@@ -44,8 +46,7 @@ func Read(path string) (data []byte, err error) {
 	return data, err
 }
 
-// WriteAt is os.WriteFile for a small file, whose path starts from an open
-// folder. Unlike Write, it is not atomic.
+// WriteAt is os.WriteFile for a path that starts from an open folder.
 func WriteAt(dir int, path string, data []byte) error {
 	return withFile(dir, path, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, func(file *os.File) error {
 		_, err := file.Write(data)
