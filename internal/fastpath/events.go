@@ -39,6 +39,12 @@ func (e *linkEvents) doubtAll() {
 	e.all = true
 }
 
+func (e *linkEvents) pending() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.all || len(e.doubted) > 0
+}
+
 func (e *linkEvents) take() (doubted []int, all bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -46,30 +46,28 @@ type FastPath struct {
 	host    *kernel.Host
 	useful  bool
 	layouts chan layout
-	// ticks passes on the agent's heartbeat, so that an idle node wakes only for that.
-	ticks chan struct{}
 
 	admitted atomic.Uint64
 
 	mu         sync.Mutex
-	programs   *programs // Nil unless it is running.
+	programs   *programs // Nil unless it is running, as hooks is.
+	hooks      *hooks
 	reason     string
 	interfaces []Interface
 }
 
 // New returns a fast path that does nothing until Run.
 func New(options Options, log *slog.Logger, journal *journal.Journal) *FastPath {
-	return &FastPath{options: options, log: log, journal: journal, layouts: make(chan layout, 1), ticks: make(chan struct{}, 1), reason: "starting"}
+	return &FastPath{options: options, log: log, journal: journal, layouts: make(chan layout, 1), reason: "starting"}
 }
 
 // Sync hands the node's layout to Run, and has every flow learned again after
 // a change that may have moved it.
 func (f *FastPath) Sync(pass *backend.Pass) error {
-	if pass.Tick {
-		select {
-		case f.ticks <- struct{}{}:
-		default:
-		}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if pass.Tick && f.hooks != nil {
+		f.hooks.look()
 	}
 	wasUseful := f.useful
 	f.useful = f.useful || useful(pass)
@@ -85,12 +83,8 @@ func (f *FastPath) Sync(pass *backend.Pass) error {
 		}
 		f.layouts <- layoutOf(pass, f.useful)
 	}
-	if relaid || slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool { return c.Old != nil }) {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		if f.programs != nil {
-			f.programs.relearn()
-		}
+	if f.programs != nil && (relaid || slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool { return c.Old != nil })) {
+		f.programs.relearn()
 	}
 	return nil
 }
@@ -151,20 +145,20 @@ func (f *FastPath) run(ctx context.Context, first layout) error {
 	defer hooks.close()
 
 	hooks.lay(first)
-	f.setPrograms(programs)
-	defer f.setPrograms(nil)
+	f.setRunning(programs, hooks)
+	defer f.setRunning(nil, nil)
 	f.log.Info("the fast path is on")
 
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return hooks.run(ctx, f.layouts, f.ticks) })
+	group.Go(func() error { return hooks.run(ctx, f.layouts) })
 	group.Go(func() error { return warden.run(ctx, first.subnets) })
 	return group.Wait()
 }
 
-func (f *FastPath) setPrograms(p *programs) {
+func (f *FastPath) setRunning(p *programs, h *hooks) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.programs, f.reason = p, ""
+	f.programs, f.hooks, f.reason = p, h, ""
 	if p == nil {
 		f.reason = "stopping"
 	}

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -35,10 +36,14 @@ type hooks struct {
 	log      *slog.Logger
 	publish  func([]Interface)
 	events   linkEvents
+	work     chan struct{}
 
+	mu     sync.Mutex
 	layout layout
 	ports  map[int]*port
 	looks  int
+	// carried is the programs' count of packets at the last look.
+	carried uint64
 }
 
 // A port is an interface with a role.
@@ -56,29 +61,51 @@ func newHooks(programs *programs, bpfDir string, log *slog.Logger, publish func(
 	if err != nil {
 		return nil, err
 	}
-	return &hooks{programs: programs, attacher: attacher, log: log, publish: publish, ports: map[int]*port{}}, nil
+	return &hooks{programs: programs, attacher: attacher, log: log, publish: publish, work: make(chan struct{}, 1), ports: map[int]*port{}}, nil
 }
 
 func (h *hooks) close() { h.attacher.netlink.Close() }
 
-func (h *hooks) run(ctx context.Context, layouts <-chan layout, ticks <-chan struct{}) error {
+func (h *hooks) run(ctx context.Context, layouts <-chan layout) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return h.events.watch(ctx, h.programs.relearn) })
 	group.Go(func() error {
 		for {
+			h.mu.Lock()
+			h.findChangedChains()
 			h.update(ctx)
+			h.mu.Unlock()
 			select {
 			case <-ctx.Done():
 				return nil
 			case l := <-layouts:
+				h.mu.Lock()
 				h.lay(l)
-			case <-ticks:
-				h.findBusyPods()
-				h.findChangedChains()
+				h.mu.Unlock()
+			case <-h.work:
 			}
 		}
 	})
 	return group.Wait()
+}
+
+// look is for the agent's heartbeat. It never blocks, and on an idle node it
+// seldom wakes run: while the programs carry nothing, no other program can miss a packet.
+func (h *hooks) look() {
+	if !h.mu.TryLock() {
+		return
+	}
+	defer h.mu.Unlock()
+	h.findBusyPods()
+	before, totals := h.carried, h.programs.totals()
+	h.carried = totals.Packets + totals.Wrapped
+	// They also carry nothing once somebody has taken them away.
+	if h.carried != before || h.events.pending() || h.looks%busyLooks == 0 {
+		select {
+		case h.work <- struct{}{}:
+		default:
+		}
+	}
 }
 
 func (h *hooks) lay(l layout) {

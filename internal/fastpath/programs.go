@@ -73,6 +73,19 @@ func (p *programs) configure(l layout) error {
 	return p.Networks.Set(networks)
 }
 
+// totals adds up the counters of all CPUs.
+func (p *programs) totals() (sum bpfCounters) {
+	var perCPU []bpfCounters
+	_ = p.Totals.Lookup(uint32(0), &perCPU) // An array's elements always exist.
+	for _, counters := range perCPU {
+		sum.Packets += counters.Packets
+		sum.Bytes += counters.Bytes
+		sum.Wrapped += counters.Wrapped
+		sum.TableFull += counters.TableFull
+	}
+	return sum
+}
+
 // eachFlow visits the table, from which visit may delete.
 func (p *programs) eachFlow(visit func(*bpfFlowKey, *bpfFlow)) error {
 	const batch = 128

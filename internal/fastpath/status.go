@@ -80,14 +80,9 @@ func (f *FastPath) Status() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	status := Status{On: f.programs != nil, Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
-	var perCPU []bpfCounters
-	if status.On && f.programs.Totals.Lookup(uint32(0), &perCPU) == nil {
-		for _, counters := range perCPU {
-			status.Packets += counters.Packets
-			status.Bytes += counters.Bytes
-			status.Wrapped += counters.Wrapped
-			status.TableFull += counters.TableFull
-		}
+	if status.On {
+		totals := f.programs.totals()
+		status.Packets, status.Bytes, status.Wrapped, status.TableFull = totals.Packets, totals.Bytes, totals.Wrapped, totals.TableFull
 	}
 	return status
 }

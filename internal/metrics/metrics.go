@@ -98,6 +98,7 @@ func (m *Metrics) Collect(out chan<- prometheus.Metric) {
 	gauge("fast_path_on", "Whether the fast path is running.", oneIf(s.FastPath.On), nil)
 	counter("fast_path_packets", "Packets that took the fast path.", s.FastPath.Packets, nil)
 	counter("fast_path_bytes", "Bytes that took the fast path.", s.FastPath.Bytes, nil)
+	counter("fast_path_wrapped", "Other packets that the fast path put in the tunnel, or took out of it.", s.FastPath.Wrapped, nil)
 	counter("fast_path_flows", "Flows admitted to the fast path.", s.FastPath.Admitted, nil)
 	counter("fast_path_table_full", "Times that a flow found no room on the fast path.", s.FastPath.TableFull, nil)
 	for _, session := range s.Sessions {

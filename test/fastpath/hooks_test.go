@@ -92,6 +92,11 @@ func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 			t.Errorf("an idle pod has programs:\n%s", listed)
 		}
 
+		c.stop()
+		remove(t, node, false)
+		c = chatOn(t, c.Conn)
+		c.waitFast(node)
+
 		node.Sh("ip link delete eth0")
 		p.Underlay.Connect(node)
 		c.waitEchoes(10)
