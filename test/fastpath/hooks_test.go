@@ -93,7 +93,9 @@ func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 		}
 
 		c.stop()
+		node.Agent.Signal(unix.SIGSTOP)
 		remove(t, node, false)
+		node.Agent.Signal(unix.SIGCONT)
 		c = chatOn(t, c.Conn)
 		c.waitFast(node)
 
