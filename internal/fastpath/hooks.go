@@ -49,7 +49,7 @@ type hooks struct {
 // A port is an interface with a role.
 type port struct {
 	Interface
-	wanted bool
+	wanted, queued bool
 	// These are the pod's counts of packets when the present run of looks began.
 	sent, received uint64
 	// chains holds its tcx programs at the last look, for each of sides.
@@ -109,7 +109,8 @@ func (h *hooks) look() {
 }
 
 func (h *hooks) lay(l layout) {
-	if err := h.programs.configure(l); err != nil {
+	isQueued := func(index int) bool { return h.ports[index] != nil && h.ports[index].queued }
+	if err := h.programs.configure(l, isQueued); err != nil {
 		h.log.Warn("configuring the fast path", "error", err)
 	}
 	if l.tunnels != h.layout.tunnels || !slices.Equal(l.underlays, h.layout.underlays) || !slices.Equal(l.bridges, h.layout.bridges) {
@@ -217,7 +218,7 @@ func (h *hooks) updatePort(index int, d device) {
 		}
 		h.ports[index] = p
 	}
-	p.Name = attrs.Name
+	p.Name, p.queued = attrs.Name, d.queued
 	if !p.wanted {
 		return
 	}
@@ -227,7 +228,7 @@ func (h *hooks) updatePort(index int, d device) {
 	case podRole:
 		err = h.hookPod(d)
 	case tunnelRole:
-		h.lay(h.layout) // Its offloads may have changed.
+		h.lay(h.layout) // Its offloads or its queue may have changed.
 		err = h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromTunnel, h.programs.ToTunnel})
 	default:
 		err = h.attacher.attach(d, [2]*ebpf.Program{h.programs.FromUnderlay, h.programs.ToUnderlay})
@@ -250,8 +251,10 @@ func (h *hooks) hookPod(d device) error {
 	missing := h.programs.Pods.Lookup(index, &known) != nil
 
 	// Delivering straight to the pod would skip its bandwidth limit and others' filters.
+	// And until Linux 6.15 it would hand the pod the node's conntrack entry, which a
+	// packet has if it has come through a bridge.
 	pod := bpfPod{Delivery: bpfDeliveryDELIVERY_PEER, Mac: known.Mac}
-	if d.queued || h.attacher.sharesEgress(d) {
+	if d.queued || h.layout.bridgedUnderlay || h.attacher.sharesEgress(d) {
 		pod.Delivery = bpfDeliveryDELIVERY_TRANSMIT
 	}
 	if missing {

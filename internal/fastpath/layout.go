@@ -22,6 +22,8 @@ type layout struct {
 	tunnels [2]tunnel
 	// These are interface indexes.
 	underlays, bridges []int
+	// bridgedUnderlay says that an underlay is itself a bridge.
+	bridgedUnderlay bool
 }
 
 // A tunnel is a VXLAN device, or zero.
@@ -93,9 +95,13 @@ func layoutOf(pass *backend.Pass, useful bool) layout {
 	// Pods are known by their bridge, whichever plugin made them.
 	isGateway := func(address netip.Prefix) bool { return subnet.Networks(l.subnets[:]).Contains(address.Addr()) }
 	for _, candidate := range pass.Host.Interfaces {
-		if candidate.Link.Type() == "bridge" && slices.ContainsFunc(candidate.Addresses, isGateway) {
+		if candidate.Link.Type() != "bridge" {
+			continue
+		}
+		if slices.ContainsFunc(candidate.Addresses, isGateway) {
 			l.bridges = append(l.bridges, candidate.Index)
 		}
+		l.bridgedUnderlay = l.bridgedUnderlay || slices.Contains(l.underlays, candidate.Index)
 	}
 	return l
 }

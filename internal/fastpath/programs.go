@@ -58,7 +58,8 @@ func (p *programs) relearn() {
 	_ = p.Epoch.Set(p.epoch) // It fails only for a value of another size.
 }
 
-func (p *programs) configure(l layout) error {
+// configure leaves the wrapping to a VXLAN device that has a queue, or that fills in checksums.
+func (p *programs) configure(l layout, isQueued func(index int) bool) error {
 	var networks [2]bpfNetwork
 	for _, family := range subnet.Families {
 		network, prefix := &networks[family], l.subnets[family]
@@ -67,7 +68,7 @@ func (p *programs) configure(l layout) error {
 		network.TunnelIfindex = uint32(l.tunnels[family].index)
 		network.TunnelPort = swapOrder(l.tunnels[family].port)
 		network.FirstPort, network.LastPort = l.tunnels[family].sourcePorts()
-		network.TunnelOffloads = l.tunnels[family].offloads()
+		network.MayWrap = l.tunnels[family].offloads() && !isQueued(l.tunnels[family].index)
 	}
 	defer p.relearn()
 	return p.Networks.Set(networks)

@@ -133,12 +133,12 @@ type bpfNetwork struct {
 		_     structs.HostLayout
 		Bytes [16]uint8
 	}
-	TunnelIfindex  uint32
-	TunnelPort     uint16
-	FirstPort      uint16
-	LastPort       uint16
-	TunnelOffloads bool
-	_              [1]byte
+	TunnelIfindex uint32
+	TunnelPort    uint16
+	FirstPort     uint16
+	LastPort      uint16
+	MayWrap       bool
+	_             [1]byte
 }
 
 type bpfPod struct {

@@ -201,7 +201,7 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
 	c.waitFast(p.nodes...)
 	const twinSize, twins = 7, 30 // Smaller than the chat's, so their size doesn't hold them back.
-	p.server.Sh("nft 'add table ip test; add counter ip test twins; add chain ip test in { type filter hook input priority 0; }; add rule ip test in udp length %d counter name twins'", 8+twinSize)
+	p.server.Sh("nft 'add table inet test; add counter inet test twins; add chain inet test in { type filter hook input priority 0; }; add rule inet test in udp length %d counter name twins'", 8+twinSize)
 	sendTwins := func(from *lab.Host) {
 		from.Sh("ip address add %s dev lo", p.client.IP(lab.IPv4))
 		from.Must(func() error {
@@ -223,11 +223,11 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	sendTwins(p.stranger())
 
 	c.waitEchoes(20)
-	if got := counter(p.nodes[0], "invalid"); got != twins {
+	if got := counter(p.nodes[0].Host, "invalid"); got != twins {
 		t.Errorf("the node's rule saw %d of the other pod's %d packets", got, twins)
 	}
-	if listing := p.server.Run("nft", "list", "counter", "ip", "test", "twins"); !strings.Contains(listing, "packets 0 ") {
-		t.Errorf("the server got some:\n%s", listing)
+	if got := counter(p.server.Host, "twins"); got > 0 {
+		t.Errorf("the server got %d", got)
 	}
 	c.waitFast(p.nodes...)
 	c.wantNoLoss()

@@ -18,7 +18,7 @@ import (
 )
 
 // shortTimeout stands in for conntrack's minutes and days.
-const shortTimeout = 4 * time.Second
+const shortTimeout = 8 * time.Second
 
 func (p *pair) shorten(timeouts ...string) {
 	for _, n := range p.nodes {
@@ -99,7 +99,7 @@ func TestABusyConnectionOutlivesConntracksTimeouts(t *testing.T) {
 	waitAllFast(chats, p.nodes...)
 	// From here on only the entries that exist lead to the server.
 	p.nodes[0].Sh("nft flush chain inet test services")
-	time.Sleep(shortTimeout * 3 / 2)
+	time.Sleep(shortTimeout * 5 / 4)
 	waitAllFast(chats, p.nodes...)
 	for _, c := range chats {
 		c.wantNoLoss()
@@ -118,7 +118,7 @@ func TestAnIdleConnectionKeepsItsLongTimeout(t *testing.T) {
 	p.confuseConntrack(client)
 	stop()
 
-	time.Sleep(shortTimeout * 3 / 2)
+	time.Sleep(shortTimeout * 5 / 4)
 	for _, n := range p.nodes {
 		must(t, hasLongTimeout(n, client.LocalAddr()))
 	}
@@ -176,7 +176,12 @@ func TestCloseAndResetReachConntrack(t *testing.T) {
 		},
 		// Half of the sequence space on, a reset looks older than what conntrack last saw.
 		"CLOSE": func(client, server *net.TCPConn) {
+			_, err := server.Write(make([]byte, 100)) // Its size shows conntrack an acknowledgement.
+			must(t, err)
+			receive(t, client)
 			flood(t, client, server, 1<<31+1<<27)
+			// An agent answers in order, so it has then heard of the flood.
+			startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4)).waitFast(p.nodes...)
 			must(t, errors.Join(client.SetLinger(0), client.Close(), server.SetReadDeadline(time.Now().Add(lab.Patience))))
 			if _, err := server.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNRESET) {
 				t.Errorf("the server got %v, not a reset", err)

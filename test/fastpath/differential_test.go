@@ -2,9 +2,11 @@ package fastpath_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -84,15 +86,21 @@ func (p *pair) wantNoBadChecksums() {
 }
 
 // Turning the VXLAN device's offload off is the usual cure for a NIC that gets
-// checksums wrong inside a tunnel.
-func TestATunnelWithoutOffloadWrapsItsOwnPackets(t *testing.T) {
+// checksums wrong inside a tunnel. A queue on it is a limit that must hold.
+func TestATunnelWithoutOffloadOrWithAQueueWrapsItsOwnPackets(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{Families: lab.DualStack})
 	node := p.nodes[0]
 	for family, device := range tunnels {
 		c := startChat(t, p.client, "udp", p.server.Echo(family))
 		c.waitFast(node)
-		disableOffload(node.Host, device)
+		if family == lab.IPv4 {
+			disableOffload(node.Host, device)
+		} else {
+			c.wantNoLoss() // A device drops what it sends while its queue is replaced.
+			node.Sh("tc qdisc add dev %s root tbf rate 100mbit burst 64k latency 1s", device)
+			c = chatOn(t, c.Conn)
+		}
 		lab.Eventually(t, func() error {
 			before := linkOf(t, node, device).Statistics.TxPackets
 			c.waitEchoes(20)
@@ -106,6 +114,28 @@ func TestATunnelWithoutOffloadWrapsItsOwnPackets(t *testing.T) {
 	}
 }
 
+// A receiver merges the segments of a connection only if the tunnel's IDs count up.
+func TestTheTunnelsIDsCountUpWithinAConnection(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	c := startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4))
+	c.waitFast(p.nodes[0])
+	lab.Eventually(t, func() error {
+		const id = ethernetLen + 4
+		finish := capture(t, p.nodes[1].Host, "eth0", func(frame []byte) []byte {
+			if inner := tcpFrame(frame); inner != nil {
+				return binary.BigEndian.AppendUint16(nil, binary.BigEndian.Uint16(frame[id:])-binary.BigEndian.Uint16(inner[id:]))
+			}
+			return nil
+		})
+		c.waitEchoes(20)
+		if offsets := slices.Compact(finish()); len(offsets) != 1 {
+			return fmt.Errorf("the outer IDs differ from the inner ones by %s", offsets)
+		}
+		return nil
+	})
+}
+
 func TestCongestionMarksOnTheTunnelReachThePod(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, lab.Options{Families: lab.DualStack, Etcd: true})
@@ -113,10 +143,23 @@ func TestCongestionMarksOnTheTunnelReachThePod(t *testing.T) {
 	c.Outside.Sh("for tool in iptables ip6tables; do $tool -t mangle -A FORWARD -m tos --tos 2/3 -j TOS --set-tos 3/3; done")
 	p.server.Sh(`nft -f - <<END
 table inet test {
+	counter unmarked {}
 	chain in {
 		type filter hook input priority 0
 		udp length 72 ip ecn != ce drop
 		udp length 72 ip6 ecn != ce drop
+		meta l4proto tcp ip ecn ect0 counter name unmarked
+		meta l4proto tcp ip6 ecn ect0 counter name unmarked
+	}
+}
+END`)
+	// As DCTCP does, which lets even a SYN be marked.
+	p.client.Sh(`nft -f - <<END
+table inet test {
+	chain out {
+		type filter hook output priority 0
+		meta l4proto tcp ip ecn set ect0
+		meta l4proto tcp ip6 ecn set ect0
 	}
 }
 END`)
@@ -128,6 +171,10 @@ END`)
 		marked.waitFast(p.nodes...)
 		marked.waitEchoes(20)
 		marked.wantNoLoss()
+		p.connectOften(family)
+	}
+	if unmarked := counter(p.server.Host, "unmarked"); unmarked > 0 {
+		t.Errorf("%d segments of short connections lost their mark", unmarked)
 	}
 }
 

@@ -36,9 +36,9 @@ func TestEstablishedFlowsSkipNetfilter(t *testing.T) {
 
 			for _, n := range p.nodes {
 				lab.Eventually(t, func() error {
-					before := counter(n, "forwarded")
+					before := counter(n.Host, "forwarded")
 					chats[0].waitEchoes(30)
-					if seen := counter(n, "forwarded") - before; seen > 60 {
+					if seen := counter(n.Host, "forwarded") - before; seen > 60 {
 						return fmt.Errorf("netfilter on %s saw %d packets while 8 flows had about 30 echoes each", n, seen)
 					}
 					return nil
@@ -69,6 +69,30 @@ func TestFlowsWithinANodeAndMasqueradedOnes(t *testing.T) {
 		c.wantNoLoss()
 	}
 	p.wantNothingInvalid()
+}
+
+// A bridge has conntrack look at a packet before the programs do. The pod's own
+// conntrack must still see it afresh, as a sidecar's redirection needs.
+func TestTheUnderlayMayBeABridge(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, lab.Options{Etcd: true})
+	bridged := c.AddNode(lab.NodeOptions{Stopped: true})
+	bridged.Sh(`ip link add br0 up type bridge; ip address flush dev eth0; ip link set eth0 master br0
+		ip address add %s/24 dev br0; ip route add default via %s`, bridged.IP(lab.IPv4), c.Underlay.Gateway(lab.IPv4))
+	bridged.Agent.Start()
+	p := pairOf(t, c, c.AddNode(), bridged)
+	p.server.Sh("nft 'add table ip test; add chain ip test in { type nat hook prerouting priority -100; }; add rule ip test in th dport 1000 meta l4proto { tcp, udp } redirect to %d'", lab.EchoPort)
+	for _, c := range startChats(t, p.client, netip.AddrPortFrom(p.server.IP(lab.IPv4), 1000)) {
+		c.waitFast(p.nodes...)
+		// Only what is sent through the veth is cleaned on every kernel.
+		sent := linkOf(t, bridged, vethOf(t, p.server)).Statistics.TxPackets
+		c.waitEchoes(50)
+		if sent = linkOf(t, bridged, vethOf(t, p.server)).Statistics.TxPackets - sent; sent < 48 {
+			t.Errorf("%d of 50 messages went through the pod's veth", sent)
+		}
+		c.wantNoLoss()
+	}
+	p.waitWrapping(lab.IPv4)
 }
 
 func TestTheOtherEndMayBeFlannel(t *testing.T) {

@@ -67,9 +67,9 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 			chats = chats[:1]
 		}
 		p.restartWith("--fast-path=off")
-		before := counter(node, "forwarded")
+		before := counter(node.Host, "forwarded")
 		chats[0].waitEchoes(20)
-		if seen := counter(node, "forwarded") - before; seen < 38 {
+		if seen := counter(node.Host, "forwarded") - before; seen < 38 {
 			t.Errorf("netfilter saw %d packets of 20 echoes", seen)
 		}
 		if left := node.Sh("tc qdisc; ls /sys/fs/bpf"); strings.Contains(left, "clsact") || strings.Contains(left, "twill") || remove(t, node, true) != nil {

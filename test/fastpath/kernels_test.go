@@ -13,7 +13,7 @@ import (
 
 // onEtcd matches the tests that need no API server, which emulation can't afford.
 const onEtcd = "^Test(Established|FlowsWithin|BothPaths|Congestion|Batched|OnlyWhat|OnlyAFlows|APodThat|APodsAddress|AFirewall|" +
-	"TheUnderlays|ThePaths|ABusy|AnIdle|ConnectionsAre|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|ShortConnectionsSkip|ARuleAbout|OnlyAPeers|ATunnelWithout|WhatIPsec)"
+	"TheUnderlay|TheTunnelsIDs|ThePaths|ABusy|AnIdle|ConnectionsAre|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|ShortConnectionsSkip|ARuleAbout|OnlyAPeers|ATunnelWithout|WhatIPsec)"
 
 func TestOnDebiansKernels(t *testing.T) {
 	for _, kernel := range vm.Kernels {

@@ -135,8 +135,8 @@ func (p *pair) service(to netip.AddrPort) netip.AddrPort {
 
 var packetCount = regexp.MustCompile(`packets (\d+)`)
 
-// counter reads what netfilter has seen: "invalid", "forwarded", "tunnel-in" or "tunnel-out".
-func counter(n *lab.Node, name string) int {
+// counter reads one of those in the table "test". A node has "invalid", "forwarded", "tunnel-in" and "tunnel-out".
+func counter(n *lab.Host, name string) int {
 	count, _ := strconv.Atoi(packetCount.FindStringSubmatch(n.Run("nft", "list", "counter", "inet", "test", name))[1])
 	return count
 }
@@ -144,7 +144,7 @@ func counter(n *lab.Node, name string) int {
 func (p *pair) wantNothingInvalid() {
 	p.t.Helper()
 	for _, n := range p.nodes {
-		if invalid := counter(n, "invalid"); invalid != 0 {
+		if invalid := counter(n.Host, "invalid"); invalid != 0 {
 			p.t.Errorf("conntrack on %s called %d packets invalid", n, invalid)
 		}
 	}

@@ -32,9 +32,9 @@ func (p *pair) waitWrapping(family lab.Family) {
 	p.t.Helper()
 	node := p.nodes[1]
 	lab.Eventually(p.t, func() error {
-		inner, in, out := counter(node, "forwarded"), counter(node, "tunnel-in"), counter(node, "tunnel-out")
+		inner, in, out := counter(node.Host, "forwarded"), counter(node.Host, "tunnel-in"), counter(node.Host, "tunnel-out")
 		p.connectOften(family)
-		inner, in, out = counter(node, "forwarded")-inner, counter(node, "tunnel-in")-in, counter(node, "tunnel-out")-out
+		inner, in, out = counter(node.Host, "forwarded")-inner, counter(node.Host, "tunnel-in")-in, counter(node.Host, "tunnel-out")-out
 		if inner < 6*burst || in > 3*burst || out > 2*burst {
 			return fmt.Errorf("of %d connections, netfilter saw %d packets, and %d and %d of the tunnel's coming and going", burst, inner, in, out)
 		}
@@ -56,10 +56,10 @@ func TestShortConnectionsSkipOnlyTheTunnel(t *testing.T) {
 			lab.Eventually(t, func() error {
 				unwrapped := capture(t, node.Host, device, tcpFrame)
 				wire := capture(t, node.Host, "eth0", tcpFrame)
-				before := counter(node, "tunnel-in")
+				before := counter(node.Host, "tunnel-in")
 				p.connectOften(family)
 				brought, got := wire(), unwrapped()
-				if slow := counter(node, "tunnel-in") - before; len(brought) < slow+burst {
+				if slow := counter(node.Host, "tunnel-in") - before; len(brought) < slow+burst {
 					return fmt.Errorf("the device unwrapped %d of %d frames", slow, len(brought))
 				}
 				// The last frame may have been between the two as the captures ended.
@@ -100,10 +100,10 @@ func TestBothPathsWrapAlike(t *testing.T) {
 		conn := dial(t, p.client.Host, "udp", p.server.Echo(family))
 		var fast map[string][]string
 		lab.Eventually(t, func() error {
-			before := []int{counter(p.nodes[0], "tunnel-out"), counter(p.nodes[1], "tunnel-out")}
+			before := []int{counter(p.nodes[0].Host, "tunnel-out"), counter(p.nodes[1].Host, "tunnel-out")}
 			fast = p.play(conn, repeats)
 			for i, place := range []string{"server's node", "client's node"} {
-				if slow := counter(p.nodes[i], "tunnel-out") - before[i]; slow > len(fast[place])-repeats {
+				if slow := counter(p.nodes[i].Host, "tunnel-out") - before[i]; slow > len(fast[place])-repeats {
 					return fmt.Errorf("the device on %s wrapped %d packets, and %d whole datagrams arrived", p.nodes[i], slow, len(fast[place]))
 				}
 			}
@@ -149,7 +149,7 @@ func TestOnlyAPeersSYNsAreUnwrapped(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
 	const port = 1000
-	p.server.Sh("nft 'add table ip test; add counter ip test syns; add chain ip test in { type filter hook input priority 0; }; add rule ip test in tcp dport %d counter name syns'", port)
+	p.server.Sh("nft 'add table inet test; add counter inet test syns; add chain inet test in { type filter hook input priority 0; }; add rule inet test in tcp dport %d counter name syns'", port)
 	stranger := p.stranger()
 	lab.Eventually(t, func() error {
 		p.waitWrapping(lab.IPv4)
@@ -161,7 +161,7 @@ func TestOnlyAPeersSYNsAreUnwrapped(t *testing.T) {
 		}
 		return nil
 	})
-	if listing := p.server.Run("nft", "list", "counter", "ip", "test", "syns"); !strings.Contains(listing, "packets 0 ") {
-		t.Errorf("the server got some:\n%s", listing)
+	if got := counter(p.server.Host, "syns"); got > 0 {
+		t.Errorf("the server got %d", got)
 	}
 }

@@ -20,11 +20,10 @@ static __always_inline long strip_tunnel(struct __sk_buff *skb, const bool v6)
 }
 
 // A program cannot ask for an outer checksum on each segment of a large packet,
-// so under IPv6 the VXLAN device wraps those. Nor can it fill in a checksum that
-// the NIC is not to be trusted with.
+// so under IPv6 the VXLAN device wraps those.
 static __always_inline bool can_wrap(struct __sk_buff *skb, const bool v6)
 {
-	return !(v6 && skb->gso_size) && networks[v6].tunnel_offloads;
+	return !(v6 && skb->gso_size) && networks[v6].may_wrap;
 }
 
 static __always_inline long make_room_for_tunnel(struct __sk_buff *skb, const struct packet *p, const bool v6)
@@ -53,13 +52,21 @@ static __always_inline __u16 tunnel_checksum(const struct tunnel_header *h, cons
 	return checksum(sum) ?: 0xffff;
 }
 
+// The underlay may fragment the packet, so IPv4 needs an ID. The receiver merges a
+// connection's segments only if their IDs count up, as the inner ones do.
+static __always_inline __be32 outer_id(const struct ip *inner, __be16 src_port)
+{
+	if (inner->protocol != IPPROTO_TCP || !(inner->ident & IPV4_ID))
+		return bpf_get_prandom_u32() & IPV4_ID;
+	return bpf_htonl(((bpf_ntohl(inner->ident) >> 16) + src_port) << 16);
+}
+
 static __always_inline long write_tunnel(struct __sk_buff *skb, const struct ip *inner, const struct departure *to,
 					 __be16 src_port, const bool v6)
 {
 	__u8 ecn = inner->tos & ECN_MASK;
 	struct ip outer = {
-		// The underlay may fragment the packet, so IPv4 needs an ID.
-		.ident = to->style.ident | (v6 ? 0 : bpf_get_prandom_u32() & IPV4_ID),
+		.ident = to->style.ident | (v6 ? 0 : outer_id(inner, src_port)),
 		.length = inner->length + TUNNEL_OVERHEAD(v6),
 		.protocol = IPPROTO_UDP,
 		.ttl = to->style.ttl,

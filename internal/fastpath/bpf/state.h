@@ -151,8 +151,8 @@ struct network {
 	__be16 tunnel_port; // Zero without VXLAN.
 	// The range from which the VXLAN device picks its source ports.
 	__u16 first_port, last_port;
-	// The VXLAN device trusts the NIC with the checksums of what it wraps.
-	bool tunnel_offloads;
+	// The VXLAN device has no need to see the frames that go into the tunnel.
+	bool may_wrap;
 };
 
 struct network networks[2];
