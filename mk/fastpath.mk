@@ -14,4 +14,4 @@ lint: check-bpf
 
 # The fast path's tests on each of Debian's kernels. That takes several minutes.
 test-fastpath-kernels: lab-tools native kernels
-	$(LABTEST) -tags=kernels -timeout=1h -run=TestOnDebiansKernels ./test/fastpath
+	$(LABTEST) -tags=kernels -timeout=1h $(TESTFLAGS) -run=TestOnDebiansKernels ./test/fastpath
