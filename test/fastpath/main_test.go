@@ -25,10 +25,15 @@ import (
 	"twill/internal/fastpath"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
 )
 
 func TestMain(m *testing.M) {
-	_ = flag.Set("test.parallel", "6") // These tests mostly wait. The command line still wins.
+	// These tests mostly wait. But on a guest's one core, they would leave each other's
+	// traffic too slow to count as busy. The command line still wins.
+	if !vm.Inside() {
+		_ = flag.Set("test.parallel", "6")
+	}
 	lab.Main(m)
 }
 
