@@ -211,22 +211,25 @@ func measure(t *testing.T, n *lab.Node) size {
 		value, _ := strconv.ParseFloat(match[1], 64)
 		return int(value)
 	}
+	// Go returns free pages at its leisure. Those that it still holds swing by a fifth of the whole.
+	free := (number(metrics, "go_memstats_heap_idle_bytes") - number(metrics, "go_memstats_heap_released_bytes")) >> 10
 	return size{
-		"KiB of memory": number(string(status), "RssAnon:"), "KiB of heap": number(metrics, "go_memstats_next_gc_bytes") >> 10,
+		"KiB of memory in use": number(string(status), "RssAnon:") - free, "KiB of heap": number(metrics, "go_memstats_next_gc_bytes") >> 10,
 		"goroutines": number(metrics, "go_goroutines"), "descriptors": len(descriptors),
 	}
 }
 
-// checkFlat compares the medians of the second and the last quarter of the rounds.
+// checkFlat compares the second and the last quarter of the rounds, each at its
+// lowest. A leak raises that, and what a repair has in hand at one instant does not.
 func checkFlat(t *testing.T, sizes []size) {
 	t.Helper()
 	quarters := slices.Collect(slices.Chunk(sizes, len(sizes)/4))
 	var report []string
 	for name := range sizes[0] {
-		median := func(part []size) int {
-			return slices.SortedFunc(slices.Values(part), func(a, b size) int { return a[name] - b[name] })[len(part)/2][name]
+		lowest := func(part []size) int {
+			return slices.MinFunc(part, func(a, b size) int { return a[name] - b[name] })[name]
 		}
-		early, late := median(quarters[1]), median(quarters[3])
+		early, late := lowest(quarters[1]), lowest(quarters[3])
 		if report = append(report, fmt.Sprintf("%s: %d, then %d", name, early, late)); late > early+early/10+2 {
 			t.Errorf("the agent's %s grew from %d to %d", name, early, late)
 		}
