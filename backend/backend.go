@@ -8,7 +8,7 @@ import (
 	"net/netip"
 
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

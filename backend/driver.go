@@ -4,7 +4,7 @@ import (
 	"context"
 	"net/netip"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // A Driver is a backend with state that package kernel doesn't model, such as

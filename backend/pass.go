@@ -1,7 +1,7 @@
 package backend
 
 import (
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

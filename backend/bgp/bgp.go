@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

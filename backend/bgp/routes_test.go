@@ -8,7 +8,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/kernel"
 	"twill/internal/lab/sandbox"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // A flow's hash picks the source port of the tunnel's packets, and each port in use

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

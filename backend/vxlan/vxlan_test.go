@@ -11,7 +11,7 @@ import (
 
 	"twill/backend"
 	"twill/backend/vxlan"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

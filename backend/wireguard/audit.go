@@ -8,7 +8,7 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

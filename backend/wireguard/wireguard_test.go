@@ -13,8 +13,8 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/backend"
-	"twill/internal/kernel"
 	"twill/internal/lab/sandbox"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

@@ -7,7 +7,7 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
-	"twill/internal/dockeropts"
+	"twill/internal/ops/dockeropts"
 	"twill/subnet"
 )
 

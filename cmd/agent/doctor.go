@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/cni/install"
-	"twill/internal/doctor"
+	"twill/internal/ops/doctor"
+	"twill/internal/ops/install"
 	"twill/subnet"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"twill/internal/agent"
-	"twill/internal/fastpath"
+	"twill/internal/subsystem/fastpath"
 )
 
 func bindFastPath(flags *pflag.FlagSet, options *agent.FastPathOptions) {

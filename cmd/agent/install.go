@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/cni/install"
+	"twill/internal/ops/install"
 )
 
 type installOptions struct {

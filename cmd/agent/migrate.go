@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"twill/internal/migrate"
+	"twill/internal/ops/migrate"
 )
 
 // clusterFlags are those of the commands that change a whole cluster.

@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/internal/firewall"
-	"twill/internal/policy"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 var errDenied = errors.New("policy denies the connection")

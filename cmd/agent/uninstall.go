@@ -11,11 +11,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/internal/agent"
-	"twill/internal/cni/install"
-	"twill/internal/fastpath"
 	"twill/internal/kubeapi"
-	"twill/internal/migrate"
-	"twill/internal/uninstall"
+	"twill/internal/ops/install"
+	"twill/internal/ops/migrate"
+	"twill/internal/ops/uninstall"
+	"twill/internal/subsystem/fastpath"
 	"twill/subnet/kube"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/metrics"
 	"twill/internal/peers"
 	"twill/internal/status"

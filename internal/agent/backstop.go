@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // backstops returns the routes that keep traffic for absent pods off the default route.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"twill/backend"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // driver is the backend in force, if it has work of its own.

@@ -3,7 +3,7 @@ package agent
 import (
 	"context"
 
-	"twill/internal/fastpath"
+	"twill/internal/subsystem/fastpath"
 )
 
 // FastPathOptions configures the fast path.

@@ -4,7 +4,7 @@ import (
 	"sync"
 
 	"twill/internal/firewall"
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 )
 
 // sharedNftables returns the process's one connection to nftables. The

@@ -6,11 +6,11 @@ import (
 	"sync/atomic"
 
 	"twill/backend"
-	"twill/internal/cni/install"
 	"twill/internal/cni/rules"
-	"twill/internal/cni/statefile"
-	"twill/internal/firewall/nft"
+	"twill/internal/cnistate/statefile"
 	"twill/internal/journal"
+	"twill/internal/linux/nft"
+	"twill/internal/ops/install"
 )
 
 // The kind and name under which the journal knows the plugin's tables.

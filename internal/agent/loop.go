@@ -9,7 +9,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/peers"
 	"twill/subnet"
 )

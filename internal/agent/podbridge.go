@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/sandbox"
+	"twill/internal/cnistate"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
@@ -104,8 +104,8 @@ func (b *podBridge) mend(pass *backend.Pass, found kernel.Interface) error {
 // hasRoutedPods reports whether the plugin's records show pods that use the
 // bridge as this gateway. The address may have gone while no agent ran.
 func hasRoutedPods(gateway netip.Prefix) bool {
-	records, _ := attachment.List() // What cannot be read shows nothing.
-	return slices.ContainsFunc(records, func(r attachment.Record) bool {
+	records, _ := cnistate.Attachments() // What cannot be read shows nothing.
+	return slices.ContainsFunc(records, func(r cnistate.Attachment) bool {
 		return r.Routed && r.Bridge == kernel.PodBridge &&
 			slices.ContainsFunc(r.Addresses, func(p netip.Prefix) bool { return p.Masked() == gateway.Masked() })
 	})

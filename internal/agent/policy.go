@@ -9,10 +9,10 @@ import (
 
 	"twill/backend"
 	"twill/internal/firewall"
-	"twill/internal/kernel"
 	"twill/internal/kubeapi"
-	"twill/internal/policy"
-	"twill/internal/policy/enforcer"
+	"twill/internal/linux/kernel"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/enforcer"
 	"twill/subnet"
 )
 

@@ -5,9 +5,9 @@ import (
 	"context"
 
 	"twill/backend"
-	"twill/internal/fastpath"
 	"twill/internal/firewall"
 	"twill/internal/status"
+	"twill/internal/subsystem/fastpath"
 	"twill/subnet"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
 	"twill/subnet"
 )

@@ -16,7 +16,7 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/types/create"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 )
 
 // A Plugin carries out the commands of the CNI specification.
@@ -53,7 +53,7 @@ type Call struct {
 	Command string
 	// ID holds only the network for GC and STATUS. Its parts are known to be
 	// safe as file names.
-	attachment.ID
+	cnistate.ID
 	Netns string
 	// Args is CNI_ARGS.
 	Args    map[string]string
@@ -65,7 +65,7 @@ type Call struct {
 	Valid []types.GCAttachment
 	// OnReclaim, if set, hears of attachments whose addresses are about to be
 	// taken back because their pods are gone.
-	OnReclaim func([]attachment.ID) error
+	OnReclaim func([]cnistate.ID) error
 }
 
 // envelope is the part of the configuration that every plugin has.
@@ -130,13 +130,13 @@ func parseArgs(text string) map[string]string {
 }
 
 // For returns the call that deletes another attachment, whose namespace is not known.
-func (c *Call) For(id attachment.ID) *Call {
+func (c *Call) For(id cnistate.ID) *Call {
 	return &Call{Command: Del, ID: id, Config: c.Config, Version: c.Version}
 }
 
 // Stale reports whether GC is to remove an attachment. If only its container is
 // known, any valid interface of that container keeps it.
-func (c *Call) Stale(id attachment.ID) bool {
+func (c *Call) Stale(id cnistate.ID) bool {
 	for _, valid := range c.Valid {
 		if valid.ContainerID == id.Container && (id.IfName == "" || valid.IfName == id.IfName) {
 			return false

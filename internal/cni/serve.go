@@ -8,7 +8,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 )
 
 // Serve answers the invocation in this process's environment and input. It
@@ -43,7 +43,7 @@ func handler(command string, run func(*Call) error) func(*skel.CmdArgs) error {
 		}
 		call := &Call{Command: command, Netns: args.Netns, Args: parseArgs(args.Args), Config: args.StdinData}
 		if command != GC && command != Status {
-			call.ID = attachment.ID{Container: args.ContainerID, IfName: args.IfName}
+			call.ID = cnistate.ID{Container: args.ContainerID, IfName: args.IfName}
 		}
 		if err := call.readEnvelope(); err != nil {
 			return err

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

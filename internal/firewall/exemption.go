@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

@@ -12,9 +12,9 @@ import (
 	"slices"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
 	"twill/internal/journal"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

@@ -15,10 +15,10 @@ import (
 	"pgregory.net/rapid"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 )
 
 // flowRepair forgets the connections that pods began while the table was

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 )
 
 // A footprint is one program's rules in a built-in chain of iptables, and its own chain.

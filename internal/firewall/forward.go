@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
 	"twill/internal/journal"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

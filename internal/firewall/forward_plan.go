@@ -3,7 +3,7 @@ package firewall
 import (
 	"slices"
 
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/nftables"
 
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

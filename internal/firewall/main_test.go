@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
 	"twill/internal/lab/sandbox"
+	"twill/internal/linux/nft"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

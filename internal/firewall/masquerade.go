@@ -3,7 +3,7 @@ package firewall
 import (
 	"net/netip"
 
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

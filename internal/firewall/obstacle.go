@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/verdict"
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/verdict"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 

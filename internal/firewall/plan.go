@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

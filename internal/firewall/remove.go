@@ -1,8 +1,8 @@
 package firewall
 
 import (
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 )
 
 // Remove takes all that this package wrote out of the firewall, and names each

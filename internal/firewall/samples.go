@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/verdict"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/verdict"
 	"twill/subnet"
 )
 

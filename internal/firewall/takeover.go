@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/firewall/xtables"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 )
 
 // flannelTables hold Flannel's rules under EnableNFTables.

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
-	"twill/internal/firewall/nft"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

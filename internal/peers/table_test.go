@@ -16,7 +16,7 @@ import (
 	"twill/backend"
 	"twill/backend/vxlan"
 	"twill/internal/journal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/peers"
 	"twill/internal/underlay"
 	"twill/subnet"

@@ -11,7 +11,7 @@ import (
 	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/peers"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 // How many of each list fit on one screen.

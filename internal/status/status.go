@@ -13,10 +13,10 @@ import (
 	"twill/backend"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/control"
-	"twill/internal/fastpath"
 	"twill/internal/firewall"
 	"twill/internal/journal"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/fastpath"
+	"twill/internal/subsystem/policy/enforcer"
 	"twill/internal/underlay"
 	"twill/subnet"
 )

@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"slices"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

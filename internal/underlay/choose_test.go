@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/underlay"
 )
 

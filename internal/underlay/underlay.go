@@ -5,7 +5,7 @@ package underlay
 import (
 	"net/netip"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // An Underlay is the node's way to its peers in one family.

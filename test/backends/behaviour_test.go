@@ -13,8 +13,8 @@ import (
 	"github.com/vishvananda/netlink"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 )
 
 // A pair is two nodes with a pod each.

@@ -12,7 +12,7 @@ import (
 
 	"twill/internal/control"
 	"twill/internal/lab"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 // The far pod may use the echo port, and only other pods the next one.

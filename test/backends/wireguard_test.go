@@ -12,8 +12,8 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 )
 
 func withWireGuard(node *lab.Node, use func(*wgctrl.Client) error) {

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"twill/internal/fastpath"
 	"twill/internal/lab"
+	"twill/internal/subsystem/fastpath"
 )
 
 // A design is one way to route two racks.

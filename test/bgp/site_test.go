@@ -13,8 +13,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 	"twill/internal/status"
 	"twill/subnet"
 )

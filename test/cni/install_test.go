@@ -4,8 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/cni/install"
 	"twill/internal/lab"
+	"twill/internal/ops/install"
 )
 
 func (n *node) install(args ...string) (string, error) {

@@ -10,8 +10,8 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 )
 
 func TestDelAlwaysSucceeds(t *testing.T) {

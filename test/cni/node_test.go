@@ -27,9 +27,9 @@ import (
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/kernel"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
+	"twill/internal/linux/kernel"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

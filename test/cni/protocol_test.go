@@ -9,7 +9,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 	"twill/internal/lab"
 )
 
@@ -32,9 +32,9 @@ func TestPodGetsWhatSubnetEnvSays(t *testing.T) {
 	wantEqual(t, "the log", n.log.String(), "")
 
 	n.Must(func() error {
-		record, _, err := attachment.Load(attachment.ID{Network: "cbr0", Container: a.ContainerID, IfName: "eth0"})
+		record, _, err := cnistate.LoadAttachment(cnistate.ID{Network: "cbr0", Container: a.ContainerID, IfName: "eth0"})
 		wantEqual(t, "the record", fmt.Sprint(record.Pod, record.HostVeth(), record.HostIndex, record.MAC, record.Addresses), fmt.Sprint(
-			attachment.Pod{Namespace: "shop", Name: "cart", UID: "u-1"}, a.veth(), linkOf(t, n.Host, a.veth()).Index,
+			cnistate.Pod{Namespace: "shop", Name: "cart", UID: "u-1"}, a.veth(), linkOf(t, n.Host, a.veth()).Index,
 			linkOf(t, a.Host, "eth0").HardwareAddr.String(), []string{"10.244.1.2/24", "fd00:244:0:1::2/64"}))
 		return err
 	})

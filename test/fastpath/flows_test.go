@@ -12,8 +12,8 @@ import (
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/fastpath"
 	"twill/internal/lab"
+	"twill/internal/subsystem/fastpath"
 )
 
 func TestEstablishedFlowsSkipNetfilter(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/fastpath"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
+	"twill/internal/subsystem/fastpath"
 )
 
 // restartWith restarts the agents with more flags, and waits until their fast

@@ -22,10 +22,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/control"
-	"twill/internal/fastpath"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
+	"twill/internal/subsystem/fastpath"
 )
 
 func TestMain(m *testing.M) {

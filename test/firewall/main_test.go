@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"twill/internal/firewall"
-	"twill/internal/firewall/nft"
 	"twill/internal/lab"
+	"twill/internal/linux/nft"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"twill/internal/firewall"
-	"twill/internal/firewall/nft"
 	"twill/internal/lab"
+	"twill/internal/linux/nft"
 )
 
 const everyRule = "nft list ruleset; for p in iptables ip6tables; do $p-nft-save; $p-legacy-save; done"

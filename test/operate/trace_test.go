@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 	"twill/internal/lab"
 )
 
@@ -22,7 +22,7 @@ func steps(output string) (names []string) {
 func TestATraceFollowsEachKindOfDestination(t *testing.T) {
 	p := newPair(t, lab.Options{Families: lab.DualStack})
 	neighbour := p.a.AddPod()
-	p.a.Sh("rm -r %s", attachment.Dir) // As for pods that Flannel attached.
+	p.a.Sh("rm -r %s", cnistate.AttachmentDir) // As for pods that Flannel attached.
 	for _, family := range lab.DualStack {
 		for to, want := range map[*lab.Host]string{
 			p.podB.Host: "route neighbour FDB peer", neighbour.Host: "route destination", p.Outside: "route neighbour", p.a.Host: "route",

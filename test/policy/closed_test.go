@@ -14,7 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"twill/internal/lab"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 // isolated returns probes in both directions between a pod and each of the others.

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
-	"twill/internal/policy"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/enforcer"
 	"twill/subnet"
 )
 

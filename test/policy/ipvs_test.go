@@ -10,8 +10,8 @@ import (
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
-	"twill/internal/policy"
-	"twill/internal/policy/ruleset"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/ruleset"
 )
 
 // IPVS takes a Service's packets in through the input hook and sends them on

@@ -14,7 +14,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 
 	"twill/internal/lab"
-	"twill/internal/policy/enforcer"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 func TestAllowedTrafficNeverNoticesPolicyComeAndGo(t *testing.T) {

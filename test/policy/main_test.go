@@ -19,9 +19,9 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"twill/internal/control"
-	"twill/internal/firewall/nft"
 	"twill/internal/lab"
-	"twill/internal/policy/enforcer"
+	"twill/internal/linux/nft"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }

@@ -8,7 +8,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"twill/internal/lab"
-	"twill/internal/policy/reference"
+	"twill/internal/subsystem/policy/reference"
 )
 
 func TestRandomPoliciesOverVXLAN(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
-	"twill/internal/policy"
-	"twill/internal/policy/ruleset"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
 

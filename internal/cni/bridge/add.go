@@ -13,12 +13,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/ipam"
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/cnistate"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
@@ -80,7 +80,7 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 // attach takes the steps in an order such that, wherever it is killed, the
 // records lead GC to all that was made.
 func (a *addition) attach() error {
-	if err := attachment.Save(attachment.Record{ID: a.call.ID}); err != nil {
+	if err := cnistate.SaveAttachment(cnistate.Attachment{ID: a.call.ID}); err != nil {
 		return err
 	}
 	if err := a.createPort(); err != nil {
@@ -224,9 +224,9 @@ func (a *addition) serveAsGateway() (err error) {
 
 func (a *addition) record(inner netlink.Link) error {
 	args := a.call.Args
-	return attachment.Save(attachment.Record{
+	return cnistate.SaveAttachment(cnistate.Attachment{
 		ID:        a.call.ID,
-		Pod:       attachment.Pod{Namespace: args["K8S_POD_NAMESPACE"], Name: args["K8S_POD_NAME"], UID: args["K8S_POD_UID"]},
+		Pod:       cnistate.Pod{Namespace: args["K8S_POD_NAMESPACE"], Name: args["K8S_POD_NAME"], UID: args["K8S_POD_UID"]},
 		Netns:     a.call.Netns,
 		Bridge:    a.bridge.Name,
 		Routed:    a.config.IsGateway,

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // addressesOf lists the addresses of one link. The library would fetch all of the

@@ -10,12 +10,12 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/ipam"
 	"twill/internal/cni/reference"
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 )
 
 const (
@@ -62,7 +62,7 @@ func (Plugin) Del(call *cni.Call) error {
 	if err := ipam.Do(cni.Plugin.Del, call); err != nil {
 		return err
 	}
-	return attachment.Remove(call.ID)
+	return cnistate.RemoveAttachment(call.ID)
 }
 
 func detach(call *cni.Call) error {
@@ -78,7 +78,7 @@ func detach(call *cni.Call) error {
 	if port != nil {
 		return sandbox.DeleteLink(node, port)
 	}
-	if _, ours, err := attachment.Load(call.ID); ours || err != nil {
+	if _, ours, err := cnistate.LoadAttachment(call.ID); ours || err != nil {
 		return err
 	}
 	return detachForeign(call, node)
@@ -99,7 +99,7 @@ func detachForeign(call *cni.Call, node *netlink.Handle) error {
 	return sandbox.WithLinkIfPresent(call.Netns, call.IfName, func(pod *sandbox.Sandbox, inner netlink.Link) error {
 		// ADD may have failed because another network already had this name in the pod.
 		port, _ := node.LinkByIndex(inner.Attrs().ParentIndex)
-		if inner.Type() != "veth" || port != nil && attachment.IsHostVeth(port.Attrs().Name) {
+		if inner.Type() != "veth" || port != nil && cnistate.IsHostVeth(port.Attrs().Name) {
 			return nil
 		}
 		return sandbox.DeleteLink(pod.Handle, inner)
@@ -108,8 +108,8 @@ func detachForeign(call *cni.Call, node *netlink.Handle) error {
 
 // GC implements cni.Plugin.
 func (p Plugin) GC(call *cni.Call) error {
-	records, err := attachment.Begun()
-	errs := []error{err, statefile.Sweep(attachment.Dir)}
+	records, err := cnistate.BegunAttachments()
+	errs := []error{err, statefile.Sweep(cnistate.AttachmentDir)}
 	for _, record := range records {
 		if call.Stale(record.ID) {
 			errs = append(errs, p.Del(call.For(record.ID)))

@@ -8,9 +8,9 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/cnistate"
+	"twill/internal/linux/kernel"
 )
 
 // census finds the addresses of the pods that another plugin attached, by asking
@@ -24,7 +24,7 @@ func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]
 	}
 	inUse = map[netip.Addr]bool{}
 	for _, link := range links {
-		if attachment.IsHostVeth(link.Attrs().Name) {
+		if cnistate.IsHostVeth(link.Attrs().Name) {
 			continue
 		}
 		// Any veth counts: an earlier configuration may have named another bridge.

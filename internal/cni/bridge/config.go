@@ -9,7 +9,7 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"twill/internal/cni"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 const (

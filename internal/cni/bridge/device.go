@@ -15,15 +15,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
-	"twill/internal/kernel"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
 // lockDevices makes the first pods of a node take turns at setting up what they share.
-func lockDevices() (func(), error) { return statefile.Lock(filepath.Join(attachment.Dir, ".lock")) }
+func lockDevices() (func(), error) {
+	return statefile.Lock(filepath.Join(cnistate.AttachmentDir, ".lock"))
+}
 
 // randomMAC returns a locally administered unicast address.
 func randomMAC() net.HardwareAddr {

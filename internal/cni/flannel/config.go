@@ -12,7 +12,7 @@ import (
 	"twill/internal/cni"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/hostlocal"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
 	"twill/subnet"
 )

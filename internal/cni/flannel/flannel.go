@@ -12,14 +12,14 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/reference"
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
-	"twill/internal/kernel"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
@@ -77,7 +77,7 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 
 	plugin, inner := delegation(call, delegate, env.Networks)
 	inner.Previous = nil
-	inner.OnReclaim = func(ids []attachment.ID) error { return forgetSaved(c.DataDir, ids) }
+	inner.OnReclaim = func(ids []cnistate.ID) error { return forgetSaved(c.DataDir, ids) }
 	result, err := plugin.Add(inner)
 	if err != nil {
 		if fresh {

@@ -6,9 +6,9 @@ import (
 	"strings"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/bridge"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 )
 
 // DefaultDataDir holds the configuration that each pod's delegate was given.
@@ -34,7 +34,7 @@ func readSaved(path string) (saved, error) {
 }
 
 // findSaved returns an attachment's saved configuration, or the place for it.
-func findSaved(dataDir string, id attachment.ID) (saved, error) {
+func findSaved(dataDir string, id cnistate.ID) (saved, error) {
 	first := filepath.Join(dataDir, id.Container)
 	further := first + "@" + id.Digest()
 	if statefile.Exists(further) {
@@ -49,7 +49,7 @@ func findSaved(dataDir string, id attachment.ID) (saved, error) {
 
 // placeFor is findSaved for ADD, which must not overwrite what Flannel's plugin
 // saved for another of the container's interfaces.
-func placeFor(dataDir string, id attachment.ID) (saved, error) {
+func placeFor(dataDir string, id cnistate.ID) (saved, error) {
 	s, err := findSaved(dataDir, id)
 	if s.foreign() {
 		return saved{path: s.path + "@" + id.Digest()}, err
@@ -57,9 +57,9 @@ func placeFor(dataDir string, id attachment.ID) (saved, error) {
 	return s, err
 }
 
-func (s saved) owner() attachment.ID {
+func (s saved) owner() cnistate.ID {
 	container, _, _ := strings.Cut(filepath.Base(s.path), "@")
-	return attachment.ID{Network: s.delegate.Text("name"), Container: container, IfName: s.delegate.Text(ifNameKey)}
+	return cnistate.ID{Network: s.delegate.Text("name"), Container: container, IfName: s.delegate.Text(ifNameKey)}
 }
 
 // foreign reports whether Flannel's plugin wrote the file.
@@ -79,7 +79,7 @@ func listSaved(dataDir string) ([]saved, error) {
 	return all, nil
 }
 
-func forgetSaved(dataDir string, ids []attachment.ID) error {
+func forgetSaved(dataDir string, ids []cnistate.ID) error {
 	var errs []error
 	for _, id := range ids {
 		// The IDs come from address files, which anyone may have written.

@@ -11,8 +11,8 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
-	"twill/internal/kernel"
+	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/kernel"
 )
 
 // Name is the plugin's type in a configuration.

@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/reference"
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 	"twill/internal/smallfile"
 )
 
@@ -141,7 +141,7 @@ func (p Plugin) absentFromCensus(owners map[netip.Addr]owner) (map[owner]bool, e
 // their owners left, so that no host port leads to the next pod at an address.
 func (s store) releaseWhere(call *cni.Call, owners map[netip.Addr]owner, doomed func(netip.Addr, owner) (bool, error)) error {
 	var addresses []netip.Addr
-	var ids []attachment.ID
+	var ids []cnistate.ID
 	for addr, o := range owners {
 		if ok, err := doomed(addr, o); err != nil {
 			return err
@@ -165,13 +165,13 @@ func (s store) releaseWhere(call *cni.Call, owners map[netip.Addr]owner, doomed 
 	return s.pruneClaims()
 }
 
-func forget(call *cni.Call, ids []attachment.ID) error {
+func forget(call *cni.Call, ids []cnistate.ID) error {
 	if len(ids) == 0 {
 		return nil
 	}
 	errs := []error{rules.RemoveWhere(func(e rules.Entry) bool { return slices.Contains(ids, e.ID) }), reference.RemoveRules(ids...)}
 	for _, id := range ids {
-		errs = append(errs, attachment.Remove(id))
+		errs = append(errs, cnistate.RemoveAttachment(id))
 	}
 	if call.OnReclaim != nil {
 		errs = append(errs, call.OnReclaim(ids))

@@ -10,9 +10,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 	"twill/internal/smallfile"
 )
 
@@ -35,7 +35,7 @@ type store struct{ network, dir, claims string }
 // after them. They alone say who owns an address.
 type claim struct {
 	Version int `json:"version"`
-	attachment.ID
+	cnistate.ID
 	Addresses []netip.Addr `json:"addresses"`
 	evidence
 }
@@ -49,7 +49,7 @@ func (s store) lock() (func(), error) { return statefile.Lock(filepath.Join(s.di
 
 func (s store) addressPath(addr netip.Addr) string { return filepath.Join(s.dir, addr.String()) }
 
-func (s store) claimPath(id attachment.ID) string { return filepath.Join(s.claims, id.Digest()) }
+func (s store) claimPath(id cnistate.ID) string { return filepath.Join(s.claims, id.Digest()) }
 
 func (s store) lastPath(set int) string {
 	return filepath.Join(s.dir, "last_reserved_ip."+strconv.Itoa(set))
@@ -58,13 +58,13 @@ func (s store) lastPath(set int) string {
 // An owner is the content of an address file.
 type owner string
 
-func ownerOf(id attachment.ID) owner { return owner(id.Container + "\r\n" + id.IfName) }
+func ownerOf(id cnistate.ID) owner { return owner(id.Container + "\r\n" + id.IfName) }
 
 // id returns the attachment that an owner names. Early releases of the
 // reference plugin wrote no interface.
-func (o owner) id(network string) attachment.ID {
+func (o owner) id(network string) cnistate.ID {
 	container, ifName, _ := strings.Cut(string(o), "\n")
-	return attachment.ID{Network: network, Container: strings.TrimSpace(container), IfName: ifName}
+	return cnistate.ID{Network: network, Container: strings.TrimSpace(container), IfName: ifName}
 }
 
 // owner reads an address file. A power loss may have cut it short, or left zeros.
@@ -95,7 +95,7 @@ func (s store) owners() (map[netip.Addr]owner, error) {
 }
 
 // claimed returns an attachment's claim, with just the addresses that it still owns.
-func (s store) claimed(id attachment.ID) (claim, error) {
+func (s store) claimed(id cnistate.ID) (claim, error) {
 	c, _, err := statefile.ReadJSON[claim](s.claimPath(id))
 	if err != nil {
 		return claim{}, err
@@ -116,7 +116,7 @@ func (s store) claimed(id attachment.ID) (claim, error) {
 
 // held returns an attachment's addresses, with those whose files were cut short.
 // Netns is its pod's namespace, if that is known.
-func (s store) held(id attachment.ID, netns string) ([]netip.Addr, error) {
+func (s store) held(id cnistate.ID, netns string) ([]netip.Addr, error) {
 	c, err := s.claimed(id)
 	if err != nil || len(c.Addresses) > 0 {
 		return c.Addresses, err
@@ -135,7 +135,7 @@ func (s store) held(id attachment.ID, netns string) ([]netip.Addr, error) {
 }
 
 // exists tells a container's "eth1" from its "eth10" cut short.
-func (s store) exists(id attachment.ID, netns string) bool {
+func (s store) exists(id cnistate.ID, netns string) bool {
 	found := statefile.Exists(s.claimPath(id))
 	err := sandbox.WithLinkIfPresent(netns, id.IfName, func(*sandbox.Sandbox, netlink.Link) error {
 		found = true
@@ -162,7 +162,7 @@ func (s store) reserve(c claim) error {
 	return nil
 }
 
-func (s store) release(id attachment.ID, addresses []netip.Addr) error {
+func (s store) release(id cnistate.ID, addresses []netip.Addr) error {
 	for _, addr := range addresses {
 		if err := statefile.Remove(s.addressPath(addr)); err != nil {
 			return err

@@ -6,14 +6,14 @@ import (
 	"os"
 	"path/filepath"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 )
 
 // Reserved returns the owner of each address in a network's store. An empty
 // dataDir means the default. It takes no lock and writes nothing.
-func Reserved(dataDir, network string) (map[netip.Addr]attachment.ID, error) {
+func Reserved(dataDir, network string) (map[netip.Addr]cnistate.ID, error) {
 	owners, err := newStore(dataDir, network).owners()
-	reserved := make(map[netip.Addr]attachment.ID, len(owners))
+	reserved := make(map[netip.Addr]cnistate.ID, len(owners))
 	for addr, o := range owners {
 		reserved[addr] = o.id(network)
 	}

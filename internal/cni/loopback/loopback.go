@@ -9,7 +9,7 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // Name is the plugin's type in a configuration.

@@ -15,7 +15,7 @@ import (
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/ipam"
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // Name is the plugin's type in a configuration, and the kind of link that it makes.

@@ -15,11 +15,11 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/userdata"
 
-	"twill/internal/cni/attachment"
+	"twill/internal/cnistate"
 )
 
 // RemoveRules removes the attachments' rules from iptables and nftables.
-func RemoveRules(ids ...attachment.ID) error {
+func RemoveRules(ids ...cnistate.ID) error {
 	chains := map[string]bool{}
 	for _, id := range ids {
 		for _, prefix := range []string{"CNI-", "CNI-DN-", "CNI-SN-"} {
@@ -77,7 +77,7 @@ type place struct {
 
 // marks returns how to tell an attachment's rules by their comments, or nil for
 // a table that is not the reference plugins'.
-func (p place) marks(id attachment.ID) func(comment string) bool {
+func (p place) marks(id cnistate.ID) func(comment string) bool {
 	switch p {
 	case place{nftables.TableFamilyIPv4, "cni_hostport"}, place{nftables.TableFamilyIPv6, "cni_hostport"}:
 		return func(comment string) bool { return comment == id.Container }
@@ -90,7 +90,7 @@ func (p place) marks(id attachment.ID) func(comment string) bool {
 	return nil
 }
 
-func removeFromNFTables(ids []attachment.ID) error {
+func removeFromNFTables(ids []cnistate.ID) error {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return err
@@ -111,7 +111,7 @@ func removeFromNFTables(ids []attachment.ID) error {
 	return nil
 }
 
-func queueRemoval(conn *nftables.Conn, chains []*nftables.Chain, id attachment.ID) error {
+func queueRemoval(conn *nftables.Conn, chains []*nftables.Chain, id cnistate.ID) error {
 	var owned []*nftables.Chain
 	for _, chain := range chains {
 		marked := place{chain.Table.Family, chain.Table.Name}.marks(id)

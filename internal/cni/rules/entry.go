@@ -13,8 +13,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"twill/internal/cni/attachment"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 )
 
 // Dir holds the entries. It is under /run because rules end with the boot.
@@ -41,7 +41,7 @@ const (
 type Entry struct {
 	Version int  `json:"version"`
 	Kind    Kind `json:"kind"`
-	attachment.ID
+	cnistate.ID
 	// Added orders entries: the later one gets a host port that two ask for.
 	Added int64 `json:"added"`
 	// HostLink, if set, names a link on the node with which the entry ends.
@@ -74,14 +74,14 @@ type Port struct {
 
 func (e Entry) empty() bool { return len(e.Ports)+len(e.Masquerade) == 0 && e.OnlyMAC == "" }
 
-func path(id attachment.ID, kind Kind) string {
+func path(id cnistate.ID, kind Kind) string {
 	return filepath.Join(Dir, fmt.Sprintf("%s.%s.json", id.Digest(), kind))
 }
 
 func (e Entry) path() string { return path(e.ID, e.Kind) }
 
 // Has reports whether an attachment has an entry of a kind.
-func Has(id attachment.ID, kind Kind) bool { return statefile.Exists(path(id, kind)) }
+func Has(id cnistate.ID, kind Kind) bool { return statefile.Exists(path(id, kind)) }
 
 // List returns the entries, oldest first.
 func List() ([]Entry, error) {

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni/sandbox"
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
-	"twill/internal/firewall/nft"
+	"twill/internal/linux/nft"
 )
 
 var entryGenerator = rapid.Custom(func(t *rapid.T) Entry {

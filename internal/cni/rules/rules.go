@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
-	"twill/internal/firewall/nft"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/nft"
 )
 
 // locked runs work under the lock, and closes the connection only after
@@ -42,7 +42,7 @@ func Add(entry Entry) error {
 // AddWithLocalhost is Add, and also lets localhost reach the entry's ports
 // through a link, while still keeping that link's traffic from localhost.
 func AddWithLocalhost(entry Entry, link string) error {
-	guard := Entry{Kind: loopback, ID: attachment.ID{IfName: link}, HostLink: link}
+	guard := Entry{Kind: loopback, ID: cnistate.ID{IfName: link}, HostLink: link}
 	closed := !sandbox.SysctlIs(routeLocalnet(link), "1")
 	guard.Opened = closed
 	if err := add(entry, guard); err != nil || !closed {
@@ -161,7 +161,7 @@ func linkIsGone(socket int, name string) bool {
 
 // Remove ends an attachment's entries of the given kinds. It costs next to
 // nothing if there are none.
-func Remove(id attachment.ID, kinds ...Kind) error {
+func Remove(id cnistate.ID, kinds ...Kind) error {
 	if !slices.ContainsFunc(kinds, func(kind Kind) bool { return Has(id, kind) }) {
 		return statefile.Sweep(Dir)
 	}

@@ -14,8 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/statefile"
-	"twill/internal/kernel"
+	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
 )
 

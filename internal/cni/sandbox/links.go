@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/kernel"
+	"twill/internal/linux/kernel"
 )
 
 // Node opens netlink in the node's own namespace.

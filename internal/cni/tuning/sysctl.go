@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"twill/internal/cni"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate/statefile"
 	"twill/subnet"
 )
 

@@ -13,9 +13,9 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
-	"twill/internal/cni/attachment"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cni/statefile"
+	"twill/internal/cnistate"
+	"twill/internal/cnistate/statefile"
 )
 
 // Name is the plugin's type in a configuration.
@@ -48,7 +48,7 @@ type Config struct {
 // A backup holds an interface's settings from before ADD, and whose they are.
 type backup struct {
 	linkSettings
-	Owner attachment.ID `json:"twill/attachment"`
+	Owner cnistate.ID `json:"twill/attachment"`
 }
 
 func readSettings(call *cni.Call) (linkSettings, []sysctl, error) {
@@ -127,13 +127,13 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 }
 
 // recordMAC keeps the agent's record of a pod true.
-func recordMAC(id attachment.ID, mac string) error {
-	record, found, err := attachment.Load(id)
+func recordMAC(id cnistate.ID, mac string) error {
+	record, found, err := cnistate.LoadAttachment(id)
 	if !found || mac == "" {
 		return err
 	}
 	record.MAC = mac
-	return attachment.Save(record)
+	return cnistate.SaveAttachment(record)
 }
 
 // Del implements cni.Plugin. The interface may outlive the pod, if it is a

@@ -1,0 +1,129 @@
+// Package xtables works on the host's iptables, in both its flavours. Looking
+// at whether a chain exists or has changed starts no process; all else does.
+package xtables
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"github.com/coreos/go-iptables/iptables"
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/linux/nft"
+	"twill/internal/smallfile"
+	"twill/subnet"
+)
+
+// lockWait is how many seconds a legacy command waits for another program's.
+const lockWait = 5
+
+// ErrNoProgram says that the kernel has rules for which the host has no program.
+var ErrNoProgram = errors.New("is not installed")
+
+// A Flavor is one of the kernel's four independent sets of iptables rules.
+type Flavor struct {
+	Family subnet.Family
+	// Legacy rules are in x_tables, and the others in nftables.
+	Legacy bool
+}
+
+// Flavors lists every Flavor, to range over.
+var Flavors = [...]Flavor{{subnet.IPv4, false}, {subnet.IPv6, false}, {subnet.IPv4, true}, {subnet.IPv6, true}}
+
+// String returns the name of the flavour's program.
+func (f Flavor) String() string {
+	if f.Legacy {
+		return f.plainName() + "-legacy"
+	}
+	return f.plainName() + "-nft"
+}
+
+func (f Flavor) plainName() string { return [...]string{"iptables", "ip6tables"}[f.Family] }
+
+// Table names the nftables table that holds one of the flavour's, unless it is Legacy.
+func (f Flavor) Table(name string) nft.ID { return nft.ID{Family: nft.FamilyOf(f.Family), Name: name} }
+
+// Has reports whether the host uses a built-in chain. Ask before any command,
+// because even listing a legacy table creates it.
+func (f Flavor) Has(conn *nft.Conn, table, chain string) (bool, error) {
+	if f.Legacy {
+		return hasLegacyTable(f.Family, table)
+	}
+	found, err := f.findChain(conn, table, chain)
+	return found != nil, err
+}
+
+func (f Flavor) findChain(conn *nft.Conn, table, chain string) (found *nftables.Chain, err error) {
+	err = conn.Do(func(c *nftables.Conn) error {
+		found, err = c.ListChain(&nftables.Table{Family: nftables.TableFamily(nft.FamilyOf(f.Family)), Name: table}, chain)
+		return err
+	})
+	if nft.IsMissing(err) {
+		return nil, nil
+	}
+	return found, err
+}
+
+func hasLegacyTable(family subnet.Family, table string) (bool, error) {
+	names, err := smallfile.Read("/proc/thread-self/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
+	if errors.Is(err, unix.ENOENT) {
+		return false, nil // The module is not loaded.
+	}
+	return slices.Contains(strings.Fields(string(names)), table), err
+}
+
+// A Program runs one flavour's commands.
+type Program struct {
+	Flavor
+	*iptables.IPTables
+}
+
+// Open finds the flavour's program.
+func (f Flavor) Open() (*Program, error) {
+	path, err := f.findProgram()
+	if err != nil {
+		return nil, err
+	}
+	protocol := [...]iptables.Protocol{iptables.ProtocolIPv4, iptables.ProtocolIPv6}[f.Family]
+	commands, err := iptables.New(iptables.IPFamily(protocol), iptables.Path(path), iptables.Timeout(lockWait))
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return &Program{f, commands}, nil
+}
+
+func (f Flavor) findProgram() (string, error) {
+	if path, err := exec.LookPath(f.String()); err == nil {
+		return path, nil
+	}
+	// A distribution that ships one flavour gives it the plain name.
+	if version, err := exec.Command(f.plainName(), "--version").Output(); err == nil && strings.Contains(string(version), "nf_tables") != f.Legacy {
+		return f.plainName(), nil
+	}
+	return "", fmt.Errorf("%s %w", f, ErrNoProgram)
+}
+
+// Read lists a chain.
+func (p *Program) Read(table, chain string) (Chain, error) {
+	lines, err := p.List(table, chain)
+	return ParseChain(lines), err
+}
+
+// Reader returns a way to follow jumps through a table.
+func (p *Program) Reader(table string) Reader {
+	read := map[string]Chain{}
+	return func(name string) (Chain, error) {
+		if chain, known := read[name]; known {
+			return chain, nil
+		}
+		chain, err := p.Read(table, name)
+		if err == nil {
+			read[name] = chain
+		}
+		return chain, err
+	}
+}

@@ -1,0 +1,233 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/cnistate"
+	"twill/internal/firewall"
+	"twill/internal/linux/kernel"
+	"twill/internal/status"
+	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/enforcer"
+	"twill/subnet"
+)
+
+// agentMends is the cure for an entry that the agent is responsible for.
+const agentMends = "a running agent puts it back at once, so see `twill status`"
+
+// A tracer follows one packet. Each step starts from what the last one found.
+type tracer struct {
+	*patient
+	source, dest netip.Addr
+	port         string
+
+	veth, bridge, out netlink.Link
+	nextHop           netip.Addr
+	nextMAC           net.HardwareAddr
+	// remote is the node that the packet is sent to, if it goes to one.
+	remote netip.Addr
+}
+
+// Trace follows a packet from a local pod through the kernel's real tables, as
+// far as it gets. Port is for policy, in the form that `twill policy explain` takes.
+func Trace(ctx context.Context, options Options, source, dest netip.Addr, port string) (Report, error) {
+	p, err := admit(ctx, options)
+	if err != nil {
+		return nil, err
+	}
+	if !p.isLocal(source) {
+		return nil, fmt.Errorf("%s is not in this node's pod subnet; run this on the pod's own node", source)
+	}
+	t := &tracer{patient: p, source: source, dest: dest, port: port}
+	var report Report
+	for _, step := range []func(context.Context) Result{t.leavePod, t.crossBridge, t.passPolicy, t.route, t.resolve, t.encapsulate, t.arrive} {
+		if result := step(ctx); result.Check != "" {
+			report = append(report, result)
+		}
+		if !report.Healthy() {
+			break
+		}
+	}
+	return report, nil
+}
+
+func (p *patient) isLocal(addr netip.Addr) bool {
+	return slices.ContainsFunc(p.Subnets, func(own status.Subnet) bool { return own.Range.Contains(addr) })
+}
+
+func isUp(link netlink.Link) bool { return link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 }
+
+// neighbor finds an entry on a link, or on any link if the index is 0.
+func neighbor(linkIndex, family int, matches func(netlink.Neigh) bool) (netlink.Neigh, bool) {
+	entries, _ := netlink.NeighList(linkIndex, family) // What cannot be listed is not found.
+	if i := slices.IndexFunc(entries, matches); i >= 0 {
+		return entries[i], true
+	}
+	return netlink.Neigh{}, false
+}
+
+func neighborOf(linkIndex int, addr netip.Addr) (netlink.Neigh, bool) {
+	return neighbor(linkIndex, netlink.FAMILY_ALL, func(n netlink.Neigh) bool {
+		return kernel.Addr(n.IP) == addr && n.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) == 0
+	})
+}
+
+func fdbOf(linkIndex int, mac net.HardwareAddr) (netlink.Neigh, bool) {
+	return neighbor(linkIndex, unix.AF_BRIDGE, func(n netlink.Neigh) bool { return slices.Equal(n.HardwareAddr, mac) })
+}
+
+// vethOf finds the node's end of a local pod's link: in the plugin's records
+// or, for a pod that Flannel attached, by asking the bridge.
+func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, Result) {
+	index, name := 0, pod.String()
+	records, _ := cnistate.Attachments() // Without them, the bridge still knows.
+	for _, record := range records {
+		if slices.ContainsFunc(record.Addresses, func(p netip.Prefix) bool { return p.Addr() == pod }) {
+			if index = record.HostIndex; record.Pod.Name != "" {
+				name = record.Pod.Namespace + "/" + record.Pod.Name
+			}
+		}
+	}
+	if index == 0 {
+		_, _ = pingAll(ctx, []ping{{pod, smallPing}})
+		if entry, found := neighborOf(0, pod); found {
+			port, _ := fdbOf(0, entry.HardwareAddr)
+			index = port.LinkIndex
+		}
+	}
+	veth, err := netlink.LinkByIndex(index)
+	switch {
+	case err != nil:
+		return nil, fault(check, "no pod on this node has a link with the address %s; check the address, or restart the pod", pod)
+	case !isUp(veth):
+		return nil, fault(check, "%s, the link of %s, is down at one end; run `ip link set %[1]s up`, or restart the pod", veth.Attrs().Name, name)
+	}
+	return veth, result(check, fmt.Sprintf("%s is on %s", name, veth.Attrs().Name))
+}
+
+func (t *tracer) leavePod(ctx context.Context) (found Result) {
+	t.veth, found = vethOf(ctx, "veth", t.source)
+	return found
+}
+
+func (t *tracer) crossBridge(context.Context) Result {
+	const check = "bridge"
+	var err error
+	if t.bridge, err = netlink.LinkByIndex(t.veth.Attrs().MasterIndex); err != nil {
+		return fault(check, "%s is on no bridge; run `ip link set %[1]s master %s`, or restart the pod", t.veth.Attrs().Name, kernel.PodBridge)
+	}
+	bridge, _ := t.host.Interface(t.bridge.Attrs().Name)
+	i := slices.IndexFunc(bridge.Addresses, func(gateway netip.Prefix) bool { return gateway.Contains(t.source) })
+	switch {
+	case !bridge.Up:
+		return fault(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
+	case i < 0:
+		return fault(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
+	case !routesTo(t.source, bridge):
+		return fault(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentMends)
+	}
+	return result(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
+}
+
+func (t *tracer) passPolicy(ctx context.Context) Result {
+	const check = "policy"
+	if t.absence != nil {
+		return result(check, "not checked: no agent answers")
+	}
+	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Question{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
+	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)
+	switch {
+	case err != nil:
+		return fault(check, "%v", err)
+	case answer.Allowed:
+		return result(check, "allowed ("+reasons+")")
+	case answer.Mode == string(firewall.Audit):
+		return result(check, "denied, but this node only audits ("+reasons+")")
+	}
+	return fault(check, "denied (%s); add a rule that allows port %s", reasons, t.port)
+}
+
+func (t *tracer) route(context.Context) Result {
+	const check = "route"
+	forwarding := kernel.Forwarding[subnet.FamilyOf(t.source)]
+	if on, err := readSysctl(forwarding); err == nil && on == 0 {
+		return fault(check, "%v", kernel.SwitchedOff(forwarding))
+	}
+	routes, err := netlink.RouteGetWithOptions(t.dest.AsSlice(), &netlink.RouteGetOptions{IifIndex: t.bridge.Attrs().Index, SrcAddr: t.source.AsSlice()})
+	if err == nil {
+		t.out, err = netlink.LinkByIndex(routes[0].LinkIndex)
+	}
+	switch {
+	case err != nil && t.Networks.Contains(t.dest):
+		return fault(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentMends)
+	case err != nil:
+		return fault(check, "no route leads to %s (%v); give the node a default route", t.dest, err)
+	case routes[0].Type == unix.RTN_LOCAL:
+		return result(check, fmt.Sprintf("%s is the node's own", t.dest))
+	}
+	found := fmt.Sprintf("%s dev %s", t.dest, t.out.Attrs().Name)
+	if t.nextHop = t.dest; routes[0].Gw != nil {
+		t.nextHop = kernel.Addr(routes[0].Gw)
+		found = fmt.Sprintf("%s via %s dev %s", t.dest, t.nextHop, t.out.Attrs().Name)
+	}
+	if !t.Networks.Contains(t.dest) {
+		found += "; for a Service, trace one of its pods instead"
+	}
+	return result(check, found)
+}
+
+func (t *tracer) resolve(ctx context.Context) Result {
+	const check = "neighbour"
+	if !t.nextHop.IsValid() || t.isLocal(t.dest) || t.out.Attrs().EncapType != "ether" {
+		return Result{}
+	}
+	link, cure := t.out.Attrs().Name, agentMends
+	if !kernel.IsOverlay(link) {
+		cure = "check that it is up, and on this link"
+		_, _ = pingAll(ctx, []ping{{t.nextHop, smallPing}}) // Makes the kernel ask for it.
+	}
+	entry, found := neighborOf(t.out.Attrs().Index, t.nextHop)
+	if !found {
+		return fault(check, "%s has no MAC address on %s; %s", t.nextHop, link, cure)
+	}
+	t.nextMAC = entry.HardwareAddr
+	return result(check, fmt.Sprintf("%s is at %s", t.nextHop, t.nextMAC))
+}
+
+func (t *tracer) encapsulate(context.Context) Result {
+	const check = "FDB"
+	vxlan, ok := t.out.(*netlink.Vxlan)
+	if !ok {
+		return Result{}
+	}
+	entry, found := fdbOf(vxlan.Index, t.nextMAC)
+	if !found {
+		return fault(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentMends)
+	}
+	t.remote = kernel.Addr(entry.IP)
+	return result(check, fmt.Sprintf("%s lives at %s, UDP port %d, VNI %d", t.nextMAC, t.remote, vxlan.Port, vxlan.VxlanId))
+}
+
+func (t *tracer) arrive(ctx context.Context) Result {
+	const check = "peer"
+	if t.isLocal(t.dest) && t.nextHop.IsValid() {
+		_, found := vethOf(ctx, "destination", t.dest)
+		return found
+	}
+	i := slices.IndexFunc(t.Peers, func(peer status.Peer) bool { return peer.State != status.Skipped && peer.Subnet.Contains(t.dest) })
+	if i < 0 && !t.remote.IsValid() {
+		return Result{}
+	}
+	peer := status.Peer{Name: "the peer", Family: subnet.FamilyOf(t.dest), Subnet: subnet.Host(t.nextHop), Address: t.remote}
+	if i >= 0 {
+		peer = t.Peers[i]
+	}
+	return t.testPaths(ctx, check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address), t.pathTo(peer))
+}

@@ -1,0 +1,124 @@
+package fastpath
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/safchain/ethtool"
+	"github.com/vishvananda/netlink"
+
+	"twill/backend"
+	"twill/internal/linux/kernel"
+	"twill/subnet"
+)
+
+// A layout is all that the fast path knows of the node. Peers are not in it.
+type layout struct {
+	useful bool
+	// These are indexed by family.
+	subnets [2]netip.Prefix
+	tunnels [2]tunnel
+	// These are interface indexes.
+	underlays, bridges []int
+	// bridgedUnderlay says that an underlay is itself a bridge.
+	bridgedUnderlay bool
+}
+
+// A tunnel is a VXLAN device, or zero.
+type tunnel struct {
+	name  string
+	index int
+	port  uint16
+	// firstPort and lastPort are zero unless it has source ports of its own.
+	firstPort, lastPort uint16
+}
+
+// sourcePorts returns the range that the device picks from. The programs check
+// it against what they see, and leave the wrapping to the device if it is wrong.
+func (t tunnel) sourcePorts() (first, last uint16) {
+	if t.firstPort < t.lastPort {
+		return t.firstPort, t.lastPort
+	}
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_local_port_range")
+	_, _ = fmt.Sscan(string(text), &first, &last)
+	return first, last
+}
+
+// offloads reports whether the device may leave checksums and segmenting to the
+// NIC. People turn that off where the NIC gets them wrong inside a tunnel.
+func (t tunnel) offloads() bool {
+	tool, err := ethtool.NewEthtool()
+	if err != nil {
+		return false
+	}
+	defer tool.Close()
+	features, err := tool.Features(t.name)
+	return err == nil && features["tx-checksum-ip-generic"]
+}
+
+// A role is what an interface is to the fast path.
+type role int
+
+const (
+	bystander role = iota
+	underlayRole
+	tunnelRole
+	podRole
+)
+
+// useful reports whether the plan, or a peer that is new in this pass, has pods'
+// packets cross the underlay in VXLAN or in no tunnel at all.
+func useful(pass *backend.Pass) bool {
+	tunnels := pass.Plan.Tunnels
+	isDirect := func(r kernel.Route) bool { return r.Link != "" && !kernel.IsOverlay(r.Link) }
+	return !slices.ContainsFunc(tunnels, func(t backend.Tunnel) bool { return !t.VXLAN }) ||
+		slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool {
+			return c.New != nil && slices.ContainsFunc(c.New.Plan.Routes, isDirect)
+		})
+}
+
+func layoutOf(pass *backend.Pass, useful bool) layout {
+	l := layout{useful: useful, subnets: pass.Node.Subnets}
+	for _, t := range pass.Plan.Tunnels {
+		device, _ := pass.Host.Interface(t.Device)
+		if vxlan, found := device.Link.(*netlink.Vxlan); found {
+			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
+		}
+	}
+	for _, u := range pass.Node.Underlay {
+		if u.Valid() {
+			l.underlays = append(l.underlays, u.Index)
+		}
+	}
+	// Pods are known by their bridge, whichever plugin made them.
+	isGateway := func(address netip.Prefix) bool { return subnet.Networks(l.subnets[:]).Contains(address.Addr()) }
+	for _, candidate := range pass.Host.Interfaces {
+		if candidate.Link.Type() != "bridge" {
+			continue
+		}
+		if slices.ContainsFunc(candidate.Addresses, isGateway) {
+			l.bridges = append(l.bridges, candidate.Index)
+		}
+		l.bridgedUnderlay = l.bridgedUnderlay || slices.Contains(l.underlays, candidate.Index)
+	}
+	return l
+}
+
+func (l layout) hasTunnel(index int) bool {
+	return slices.ContainsFunc(l.tunnels[:], func(t tunnel) bool { return t.index == index })
+}
+
+func (l layout) roleOf(link netlink.Link) role {
+	attrs := link.Attrs()
+	switch {
+	case slices.Contains(l.underlays, attrs.Index):
+		return underlayRole
+	case l.hasTunnel(attrs.Index):
+		return tunnelRole
+	case link.Type() == "veth" && attrs.NetNsID >= 0 && slices.Contains(l.bridges, attrs.MasterIndex):
+		return podRole
+	}
+	return bystander
+}

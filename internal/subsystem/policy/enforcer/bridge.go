@@ -1,0 +1,84 @@
+package enforcer
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/nft"
+	"twill/internal/subsystem/policy/ruleset"
+)
+
+// bridgeSubject is the journal's word for a failure to change a bridge.
+const bridgeSubject = "policy bridge"
+
+// noLinkLocalLearn is the bit of BR_BOOLOPT_NO_LL_LEARN.
+const noLinkLocalLearn = 1 << 0
+
+// guardedBridges holds the indexes of the bridges that guard has seen to.
+type guardedBridges map[int]bool
+
+// guard stops the ports' bridges from learning MACs from link-local frames, such
+// as LLDP's. No rule sees those, so a pod could claim another's MAC with one.
+func (g guardedBridges) guard(ports []port) error {
+	for _, p := range ports {
+		if len(p.Addresses) == 0 || p.bridgeIndex == 0 || g[p.bridgeIndex] {
+			continue
+		}
+		if err := setNoLinkLocalLearn(p.bridgeIndex, noLinkLocalLearn); err != nil {
+			return fmt.Errorf("%w; run `ip link set %s type bridge no_linklocal_learn 1` on the node", err, p.Bridge)
+		}
+		g[p.bridgeIndex] = true
+	}
+	return nil
+}
+
+// unguard undoes guard, in this agent or an earlier one. The bridge table must
+// still be there: it shows that policy was in force, and on which ports.
+func unguard(conn *nft.Conn) error {
+	filtered, err := ruleset.ReadPorts(conn)
+	if filtered == nil {
+		return err
+	}
+	links, err := netlink.LinkList()
+	if errors.Is(err, netlink.ErrDumpInterrupted) {
+		err = nil // Any one port names its bridge.
+	}
+	bridges := map[int]bool{}
+	for _, link := range links {
+		if attrs := link.Attrs(); filtered(attrs.Index) {
+			bridges[attrs.MasterIndex] = true
+		}
+	}
+	for _, link := range links {
+		if attrs := link.Attrs(); link.Type() == "bridge" && (bridges[attrs.Index] || attrs.Name == kernel.PodBridge) {
+			err = errors.Join(err, setNoLinkLocalLearn(attrs.Index, 0))
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("clear no_linklocal_learn on the pods' bridge: %w", err)
+	}
+	return nil
+}
+
+func setNoLinkLocalLearn(bridge int, value uint32) error {
+	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(bridge)
+	info := nl.NewRtAttr(unix.IFLA_LINKINFO, nil)
+	info.AddRtAttr(unix.IFLA_INFO_KIND, nl.NonZeroTerminated("bridge"))
+	valueAndMask := slices.Concat(nl.Uint32Attr(value), nl.Uint32Attr(noLinkLocalLearn))
+	info.AddRtAttr(unix.IFLA_INFO_DATA, nil).AddRtAttr(unix.IFLA_BR_MULTI_BOOLOPT, valueAndMask)
+
+	request := nl.NewNetlinkRequest(unix.RTM_NEWLINK, unix.NLM_F_ACK)
+	request.AddData(header)
+	request.AddData(info)
+	if _, err := request.Execute(unix.NETLINK_ROUTE, 0); !errors.Is(err, unix.ENODEV) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,101 @@
+package ruleset
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/linux/nft"
+	"twill/internal/subsystem/policy"
+	"twill/subnet"
+)
+
+// mostAddresses is four for each of the 1,024 ports that a bridge can have. The
+// kernel looks up faster in a set whose size it knows.
+const mostAddresses = 4096
+
+// A draft is a ruleset being written.
+type draft struct {
+	nft.Ruleset
+	plan     *policy.Plan
+	families []subnet.Family
+	// refuse is the fate of a packet that is not allowed.
+	refuse nft.Verdict
+}
+
+func newDraft(plan *policy.Plan, audit bool) *draft {
+	d := &draft{
+		Ruleset: nft.Ruleset{Chains: map[string]nft.Chain{}, Sets: map[string]nft.Set{}},
+		plan:    plan, families: familiesOf(plan), refuse: nft.Drop,
+	}
+	if audit {
+		d.refuse = nft.Accept
+	}
+	return d
+}
+
+func familiesOf(plan *policy.Plan) []subnet.Family {
+	var families []subnet.Family
+	for _, family := range subnet.Families {
+		if plan.Subnets[family].IsValid() {
+			families = append(families, family)
+		}
+	}
+	return families
+}
+
+// rule appends a rule to a chain, which it makes if need be.
+func (d *draft) rule(name string, exprs ...nft.Expr) {
+	chain := d.Chains[name]
+	chain.Rules = append(chain.Rules, exprs)
+	d.Chains[name] = chain
+}
+
+func (d *draft) hook(name string, point nft.Point, priority int32) {
+	d.Chains[name] = nft.Chain{Hook: nft.Filter(point, priority)}
+}
+
+func (d *draft) add(name string, element nft.Element) {
+	set := d.Sets[name]
+	set.Elements = append(set.Elements, element)
+	d.Sets[name] = set
+}
+
+// lean spares a single-stack cluster the match on the family, in rules that can
+// only accept. Nothing would judge a packet of the other family there anyway.
+func (d *draft) lean(field nft.Field) nft.Field {
+	if len(d.families) == 1 {
+		return field.Unchecked()
+	}
+	return field
+}
+
+func addressKey(addr netip.Addr) nft.Element { return nft.Key(nft.Addr(addr)) }
+
+// The ICMPv6 types that a host needs to take part in a link. Router
+// advertisements and redirects are not among them: pods are not routers.
+const (
+	listenerReport        = 131
+	routerSolicitation    = 133
+	neighborSolicitation  = 135
+	neighborAdvertisement = 136
+	listenerReportV2      = 143
+)
+
+const discoveryChain = "discovery"
+
+var (
+	isICMPv6 = nft.Protocol.Is(nft.Proto(unix.IPPROTO_ICMPV6))
+	icmpType = nft.Transport(0, 1)
+)
+
+// discovery writes a chain that accepts neighbour discovery, and returns on anything else.
+func (d *draft) discovery() {
+	for _, types := range []nft.Value{
+		nft.Range(nft.Bytes(neighborSolicitation), nft.Bytes(neighborAdvertisement)),
+		nft.Range(nft.Bytes(listenerReport), nft.Bytes(routerSolicitation)),
+		nft.Bytes(listenerReportV2),
+	} {
+		d.rule(discoveryChain, nft.IsFamily(subnet.IPv6), isICMPv6, icmpType.Is(types), nft.Accept)
+	}
+}
