@@ -1,11 +1,12 @@
-// Package kubeapi is a light client for the Kubernetes API. It follows any
-// built-in kind with one list and one watch, and hands each object over as
-// undecoded protobuf, so that callers pay only for the fields that they read.
-// Credentials, TLS and connection health checks are client-go's.
+// Package kubeapi is a light client for the Kubernetes API. It follows a kind
+// with one list and one watch, and hands each object over undecoded, so that
+// callers pay only for the fields that they read. Credentials, TLS and
+// connection health checks are client-go's.
 package kubeapi
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,7 +56,7 @@ func LoadConfig(apiURL, kubeconfig string) (*rest.Config, error) {
 
 // Share returns a config whose clients all use one connection, and a function
 // that closes it, so that their next requests open a new one.
-func Share(config *rest.Config) (shared *rest.Config, hangUp func(), err error) {
+func Share(config *rest.Config) (shared *rest.Config, disconnect func(), err error) {
 	config = rest.CopyConfig(config)
 	if config.Dial == nil {
 		config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
@@ -117,8 +118,10 @@ func (c *Client) Delete(ctx context.Context, path string) error {
 type request struct {
 	method, path string
 	query        url.Values
-	bodyType     string
-	body         []byte
+	// accept is the answer's media type, if that is not protobuf.
+	accept   string
+	bodyType string
+	body     []byte
 }
 
 func (c *Client) exchange(ctx context.Context, r request) (Object, error) {
@@ -141,16 +144,16 @@ func (c *Client) stream(ctx context.Context, r request, read func(io.Reader) err
 	if err == nil {
 		return nil
 	}
-	cure := ""
+	hint := ""
 	if failure, ok := errors.AsType[*url.Error](err); ok {
-		err, cure = failure.Err, "; check that the API server is up, and that this node can reach it"
+		err, hint = failure.Err, "; check that the API server is up, and that this node can reach it"
 	}
 	// The query and the local port differ with each attempt, and would make
 	// one outage look like many.
 	if failure, ok := errors.AsType[*net.OpError](err); ok {
 		err = failure.Err
 	}
-	return fmt.Errorf("%s %s: %w%s", r.method, c.server.JoinPath(r.path).Redacted(), err, cure)
+	return fmt.Errorf("%s %s: %w%s", r.method, c.server.JoinPath(r.path).Redacted(), err, hint)
 }
 
 func (c *Client) send(ctx context.Context, r request, read func(io.Reader) error) error {
@@ -160,7 +163,7 @@ func (c *Client) send(ctx context.Context, r request, read func(io.Reader) error
 	if err != nil {
 		return err
 	}
-	req.Header.Set("Accept", protobufType)
+	req.Header.Set("Accept", cmp.Or(r.accept, protobufType))
 	if r.bodyType != "" {
 		req.Header.Set("Content-Type", r.bodyType)
 	}
@@ -170,24 +173,26 @@ func (c *Client) send(ctx context.Context, r request, read func(io.Reader) error
 	}
 	defer func() { _ = response.Body.Close() }()
 	if response.StatusCode >= http.StatusMultipleChoices {
-		return refusalOf(response)
+		return statusErrorOf(response)
 	}
 	return read(response.Body)
 }
 
-// A refusal is the server's answer to a request that it did not carry out.
-type refusal struct {
+// A statusError is the server's answer to a request that it did not carry out.
+type statusError struct {
 	code       int
 	message    string
 	retryAfter time.Duration
 }
 
-func refusalOf(response *http.Response) *refusal {
-	r := &refusal{code: response.StatusCode, message: http.StatusText(response.StatusCode)}
+func statusErrorOf(response *http.Response) *statusError {
+	r := &statusError{code: response.StatusCode, message: http.StatusText(response.StatusCode)}
 	// A body that is cut short, or a proxy's, only leaves the message generic.
 	body, _ := io.ReadAll(io.LimitReader(response.Body, 1<<16))
 	if status, err := unwrap(body); err == nil {
 		r.message = readStatus(status).message
+	} else {
+		r.message = cmp.Or(readJSONStatus(body).message, r.message)
 	}
 	if seconds, err := strconv.Atoi(response.Header.Get("Retry-After")); err == nil {
 		r.retryAfter = time.Duration(seconds) * time.Second
@@ -195,12 +200,12 @@ func refusalOf(response *http.Response) *refusal {
 	return r
 }
 
-func readStatus(status Object) *refusal {
+func readStatus(status Object) *statusError {
 	const message, code = 3, 6
-	return &refusal{code: int(status.Int(code)), message: status.Text(message)}
+	return &statusError{code: int(status.Int(code)), message: status.Text(message)}
 }
 
-func (r *refusal) Error() string {
+func (r *statusError) Error() string {
 	switch {
 	case r.code == http.StatusUnauthorized:
 		return r.message + "; the server does not accept the token or certificate, so check the ServiceAccount or the kubeconfig"
@@ -213,7 +218,7 @@ func (r *refusal) Error() string {
 // StatusCode returns the HTTP status with which the server refused a request,
 // or zero for any other error.
 func StatusCode(err error) int {
-	if r, ok := errors.AsType[*refusal](err); ok {
+	if r, ok := errors.AsType[*statusError](err); ok {
 		return r.code
 	}
 	return 0

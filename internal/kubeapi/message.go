@@ -100,10 +100,17 @@ func (m Message) Map(field int) iter.Seq2[Message, Message] {
 
 // An Object is an API object of any kind. Its bytes are reused for the next
 // one, so copy what you keep.
-type Object struct{ Message }
+type Object struct {
+	// Message has only the metadata of a custom resource.
+	Message
+	// JSON is the whole of a custom resource, and nil for a built-in kind.
+	JSON []byte
+}
+
+const objectMeta = 1
 
 // Meta returns the object's ObjectMeta.
-func (o Object) Meta() Message { return o.Get(1) }
+func (o Object) Meta() Message { return o.Get(objectMeta) }
 
 // Spec returns the spec of a kind that has one.
 func (o Object) Spec() Message { return o.Get(2) }
@@ -152,5 +159,5 @@ func unwrap(envelope []byte) (Object, error) {
 	if !ok {
 		return Object{}, errNotProtobuf
 	}
-	return Object{Message(unknown).Get(envelopeContent)}, nil
+	return Object{Message: Message(unknown).Get(envelopeContent)}, nil
 }

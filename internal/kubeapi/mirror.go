@@ -33,7 +33,7 @@ type Mirror[T any] struct {
 	Equal func(a, b *T) bool
 	// Notify is called, from Run's goroutine, with each piece of news.
 	Notify func(Update[T])
-	// Strict lists at once after any failure, and reports Trouble until that list.
+	// Strict lists at once after any failure, and reports Stale until that list.
 	// It is for a small collection whose reader must know when it may be behind.
 	Strict bool
 }
@@ -45,7 +45,9 @@ type Update[T any] struct {
 	Changed map[string]*T
 	// Listed is true from the first complete list on.
 	Listed bool
-	// Trouble says why the mirror is out of touch, and is nil when it isn't.
+	// Stale says why the mirror may be behind the server, and is nil when it isn't.
+	Stale error
+	// Trouble is the old name of Stale.
 	Trouble error
 }
 
@@ -63,7 +65,7 @@ func (m Mirror[T]) Run(ctx context.Context, client *Client) {
 			pace.Reset()
 		}
 		pause := pace.Next()
-		if r, ok := errors.AsType[*refusal](err); ok {
+		if r, ok := errors.AsType[*statusError](err); ok {
 			pause += min(r.retryAfter, time.Minute)
 		}
 		f.recover(err)
@@ -186,6 +188,6 @@ func (f *follower[T]) same(a, b *T) bool {
 func (f *follower[T]) tell(changed map[string]*T, trouble error) {
 	if len(changed) > 0 || trouble != nil || f.trouble != nil {
 		f.trouble = trouble
-		f.Notify(Update[T]{Changed: changed, Listed: f.values != nil, Trouble: trouble})
+		f.Notify(Update[T]{Changed: changed, Listed: f.values != nil, Stale: trouble, Trouble: trouble})
 	}
 }

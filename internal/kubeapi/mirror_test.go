@@ -100,7 +100,7 @@ func (s *script) expect(want string) {
 			}
 			got = append(got, key+"="+*value)
 		}
-		if update.Trouble != nil {
+		if update.Stale != nil {
 			got = append(got, "trouble")
 		} else if len(update.Changed) == 0 {
 			got = append(got, "well")

@@ -34,6 +34,22 @@ type Collection struct {
 	Path string
 	// FieldSelector and LabelSelector, where set, narrow it on the server.
 	FieldSelector, LabelSelector string
+	// Custom marks a custom resource.
+	Custom bool
+}
+
+// A format is an encoding that the server answers in.
+type format struct {
+	mediaType  string
+	readList   func(body io.Reader, visit func(Object)) (Message, error)
+	readEvents func(body io.Reader, visit func(event string, object Object)) error
+}
+
+func (c Collection) format() format {
+	if c.Custom {
+		return jsonFormat
+	}
+	return format{protobufType, readList, readEvents}
 }
 
 // request returns a GET of the collection, with those parameters that are set.
@@ -45,7 +61,7 @@ func (c Collection) request(parameters map[string]string) request {
 			query.Set(name, value)
 		}
 	}
-	return request{method: http.MethodGet, path: c.Path, query: query}
+	return request{method: http.MethodGet, path: c.Path, query: query, accept: c.format().mediaType}
 }
 
 // List calls visit with each object of a collection as it is now.
@@ -63,7 +79,7 @@ func (c *Client) list(ctx context.Context, collection Collection, notBefore stri
 		parameters["limit"] = pageSize
 	}
 	for {
-		meta, err := c.page(ctx, collection.request(parameters), visit)
+		meta, err := c.page(ctx, collection, parameters, visit)
 		if err != nil || meta.Is(listContinuation, "") {
 			return meta.Text(listVersion), err
 		}
@@ -73,15 +89,15 @@ func (c *Client) list(ctx context.Context, collection Collection, notBefore stri
 
 // currentVersion returns the newest resource version, for the price of one object.
 func (c *Client) currentVersion(ctx context.Context, collection Collection) (string, error) {
-	meta, err := c.page(ctx, Collection{Path: collection.Path}.request(map[string]string{"limit": "1"}), func(Object) {})
+	meta, err := c.page(ctx, Collection{Path: collection.Path, Custom: collection.Custom}, map[string]string{"limit": "1"}, func(Object) {})
 	return meta.Text(listVersion), err
 }
 
-func (c *Client) page(ctx context.Context, r request, visit func(Object)) (meta Message, err error) {
+func (c *Client) page(ctx context.Context, collection Collection, parameters map[string]string, visit func(Object)) (meta Message, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	err = c.stream(ctx, r, func(body io.Reader) error {
-		meta, err = readList(body, visit)
+	err = c.stream(ctx, collection.request(parameters), func(body io.Reader) error {
+		meta, err = collection.format().readList(body, visit)
 		return err
 	})
 	return meta, err
@@ -106,7 +122,7 @@ func readList(body io.Reader, visit func(Object)) (Message, error) {
 		case field == listMeta:
 			meta = slices.Clone(value)
 		case field == listItems:
-			visit(Object{value})
+			visit(Object{Message: value})
 		}
 	}
 	if r.err != nil {
@@ -129,7 +145,7 @@ func (c *Client) watch(ctx context.Context, collection Collection, version strin
 	})
 	return c.stream(ctx, r, func(body io.Reader) error {
 		opened()
-		return readEvents(body, visit)
+		return collection.format().readEvents(body, visit)
 	})
 }
 

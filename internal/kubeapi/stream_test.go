@@ -3,6 +3,7 @@ package kubeapi
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"maps"
 	"slices"
@@ -100,4 +101,23 @@ func TestAWatchEndsWithTheServersStatus(t *testing.T) {
 	if StatusCode(err) != 410 || err.Error() != "too old" || !slices.Equal(seen, []string{"ADDED", "a"}) {
 		t.Errorf("saw %v, then %v", seen, err)
 	}
+}
+
+func TestJSONListsReadAsTheyWereEncoded(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		list := corev1.PodList{ListMeta: metav1.ListMeta{ResourceVersion: "42"}, Items: []corev1.Pod{}}
+		var want, got []string
+		for _, name := range rapid.SliceOfN(rapid.String(), 0, 5).Draw(t, "names") {
+			list.Items, want = append(list.Items, corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: name}}), append(want, name)
+		}
+		wire, _ := json.Marshal(list) // A PodList always encodes.
+		meta, err := readJSONList(iotest.OneByteReader(bytes.NewReader(wire)), func(object Object) { got = append(got, object.Name()) })
+		if err != nil || !slices.Equal(got, want) || meta.Text(listVersion) != "42" {
+			t.Fatalf("read %q of %q at version %q: %v", got, want, meta.Text(listVersion), err)
+		}
+		cut := rapid.IntRange(0, len(wire)-1).Draw(t, "cut")
+		if _, err := readJSONList(bytes.NewReader(wire[:cut]), func(Object) {}); err == nil {
+			t.Fatalf("%d of %d bytes were taken for a whole list", cut, len(wire))
+		}
+	})
 }

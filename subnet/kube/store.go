@@ -96,7 +96,7 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 		Collection: kubeapi.Collection{Path: "/api/v1/nodes"},
 		Decode:     decoder.decode,
 		Equal:      (*node).equal,
-		Notify:     func(news kubeapi.Update[node]) { s.receive(name, news) },
+		Notify:     func(update kubeapi.Update[node]) { s.receive(name, update) },
 	}.Run(ctx, s.options.Client)
 }
 
@@ -124,9 +124,9 @@ func (s *Store) findName(ctx context.Context) string {
 	return name
 }
 
-func (s *Store) receive(self string, news kubeapi.Update[node]) {
-	peers := make(subnet.Changes, len(news.Changed))
-	for name, n := range news.Changed {
+func (s *Store) receive(self string, update kubeapi.Update[node]) {
+	peers := make(subnet.Changes, len(update.Changed))
+	for name, n := range update.Changed {
 		switch {
 		case name == self:
 		case n == nil:
@@ -136,14 +136,14 @@ func (s *Store) receive(self string, news kubeapi.Update[node]) {
 		}
 	}
 	s.update(peers, func(st *state) {
-		st.listed, st.readErr = news.Listed, news.Trouble
-		if own, changed := news.Changed[self]; changed {
+		st.listed, st.readErr = update.Listed, update.Stale
+		if own, changed := update.Changed[self]; changed {
 			st.own = own
 		}
 	})
 }
 
-// update changes the state, and wakes only those for whom that is news.
+// update changes the state, and wakes only those whom the change concerns.
 func (s *Store) update(peers subnet.Changes, change func(*state)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -174,15 +174,15 @@ func (s *Store) snapshot() state {
 // assess returns the view of a state, and the annotations to change.
 func (st state) assess() (view subnet.View, edits annotations) {
 	view = subnet.View{Config: st.config, Own: subnet.Lease{Name: st.name}, Listed: st.listed}
-	var obstacle error
+	var problem error
 	switch {
 	case st.own != nil:
-		edits, obstacle = st.assessNode(&view)
+		edits, problem = st.assessNode(&view)
 	case st.listed:
-		obstacle = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
+		problem = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
 	}
 	view.Unleased = st.listed && st.config != nil && !view.Own.HasSubnets()
-	view.Trouble = cmp.Or(st.readErr, obstacle, st.writeErr)
+	view.Trouble = cmp.Or(st.readErr, problem, st.writeErr)
 	view.Published = edits != nil && len(edits) == 0
 	return view, edits
 }

@@ -16,7 +16,7 @@ const (
 	// echoTimeout is how long a write may take to come back through the watch.
 	echoTimeout = 10 * time.Second
 	// Past a burst, writes are spaced out, so that two agents that take
-	// themselves for one node cannot flood the cluster with their quarrel.
+	// themselves for one node cannot flood the cluster with writes.
 	writeBurst    = 10
 	writeInterval = 2 * time.Second
 )

@@ -1,0 +1,95 @@
+package kubewatch
+
+import (
+	"context"
+	"path"
+	"sync"
+
+	"twill/internal/kubeapi"
+)
+
+const definitionsPath = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+
+// runWhileDefined watches a custom resource's definition, and runs the mirror
+// only while that is established. At other times the collection is empty.
+func runWhileDefined[T any](ctx context.Context, client *kubeapi.Client, mirror kubeapi.Mirror[T]) {
+	// The path is /apis/<group>/<version>/<plural>.
+	name := path.Base(mirror.Path) + "." + path.Base(path.Dir(path.Dir(mirror.Path)))
+	c := customWatch[T]{client: client, mirror: mirror, keys: map[string]bool{}}
+	defer c.stopMirror()
+	var definition *string
+	kind := Kind[string]{Path: definitionsPath, FieldSelector: "metadata.name=" + name, Decode: establishedUID}
+	kind.mirror(func(update kubeapi.Update[string]) {
+		if uid, changed := update.Changed[name]; changed {
+			c.stopMirror()
+			if definition = uid; definition != nil {
+				c.startMirror(ctx)
+			}
+		}
+		if definition == nil {
+			c.publish(kubeapi.Update[T]{Listed: update.Listed, Stale: update.Stale}, update.Listed)
+		}
+	}).Run(ctx, client)
+}
+
+// establishedUID returns the UID of a definition whose resource is served.
+func establishedUID(definition kubeapi.Object) *string {
+	const statusConditions, conditionType, conditionStatus = 1, 1, 2
+	for condition := range definition.Status().All(statusConditions) {
+		if condition.Is(conditionType, "Established") && condition.Is(conditionStatus, "True") {
+			return new(definition.UID())
+		}
+	}
+	return nil
+}
+
+// A customWatch joins the runs of a mirror into one series of updates. The
+// mirror's goroutine owns it while that runs, and the definition's otherwise.
+type customWatch[T any] struct {
+	client  *kubeapi.Client
+	mirror  kubeapi.Mirror[T]
+	keys    map[string]bool
+	listed  bool
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+}
+
+func (c *customWatch[T]) startMirror(ctx context.Context) {
+	ctx, c.cancel = context.WithCancel(ctx)
+	mirror, listed := c.mirror, false
+	mirror.Notify = func(update kubeapi.Update[T]) {
+		first := update.Listed && !listed
+		listed = update.Listed
+		c.publish(update, first)
+	}
+	c.running.Go(func() { mirror.Run(ctx, c.client) })
+}
+
+func (c *customWatch[T]) stopMirror() {
+	if c.cancel != nil {
+		c.cancel()
+		c.running.Wait()
+	}
+}
+
+// publish passes an update on. If it is whole, the objects that it lacks are gone.
+func (c *customWatch[T]) publish(update kubeapi.Update[T], whole bool) {
+	if whole {
+		if update.Changed == nil {
+			update.Changed = map[string]*T{}
+		}
+		for key := range c.keys {
+			if _, kept := update.Changed[key]; !kept {
+				update.Changed[key] = nil
+			}
+		}
+	}
+	for key, value := range update.Changed {
+		if c.keys[key] = true; value == nil {
+			delete(c.keys, key)
+		}
+	}
+	c.listed = c.listed || update.Listed
+	update.Listed = c.listed
+	c.mirror.Notify(update)
+}
