@@ -14,7 +14,7 @@ import (
 // maxConfigSize is far above real use: it is all that a ConfigMap holds.
 const maxConfigSize = 1 << 20
 
-// Config is the cluster-wide configuration: net-conf.json, or its twin in etcd.
+// Config is the cluster-wide configuration: net-conf.json, or the same JSON in etcd.
 // Once a store has handed it out, it never changes.
 type Config struct {
 	// Source names the file or key that the configuration came from.
@@ -24,7 +24,7 @@ type Config struct {
 	// Networks holds the pod networks of the families in use. It is empty
 	// until Complete, where the configuration leaves them to the cluster.
 	Networks Networks
-	// Allocation says, by Family, how the etcd store carves subnets.
+	// Allocation says, by Family, how the etcd store allocates subnets.
 	Allocation [2]Allocation
 	// Masquerade says, by Family, whether --ip-masq applies to it.
 	Masquerade [2]bool

@@ -128,7 +128,7 @@ func (k *Keys) Nested(key string, text []byte) *Keys {
 // Ignore accepts keys that mean nothing here.
 func (k *Keys) Ignore(keys ...string) { k.asked = append(k.asked, keys...) }
 
-// Fail records that a key's value is wrong. The message should give the cure.
+// Fail records that a key's value is wrong. The message should say how to fix it.
 func (k *Keys) Fail(key, format string, args ...any) {
 	if k.err != nil {
 		return

@@ -11,7 +11,7 @@ import (
 // methods return at once, so an outage never stalls the agent's loop.
 type Store interface {
 	// Run follows the server until ctx ends, retrying for ever, and calls wake
-	// whenever Take has news.
+	// whenever Take has something new.
 	Run(ctx context.Context, wake func())
 	// Take returns the store's view, and the peers changed since the last call.
 	Take() (View, Changes)
@@ -41,7 +41,7 @@ type View struct {
 	Unleased bool
 	// Published is true while the server holds the latest Claim.
 	Published bool
-	// Trouble says what the store is waiting for or failing at, with the cure.
+	// Trouble says what the store is waiting for or failing at, and how to fix it.
 	Trouble error
 }
 
@@ -49,7 +49,7 @@ type View struct {
 type Claim struct {
 	Backend string
 	// Endpoints is indexed by Family. A store that allocates subnets takes each
-	// Subnet as a wish: it is the one that the node held last, if any.
+	// Subnet as a preference: it is the one that the node held last, if any.
 	Endpoints [2]Endpoint
 	// Former holds the addresses that the node published last, if any. A store
 	// that knows nodes by address finds by them the lease of one that has moved.
@@ -59,7 +59,7 @@ type Claim struct {
 }
 
 // MovedFrom reports whether a claim gives up an address of an earlier one. A
-// store then connects anew: a connection from a lost address dies in silence.
+// store then connects anew: a connection from a lost address fails with no error.
 func (c Claim) MovedFrom(earlier Claim) bool {
 	for family, endpoint := range earlier.Endpoints {
 		if endpoint.PublicIP.IsValid() && endpoint.PublicIP != c.Endpoints[family].PublicIP {
@@ -72,7 +72,7 @@ func (c Claim) MovedFrom(earlier Claim) bool {
 // Changes holds other nodes' leases by name. A nil lease is gone.
 type Changes map[string]*Lease
 
-// A Mailbox hands a store's news to the loop. It implements Store.Take.
+// A Mailbox hands a store's updates to the loop. It implements Store.Take.
 type Mailbox struct {
 	mu      sync.Mutex
 	view    View

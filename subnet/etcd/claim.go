@@ -10,8 +10,8 @@ import (
 	"twill/subnet"
 )
 
-// A holding is the record that this node last held.
-type holding struct {
+// An ownership describes the record that this node last held.
+type ownership struct {
 	name    string
 	subnets subnets
 	// created tells the record from a later one of the same name.
@@ -19,11 +19,11 @@ type holding struct {
 	// addresses are those under which it held the record.
 	addresses [2]subnet.Endpoint
 	// moved says that it took the record over from its former address. A clone
-	// of a machine does that too, so whoever moved gives way in a dispute.
+	// of a machine does that too, so whoever moved yields in a conflict.
 	moved bool
 }
 
-func (h holding) is(r *record) bool { return r.lease.Name == h.name && r.created == h.created }
+func (h ownership) is(r *record) bool { return r.lease.Name == h.name && r.created == h.created }
 
 // holds reports whether a lease has subnets, and says what a claim says.
 func holds(lease subnet.Lease, claim subnet.Claim) bool {
@@ -32,27 +32,29 @@ func holds(lease subnet.Lease, claim subnet.Claim) bool {
 	return err == nil && want.Defect == "" && lease.Backend == want.Backend && lease.Endpoints == want.Endpoints
 }
 
-func wishOf(claim subnet.Claim) subnets { return subnet.Lease{Endpoints: claim.Endpoints}.Subnets() }
+func wantedSubnets(claim subnet.Claim) subnets {
+	return subnet.Lease{Endpoints: claim.Endpoints}.Subnets()
+}
 
 // findOwn returns this node's record, if it has one.
 func (s *Store) findOwn(claim subnet.Claim) *record {
 	if claim.Backend == "" {
 		return s.findLocal()
 	}
-	if r := s.records[s.holding.name]; r != nil {
-		stillOurs := sameHost(r.lease.Endpoints, claim.Endpoints) || sameHost(r.lease.Endpoints, s.holding.addresses)
-		if stillOurs || s.holding.is(r) && !r.reserved() && !s.holding.moved {
+	if r := s.records[s.ownership.name]; r != nil {
+		stillOurs := sameHost(r.lease.Endpoints, claim.Endpoints) || sameHost(r.lease.Endpoints, s.ownership.addresses)
+		if stillOurs || s.ownership.is(r) && !r.reserved() && !s.ownership.moved {
 			return r
 		}
 	}
 	candidates := s.atAddress(claim.Endpoints)
-	if r := s.records[formatName(wishOf(claim))]; r != nil && s.holding.name == "" && !r.reserved() {
+	if r := s.records[formatName(wantedSubnets(claim))]; r != nil && s.ownership.name == "" && !r.reserved() {
 		former := [2]subnet.Endpoint{{PublicIP: claim.Former[subnet.IPv4]}, {PublicIP: claim.Former[subnet.IPv6]}}
 		if sameHost(r.lease.Endpoints, former) {
 			candidates = append([]*record{r}, candidates...)
 		}
 	}
-	// A reservation is the operator's word, and comes before any lease.
+	// A reservation was made by the operator, and comes before any lease.
 	if i := slices.IndexFunc(candidates, (*record).reserved); i >= 0 {
 		return candidates[i]
 	} else if len(candidates) > 0 {
@@ -106,9 +108,9 @@ func (s *Store) plan(claim subnet.Claim, own *record) (*change, error) {
 		return nil, err
 	}
 	stale := slices.DeleteFunc(s.atAddress(claim.Endpoints), func(r *record) bool { return r == own || r.reserved() })
-	wish := wishOf(claim)
-	if s.holding.name != "" {
-		wish = s.holding.subnets
+	wanted := wantedSubnets(claim)
+	if s.ownership.name != "" {
+		wanted = s.ownership.subnets
 	}
 	switch {
 	case own == nil:
@@ -118,7 +120,7 @@ func (s *Store) plan(claim subnet.Claim, own *record) (*change, error) {
 		return nil, fmt.Errorf("this node's reservation %s%s does not fit the network %s: it needs one subnet in each of its families, and no other; correct or delete that key",
 			s.leaseDir, own.lease.Name, s.network.config.Networks)
 	default:
-		wish, stale = own.lease.Subnets(), append(stale, own)
+		wanted, stale = own.lease.Subnets(), append(stale, own)
 	}
 	var taken []*record
 	for _, r := range s.records {
@@ -126,7 +128,7 @@ func (s *Store) plan(claim subnet.Claim, own *record) (*change, error) {
 			taken = append(taken, r)
 		}
 	}
-	held, err := s.network.allocate(wish, taken)
+	held, err := s.network.allocate(wanted, taken)
 	if err != nil {
 		return nil, err
 	}

@@ -104,17 +104,17 @@ func failFast(ctx context.Context, method string, request, reply any, conn *grpc
 // localPort differs with each attempt, and would make one outage look like many.
 var localPort = regexp.MustCompile(`\S+->`)
 
-// explain adds the server and the cure to an error of etcd's client.
+// explain adds the server and the hint to an error of etcd's client.
 func (s Server) explain(err error) error {
 	cause := localPort.ReplaceAllString(status.Convert(err).Message(), "")
-	cure := "check --etcd-endpoints, and that etcd is up and has a leader"
+	hint := "check --etcd-endpoints, and that etcd is up and has a leader"
 	switch {
 	case errors.Is(err, rpctypes.ErrAuthFailed), errors.Is(err, rpctypes.ErrUserEmpty):
-		cure = "check --etcd-username and --etcd-password"
+		hint = "check --etcd-username and --etcd-password"
 	case errors.Is(err, rpctypes.ErrPermissionDenied):
-		cure = "let the user read and write the keys under --etcd-prefix"
+		hint = "let the user read and write the keys under --etcd-prefix"
 	case strings.Contains(cause, "tls:"):
-		cure = "check --etcd-cafile, --etcd-certfile and --etcd-keyfile"
+		hint = "check --etcd-cafile, --etcd-certfile and --etcd-keyfile"
 	}
-	return fmt.Errorf("etcd at %s: %s; %s", strings.Join(s.Endpoints, ","), cause, cure)
+	return fmt.Errorf("etcd at %s: %s; %s", strings.Join(s.Endpoints, ","), cause, hint)
 }

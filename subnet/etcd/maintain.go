@@ -35,7 +35,7 @@ func (c *session) maintain(ctx context.Context) (next time.Time, err error) {
 	claim := c.currentClaim()
 	switch {
 	case c.network.err != nil || claim.Backend == "":
-		c.obstacle = c.network.err
+		c.problem = c.network.err
 		return time.Time{}, nil
 	case c.revision < c.awaited:
 		return time.Time{}, nil
@@ -44,16 +44,16 @@ func (c *session) maintain(ctx context.Context) (next time.Time, err error) {
 	}
 	own := c.findOwn(claim)
 	if own != nil && c.network.fits(own) && holds(own.lease, claim) {
-		c.obstacle, c.races = nil, 0
+		c.problem, c.races = nil, 0
 		c.hold(claim, own.lease.Name, own.created)
 		return c.renew(ctx, own)
 	}
 	var write *change
-	if write, c.obstacle = c.plan(claim, own); write == nil {
+	if write, c.problem = c.plan(claim, own); write == nil {
 		return time.Time{}, nil
 	}
 	if write.over != nil && !c.rewrites.Allow() {
-		c.obstacle = fmt.Errorf("another agent keeps overwriting this node's lease %s; give each host an address of its own, with --iface or --public-ip", write.name)
+		c.problem = fmt.Errorf("another agent keeps overwriting this node's lease %s; give each host an address of its own, with --iface or --public-ip", write.name)
 		c.notBefore = time.Now().Add(rewriteInterval)
 		return c.notBefore, nil
 	}
@@ -101,8 +101,8 @@ func (c *session) commit(ctx context.Context, claim subnet.Claim, write *change)
 		c.hold(claim, write.name, answer.Header.Revision)
 		return nil
 	}
-	if c.holding.name == "" && !sameHost(write.over.lease.Endpoints, claim.Endpoints) {
-		c.holding.moved = true
+	if c.ownership.name == "" && !sameHost(write.over.lease.Endpoints, claim.Endpoints) {
+		c.ownership.moved = true
 	}
 	c.hold(claim, write.name, write.over.created)
 	return nil
@@ -114,14 +114,14 @@ func (c *session) unchanged(r *record) clientv3.Cmp {
 
 func (c *session) hold(claim subnet.Claim, name string, created int64) {
 	held, _ := parseName(name)
-	c.holding = holding{name: name, subnets: held, created: created, addresses: claim.Endpoints, moved: c.holding.moved}
+	c.ownership = ownership{name: name, subnets: held, created: created, addresses: claim.Endpoints, moved: c.ownership.moved}
 }
 
 // announce logs an allocation, and what it means for the node's containers.
 func (c *session) announce(claim subnet.Claim, write *change) {
-	former := c.holding.name
-	if wish := wishOf(claim); former == "" && wish != (subnets{}) {
-		former = formatName(wish)
+	former := c.ownership.name
+	if wanted := wantedSubnets(claim); former == "" && wanted != (subnets{}) {
+		former = formatName(wanted)
 	}
 	switch log := c.options.Log.With("lease", write.name); former {
 	case "":

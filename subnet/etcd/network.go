@@ -26,7 +26,7 @@ func (s *Store) setConfig(text []byte) {
 	}
 	next := parseNetwork(s.configKey, text)
 	switch {
-	case s.holding.name == "":
+	case s.ownership.name == "":
 		s.network = next
 	case next.err != nil:
 		s.options.Log.Warn("the configuration in etcd has become unusable; the old one stays in use until twill restarts", "error", next.err)
@@ -51,14 +51,14 @@ func parseNetwork(key string, text []byte) network {
 	return network{config: config, pools: pools}
 }
 
-// allocate returns a free subnet in each family: the wished one where it can.
-func (n network) allocate(wish subnets, taken []*record) (held subnets, err error) {
+// allocate returns a free subnet in each family: the wanted one where it can.
+func (n network) allocate(wanted subnets, taken []*record) (held subnets, err error) {
 	for _, p := range n.pools {
 		prefixes := make(subnet.Networks, len(taken))
 		for i, r := range taken {
 			prefixes[i] = r.lease.Endpoints[p.family].Subnet
 		}
-		if held[p.family], err = p.pick(wish[p.family], prefixes); err != nil {
+		if held[p.family], err = p.pick(wanted[p.family], prefixes); err != nil {
 			return subnets{}, err
 		}
 	}

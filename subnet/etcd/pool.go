@@ -88,12 +88,12 @@ func (p *pool) allows(s netip.Prefix) bool {
 	}
 }
 
-// pick returns wish if that is free, and otherwise another free subnet.
-func (p *pool) pick(wish netip.Prefix, taken []netip.Prefix) (netip.Prefix, error) {
+// pick returns wanted if that is free, and otherwise another free subnet.
+func (p *pool) pick(wanted netip.Prefix, taken []netip.Prefix) (netip.Prefix, error) {
 	// What lies outside the network is nobody's valid lease, and blocks nothing.
 	taken = slices.DeleteFunc(slices.Clone(taken), func(t netip.Prefix) bool { return !p.networks.Covers(t) })
-	if p.allows(wish) && !slices.ContainsFunc(taken, wish.Overlaps) {
-		return wish, nil
+	if p.allows(wanted) && !slices.ContainsFunc(taken, wanted.Overlaps) {
+		return wanted, nil
 	}
 	slices.SortFunc(taken, netip.Prefix.Compare)
 	free := p.free(taken)

@@ -67,7 +67,7 @@ func TestPickFindsAFreeSubnetIfThereIsOne(t *testing.T) {
 			addr := netip.AddrFrom4([4]byte{10, 5, rapid.ByteRange(0, 17).Draw(t, "c"), rapid.Byte().Draw(t, "d")})
 			return netip.PrefixFrom(addr, rapid.IntRange(21, 26).Draw(t, "bits")).Masked()
 		})
-		taken, wish := rapid.SliceOfN(anySubnet, 0, 8).Draw(t, "taken"), anySubnet.Draw(t, "wish")
+		taken, wanted := rapid.SliceOfN(anySubnet, 0, 8).Draw(t, "taken"), anySubnet.Draw(t, "wanted")
 
 		var free []netip.Prefix
 		for i := low; i <= high; i++ {
@@ -75,10 +75,10 @@ func TestPickFindsAFreeSubnetIfThereIsOne(t *testing.T) {
 				free = append(free, s)
 			}
 		}
-		if slices.Contains(free, wish) {
-			free = []netip.Prefix{wish}
+		if slices.Contains(free, wanted) {
+			free = []netip.Prefix{wanted}
 		}
-		if got, err := n.pools[0].pick(wish, taken); (err != nil) != (free == nil) || err == nil && !slices.Contains(free, got) {
+		if got, err := n.pools[0].pick(wanted, taken); (err != nil) != (free == nil) || err == nil && !slices.Contains(free, got) {
 			t.Fatalf("got %s, %v; want one of %v", got, err, free)
 		}
 	})

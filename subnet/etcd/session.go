@@ -34,8 +34,8 @@ type session struct {
 	// renewed is the etcd lease that renewAt is for.
 	renewed clientv3.LeaseID
 	renewAt time.Time
-	// obstacle is why this node has no lease, though etcd works.
-	obstacle error
+	// problem is why this node has no lease, though etcd works.
+	problem error
 }
 
 // runSession reads everything, and then follows etcd until something fails.
@@ -112,7 +112,7 @@ func (c *session) follow(ctx context.Context, wake func()) error {
 		if err != nil {
 			return err
 		}
-		c.post(c.obstacle, wake)
+		c.post(c.problem, wake)
 		var due <-chan time.Time
 		if !next.IsZero() {
 			due = time.After(time.Until(next))
@@ -122,16 +122,16 @@ func (c *session) follow(ctx context.Context, wake func()) error {
 			return ctx.Err()
 		case <-c.claimed:
 		case <-due:
-		case news, open := <-configs:
-			for _, event := range news.Events {
+		case response, open := <-configs:
+			for _, event := range response.Events {
 				c.setConfig(event.Kv.Value)
 			}
-			err = watchError(news, open)
-		case news, open := <-leases:
-			for _, event := range news.Events {
+			err = watchError(response, open)
+		case response, open := <-leases:
+			for _, event := range response.Events {
 				c.observe(event)
 			}
-			err = watchError(news, open)
+			err = watchError(response, open)
 		}
 		if err != nil {
 			return err
@@ -148,14 +148,14 @@ func (c *session) observe(event *clientv3.Event) {
 	}
 }
 
-func watchError(news clientv3.WatchResponse, open bool) error {
+func watchError(response clientv3.WatchResponse, open bool) error {
 	switch {
 	case !open:
 		return errDisconnected
-	case news.CompactRevision != 0:
+	case response.CompactRevision != 0:
 		return errCompacted
-	case news.Err() != nil:
-		return fmt.Errorf("the watch ended: %w", news.Err())
+	case response.Err() != nil:
+		return fmt.Errorf("the watch ended: %w", response.Err())
 	}
 	return nil
 }

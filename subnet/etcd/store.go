@@ -48,10 +48,10 @@ type Store struct {
 	endSession context.CancelCauseFunc
 
 	// The rest belongs to Run.
-	network  network
-	records  map[string]*record
-	holding  holding
-	rewrites *rate.Limiter
+	network   network
+	records   map[string]*record
+	ownership ownership
+	rewrites  *rate.Limiter
 	// unposted names the records that changed since the last post.
 	unposted map[string]struct{}
 	// hidden names the record that the last post kept out of the peers.
@@ -105,7 +105,7 @@ func (s *Store) currentClaim() subnet.Claim {
 }
 
 // Run implements subnet.Store. Each session starts from a full read, so one
-// remedy serves for an outage, a compaction and a restore from a backup.
+// path serves for an outage, a compaction and a restore from a backup.
 func (s *Store) Run(ctx context.Context, wake func()) {
 	var pace backoff.Backoff
 	for {
@@ -128,7 +128,7 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 	}
 }
 
-// post hands the loop whatever is news.
+// post hands the loop whatever has changed.
 func (s *Store) post(trouble error, wake func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -139,7 +139,7 @@ func (s *Store) post(trouble error, wake func()) {
 	if own != nil {
 		view.Own = own.lease
 		for _, family := range subnet.Families {
-			if !s.holding.is(own) {
+			if !s.ownership.is(own) {
 				view.Own.Endpoints[family].Subnet = netip.Prefix{}
 			}
 			if own.unclaimed {
