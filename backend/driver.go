@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 )
 
 // A Driver is a backend with state that package kernel doesn't model, such as
@@ -17,7 +18,7 @@ type Driver interface {
 	// Sync is called on every pass, after the devices were seen to and before
 	// the routes. It must not block, and must cost next to nothing when
 	// nothing changed. It returns routes that it has learned, if they changed.
-	Sync(pass *Pass) (Learned, error)
+	Sync(pass *model.Pass) (Learned, error)
 }
 
 // A Speaker is a backend that holds sessions with routers.

@@ -4,6 +4,7 @@ package alloc
 
 import (
 	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -12,18 +13,18 @@ type alloc struct{}
 // New returns the backend, which has no options.
 func New(*subnet.Keys, backend.Env) backend.Backend { return alloc{} }
 
-func (alloc) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (alloc) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	return Plan(node)
 }
 
-func (alloc) PlanPeer(backend.Node, subnet.Lease, subnet.Family) (backend.PeerPlan, error) {
-	return backend.PeerPlan{}, nil
+func (alloc) PlanPeer(model.Node, subnet.Lease, subnet.Family) (model.PeerPlan, error) {
+	return model.PeerPlan{}, nil
 }
 
 // Plan is the plan of a node that leaves forwarding to others: its pods get
 // the smallest MTU of its underlays, and may take the default route.
-func Plan(node backend.Node) (backend.NodePlan, error) {
-	plan := backend.NodePlan{RoutedElsewhere: true}
+func Plan(node model.Node) (model.NodePlan, error) {
+	plan := model.NodePlan{RoutedElsewhere: true}
 	for _, family := range subnet.Families {
 		if !node.Underlay[family].Valid() {
 			continue

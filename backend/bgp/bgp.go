@@ -13,6 +13,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -32,13 +33,13 @@ func New(keys *subnet.Keys, env backend.Env) backend.Backend {
 	return &driver{log: env.Log, options: readOptions(keys), changed: make(chan struct{}, 1), routes: newRouteTable()}
 }
 
-func (*driver) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (*driver) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	mtu, err := node.PlainMTU()
-	return backend.NodePlan{MTU: mtu, RoutedElsewhere: true}, err
+	return model.NodePlan{MTU: mtu, RoutedElsewhere: true}, err
 }
 
-func (*driver) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
-	var plan backend.PeerPlan
+func (*driver) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+	var plan model.PeerPlan
 	if _, err := backend.PublicIP(peer, family); err != nil {
 		return plan, err
 	}
@@ -51,7 +52,7 @@ func (*driver) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Fami
 
 // Sync keeps the sessions that it has if the node's settings turn bad. The
 // password's file sends no events, so every pass works the setup out again.
-func (d *driver) Sync(pass *backend.Pass) (backend.Learned, error) {
+func (d *driver) Sync(pass *model.Pass) (backend.Learned, error) {
 	node := pass.Node
 	if pass.Unleased {
 		node.Subnets = [2]netip.Prefix{} // They may be another node's by now.

@@ -6,7 +6,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -33,7 +33,7 @@ func newRouteTable() routeTable {
 
 // follow returns what changed since the last call. Replanned says that the
 // node's links may have.
-func (t *routeTable) follow(source *rib, links underlay.Segments, replanned bool) backend.Learned {
+func (t *routeTable) follow(source *rib, links model.Segments, replanned bool) backend.Learned {
 	if source != t.source {
 		t.source, t.stale = source, map[netip.Prefix]struct{}{}
 		for prefix := range t.planned {
@@ -72,15 +72,15 @@ func (t *routeTable) follow(source *rib, links underlay.Segments, replanned bool
 
 // divertsLink reports whether prefix is part of one of the node's links, as it
 // can be where machines have a range inside the pod network.
-func divertsLink(prefix netip.Prefix, links underlay.Segments, pods subnet.Networks) bool {
-	return slices.ContainsFunc(links, func(link underlay.Segment) bool {
+func divertsLink(prefix netip.Prefix, links model.Segments, pods subnet.Networks) bool {
+	return slices.ContainsFunc(links, func(link model.Segment) bool {
 		return subnet.Covers(link.Range, prefix) && pods.Covers(link.Range) && !slices.Contains(pods, link.Range)
 	})
 }
 
 // route returns the offer as a route. One whose next hop is on none of the
 // node's links, as a reflector passes it on, is left to the default route.
-func (o offer) route(prefix netip.Prefix, links underlay.Segments) (route kernel.Route, usable bool) {
+func (o offer) route(prefix netip.Prefix, links model.Segments) (route kernel.Route, usable bool) {
 	neighbor := o.nextHop
 	if neighbor.IsLinkLocalUnicast() {
 		neighbor = o.router

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -33,7 +33,7 @@ type setup struct {
 	holdTime, restartTime int
 }
 
-func (o options) setupFor(node backend.Node) (setup, error) {
+func (o options) setupFor(node model.Node) (setup, error) {
 	s := setup{
 		routerID: routerID(node), networks: node.Networks, subnets: node.Subnets,
 		addresses:   [2]netip.Addr{node.Underlay[subnet.IPv4].Address, node.Underlay[subnet.IPv6].Address},
@@ -69,7 +69,7 @@ func (s setup) holding(subnets [2]netip.Prefix) setup {
 	return s
 }
 
-func (o options) peeringFor(node backend.Node) (peering, error) {
+func (o options) peeringFor(node model.Node) (peering, error) {
 	keys := subnet.ReadKeys("", subnet.TrimByteOrderMark([]byte(node.Annotations[annotation])))
 	p := o.overriddenBy(keys)
 	err := keys.Err()
@@ -90,7 +90,7 @@ func (o options) peeringFor(node backend.Node) (peering, error) {
 
 // routerID returns the node's IPv4 address. Without one, any four bytes do
 // that are not zero and differ from node to node (RFC 6286).
-func routerID(node backend.Node) netip.Addr {
+func routerID(node model.Node) netip.Addr {
 	if underlay := node.Underlay[subnet.IPv4]; underlay.Valid() {
 		return underlay.Address
 	}

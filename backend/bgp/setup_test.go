@@ -12,21 +12,21 @@ import (
 	"pgregory.net/rapid"
 
 	"twill/backend"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
 const oneRouter = `"ASN": 64512, "Peers": [{"Address": "192.0.2.1", "ASN": 65000}]`
 
-var testLinks = underlay.Segments{
+var testLinks = model.Segments{
 	{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"},
 	{Range: netip.MustParsePrefix("2001:db8::/64"), Interface: "eth0"},
 }
 
 func setupOf(options, annotated string) (setup, error) {
 	keys := subnet.ReadKeys("Backend", []byte("{"+options+"}"))
-	s, err := readOptions(keys).setupFor(backend.Node{
-		Underlay: [2]underlay.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
+	s, err := readOptions(keys).setupFor(model.Node{
+		Underlay: [2]model.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
 		Segments: testLinks, Annotations: map[string]string{annotation: annotated},
 	})
 	return s, cmp.Or(keys.Err(), err)
@@ -108,8 +108,8 @@ func TestBadSettingsKeepNoLostSubnetAnnounced(t *testing.T) {
 		unleased  bool
 		want      [2]netip.Prefix
 	}{{"", false, held}, {"rack 7", false, held}, {"rack 7", true, [2]netip.Prefix{}}} {
-		_, err := d.Sync(&backend.Pass{Unleased: step.unleased, Node: backend.Node{
-			Underlay: [2]underlay.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
+		_, err := d.Sync(&model.Pass{Unleased: step.unleased, Node: model.Node{
+			Underlay: [2]model.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
 			Subnets:  held, Annotations: map[string]string{annotation: step.annotated},
 		}})
 		if s := d.latest.Load().setup; (err == nil) != (step.annotated == "") || s.subnets != step.want || len(s.routers) != 1 {

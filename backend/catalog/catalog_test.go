@@ -14,7 +14,7 @@ import (
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
 	"twill/internal/linux/kernel"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -45,12 +45,12 @@ func mustBuild(t *testing.T, object string) backend.Backend {
 	return made
 }
 
-func ipv4Node() backend.Node {
-	return backend.Node{
+func ipv4Node() model.Node {
+	return model.Node{
 		Networks: subnet.Networks{prefix("10.244.0.0/16")},
 		Subnets:  [2]netip.Prefix{prefix("10.244.1.0/24")},
-		Underlay: [2]underlay.Underlay{{Interface: "eth0", MTU: 1500, Address: addr("192.0.2.1"), Public: addr("192.0.2.1")}},
-		Segments: underlay.Segments{{Range: prefix("192.0.2.0/24"), Interface: "eth0"}},
+		Underlay: [2]model.Underlay{{Interface: "eth0", MTU: 1500, Address: addr("192.0.2.1"), Public: addr("192.0.2.1")}},
+		Segments: model.Segments{{Range: prefix("192.0.2.0/24"), Interface: "eth0"}},
 	}
 }
 
@@ -109,10 +109,10 @@ func TestNodesThatABackendCannotServeAreRefused(t *testing.T) {
 	behindNAT, dualStack, ipv6Only := ipv4Node(), ipv4Node(), ipv4Node()
 	behindNAT.Underlay[subnet.IPv4].Public = addr("203.0.113.1")
 	dualStack.Networks = append(dualStack.Networks, prefix("fd00::/56"))
-	ipv6Only.Underlay = [2]underlay.Underlay{subnet.IPv6: {MTU: 1500, Address: addr("2001:db8::1")}}
+	ipv6Only.Underlay = [2]model.Underlay{subnet.IPv6: {MTU: 1500, Address: addr("2001:db8::1")}}
 	for _, c := range []struct {
 		object string
-		node   backend.Node
+		node   model.Node
 		found  string
 		want   string
 	}{

@@ -14,6 +14,7 @@ import (
 	"twill/backend"
 	"twill/backend/alloc"
 	"twill/internal/journal"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -71,11 +72,11 @@ func New(options *subnet.Keys, env backend.Env) backend.Backend {
 	return e
 }
 
-func (e *extension) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (e *extension) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.preErr != nil {
-		return backend.NodePlan{}, e.preErr
+		return model.NodePlan{}, e.preErr
 	}
 	plan, err := alloc.Plan(node)
 	if e.preStartup.script != "" {
@@ -85,9 +86,9 @@ func (e *extension) PlanNode(node backend.Node, _ backend.Found) (backend.NodePl
 	return plan, err
 }
 
-func (*extension) PlanPeer(_ backend.Node, peer subnet.Lease, _ subnet.Family) (backend.PeerPlan, error) {
+func (*extension) PlanPeer(_ model.Node, peer subnet.Lease, _ subnet.Family) (model.PeerPlan, error) {
 	_, err := leaseData(peer)
-	return backend.PeerPlan{}, err
+	return model.PeerPlan{}, err
 }
 
 // leaseData returns what a peer's PreStartupCommand printed.
@@ -101,7 +102,7 @@ func leaseData(lease subnet.Lease) (string, error) {
 	return data, nil
 }
 
-func (e *extension) Sync(pass *backend.Pass) (backend.Learned, error) {
+func (e *extension) Sync(pass *model.Pass) (backend.Learned, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if pass.Replanned || len(pass.Changed) > 0 || pass.Listed != e.listed {
@@ -121,7 +122,7 @@ func (e *extension) Sync(pass *backend.Pass) (backend.Learned, error) {
 }
 
 // follow turns changes, which come by family, into one subject for each peer.
-func (e *extension) follow(changes []backend.PeerChange) {
+func (e *extension) follow(changes []model.PeerChange) {
 	// Departures come first, because a subnet may move from one lease to another.
 	for _, change := range changes {
 		if before, found := describe(e.accepted[change.Name]); found {

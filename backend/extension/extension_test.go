@@ -16,7 +16,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -26,7 +26,7 @@ type rig struct {
 	dir     string
 	backend backend.Driver
 	journal *journal.Journal
-	pass    backend.Pass
+	pass    model.Pass
 	stop    func()
 }
 
@@ -43,10 +43,10 @@ func start(t *testing.T, dir string, scripts map[string]string) *rig {
 	r := &rig{T: t, dir: dir, journal: journal.New(slog.New(slog.DiscardHandler))}
 	r.backend, _ = New(subnet.ReadKeys("Backend", text), backend.Env{Journal: r.journal, StateDir: dir}).(backend.Driver)
 	address := netip.MustParseAddr("192.0.2.1")
-	r.pass = backend.Pass{Replanned: true, Listed: true, Node: backend.Node{
+	r.pass = model.Pass{Replanned: true, Listed: true, Node: model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
 		Subnets:  [2]netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")},
-		Underlay: [2]underlay.Underlay{{MTU: 1500, Address: address, Public: address}},
+		Underlay: [2]model.Underlay{{MTU: 1500, Address: address, Public: address}},
 	}}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -56,25 +56,25 @@ func start(t *testing.T, dir string, scripts map[string]string) *rig {
 	return r
 }
 
-func peerOn(network, host int, data string) *backend.Peer {
+func peerOn(network, host int, data string) *model.Peer {
 	text, _ := json.Marshal(data)
-	return &backend.Peer{Lease: &subnet.Lease{Name: fmt.Sprint("node-", host), Endpoints: [2]subnet.Endpoint{{
+	return &model.Peer{Lease: &subnet.Lease{Name: fmt.Sprint("node-", host), Endpoints: [2]subnet.Endpoint{{
 		Subnet:   netip.MustParsePrefix(fmt.Sprintf("10.244.%d.0/24", network)),
 		PublicIP: netip.MustParseAddr(fmt.Sprint("192.0.2.", host)),
 		Data:     string(text),
 	}}}}
 }
 
-func comes(p *backend.Peer) backend.PeerChange {
-	return backend.PeerChange{PeerKey: backend.PeerKey{Name: p.Lease.Name}, New: p}
+func comes(p *model.Peer) model.PeerChange {
+	return model.PeerChange{PeerKey: model.PeerKey{Name: p.Lease.Name}, New: p}
 }
 
-func goes(p *backend.Peer) backend.PeerChange {
-	return backend.PeerChange{PeerKey: backend.PeerKey{Name: p.Lease.Name}, Old: p}
+func goes(p *model.Peer) model.PeerChange {
+	return model.PeerChange{PeerKey: model.PeerKey{Name: p.Lease.Name}, Old: p}
 }
 
 // sync makes a pass, and reports whether the backend is ready.
-func (r *rig) sync(changes ...backend.PeerChange) bool {
+func (r *rig) sync(changes ...model.PeerChange) bool {
 	r.pass.Changed = changes
 	learned, err := r.backend.Sync(&r.pass)
 	r.pass.Replanned = false

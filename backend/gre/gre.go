@@ -13,6 +13,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -33,24 +34,24 @@ func New(options *subnet.Keys, _ backend.Env) backend.Backend {
 	return g
 }
 
-func (gre) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (gre) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	underlay := node.Underlay[subnet.IPv4]
 	if !underlay.Valid() {
-		return backend.NodePlan{}, errors.New("the gre backend runs over IPv4, and the node has no IPv4 address; name its interface with --iface, or use vxlan")
+		return model.NodePlan{}, errors.New("the gre backend runs over IPv4, and the node has no IPv4 address; name its interface with --iface, or use vxlan")
 	}
 	mtu, err := node.MTU(subnet.IPv4, 0, subnet.IPv4.HeaderLen()+headerLen)
 	if err != nil {
-		return backend.NodePlan{}, err
+		return model.NodePlan{}, err
 	}
-	return backend.NodePlan{
+	return model.NodePlan{
 		MTU:     mtu,
 		Devices: []kernel.Device{{Name: deviceName, MTU: mtu, Addresses: node.TunnelAddresses(), Kind: device{source: underlay.Address}}},
-		Tunnels: []backend.Tunnel{{Family: subnet.IPv4, Device: deviceName, Protocol: unix.IPPROTO_GRE}},
+		Tunnels: []model.Tunnel{{Family: subnet.IPv4, Device: deviceName, Protocol: unix.IPPROTO_GRE}},
 	}, nil
 }
 
-func (g gre) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
-	var plan backend.PeerPlan
+func (g gre) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+	var plan model.PeerPlan
 	remote, err := backend.PublicIP(peer, subnet.IPv4)
 	if err != nil {
 		return plan, err

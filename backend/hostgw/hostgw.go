@@ -7,6 +7,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -15,19 +16,19 @@ type hostGW struct{}
 // New returns the backend, which has no options.
 func New(*subnet.Keys, backend.Env) backend.Backend { return hostGW{} }
 
-func (hostGW) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (hostGW) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	for _, family := range node.Families() {
 		if underlay := node.Underlay[family]; underlay.Public != underlay.Address {
-			return backend.NodePlan{}, fmt.Errorf("host-gw cannot cross NAT, and this node's public address %s is not its own, %s; remove the public address setting, or use vxlan",
+			return model.NodePlan{}, fmt.Errorf("host-gw cannot cross NAT, and this node's public address %s is not its own, %s; remove the public address setting, or use vxlan",
 				underlay.Public, underlay.Address)
 		}
 	}
 	mtu, err := node.PlainMTU()
-	return backend.NodePlan{MTU: mtu}, err
+	return model.NodePlan{MTU: mtu}, err
 }
 
-func (hostGW) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
-	var plan backend.PeerPlan
+func (hostGW) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+	var plan model.PeerPlan
 	if _, err := backend.PublicIP(peer, family); err != nil {
 		return plan, err
 	}

@@ -12,6 +12,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -26,27 +27,27 @@ func New(options *subnet.Keys, _ backend.Env) backend.Backend {
 	return i
 }
 
-func (ipip) PlanNode(node backend.Node, _ backend.Found) (backend.NodePlan, error) {
+func (ipip) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	if node.Networks.Has(subnet.IPv6) {
-		return backend.NodePlan{}, errors.New("the ipip backend carries only IPv4; set EnableIPv6 to false, or use gre or vxlan")
+		return model.NodePlan{}, errors.New("the ipip backend carries only IPv4; set EnableIPv6 to false, or use gre or vxlan")
 	}
 	mtu, err := node.MTU(subnet.IPv4, 0, subnet.IPv4.HeaderLen())
 	if err != nil {
-		return backend.NodePlan{}, err
+		return model.NodePlan{}, err
 	}
-	return backend.NodePlan{
+	return model.NodePlan{
 		MTU: mtu,
 		Devices: []kernel.Device{{
 			Name: deviceName, MTU: mtu,
 			Addresses: []netip.Prefix{node.TunnelAddress(subnet.IPv4)},
 			Kind:      device{source: node.Underlay[subnet.IPv4].Address},
 		}},
-		Tunnels: []backend.Tunnel{{Family: subnet.IPv4, Device: deviceName, Protocol: unix.IPPROTO_IPIP}},
+		Tunnels: []model.Tunnel{{Family: subnet.IPv4, Device: deviceName, Protocol: unix.IPPROTO_IPIP}},
 	}, nil
 }
 
-func (i ipip) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
-	var plan backend.PeerPlan
+func (i ipip) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+	var plan model.PeerPlan
 	remote, err := backend.PublicIP(peer, family)
 	if err != nil {
 		return plan, err

@@ -16,6 +16,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -53,7 +54,7 @@ func New(options *subnet.Keys, env backend.Env) backend.Backend {
 }
 
 // outerFamily is the datagrams' family. One tunnel carries both of the pods'.
-func outerFamily(node backend.Node) subnet.Family { return node.Families()[0] }
+func outerFamily(node model.Node) subnet.Family { return node.Families()[0] }
 
 // publishedPort returns the port in a lease, or zero: Flannel publishes none.
 func publishedPort(lease subnet.Lease, outer subnet.Family) uint16 {
@@ -64,29 +65,29 @@ func publishedPort(lease subnet.Lease, outer subnet.Family) uint16 {
 	return data.Port
 }
 
-func (u *udp) PlanNode(node backend.Node, found backend.Found) (backend.NodePlan, error) {
+func (u *udp) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
 	outer := outerFamily(node)
 	if running := publishedPort(found.Lease, outer); running != 0 && running != u.port && !u.allowChange {
-		return backend.NodePlan{}, backend.RefuseChange("Port", strconv.Itoa(int(running)), strconv.Itoa(int(u.port)))
+		return model.NodePlan{}, backend.RefuseChange("Port", strconv.Itoa(int(running)), strconv.Itoa(int(u.port)))
 	}
 	mtu, err := node.MTU(outer, 0, outer.HeaderLen()+headerLen)
 	if err != nil {
-		return backend.NodePlan{}, err
+		return model.NodePlan{}, err
 	}
-	plan := backend.NodePlan{
+	plan := model.NodePlan{
 		MTU:     mtu,
 		Devices: []kernel.Device{{Name: deviceName, MTU: mtu, Addresses: node.TunnelAddresses(), Kind: device{}}},
 		Routes:  backend.RoutesInto(deviceName, node.Networks, routeMetric),
-		Tunnels: []backend.Tunnel{{Family: outer, Device: deviceName, Protocol: unix.IPPROTO_UDP, Port: u.port}},
+		Tunnels: []model.Tunnel{{Family: outer, Device: deviceName, Protocol: unix.IPPROTO_UDP, Port: u.port}},
 	}
 	plan.Data[outer] = fmt.Sprintf(`{"Port":%d}`, u.port)
 	return plan, nil
 }
 
 // PlanPeer only checks the lease: the way to the peer is in the proxy's own table.
-func (*udp) PlanPeer(node backend.Node, peer subnet.Lease, _ subnet.Family) (backend.PeerPlan, error) {
+func (*udp) PlanPeer(node model.Node, peer subnet.Lease, _ subnet.Family) (model.PeerPlan, error) {
 	_, err := backend.PublicIP(peer, outerFamily(node))
-	return backend.PeerPlan{}, err
+	return model.PeerPlan{}, err
 }
 
 func (u *udp) Run(ctx context.Context, wake func()) error {
@@ -101,7 +102,7 @@ func (u *udp) Run(ctx context.Context, wake func()) error {
 	}
 }
 
-func (u *udp) Sync(pass *backend.Pass) (backend.Learned, error) {
+func (u *udp) Sync(pass *model.Pass) (backend.Learned, error) {
 	outer := outerFamily(pass.Node)
 	// Departures come first, because a subnet may move from one lease to another.
 	u.peers.mu.Lock()

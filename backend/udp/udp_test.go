@@ -12,7 +12,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/lab/sandbox"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -68,23 +68,23 @@ func TestPacketsFollowASubnetsOwner(t *testing.T) {
 	sandbox.Isolate(t)
 	u, _ := New(subnet.ReadKeys("Backend", nil), backend.Env{}).(*udp)
 	defer u.end()
-	owner := func(address, data string) *backend.Peer {
+	owner := func(address, data string) *model.Peer {
 		endpoint := subnet.Endpoint{Subnet: netip.MustParsePrefix("10.244.2.0/24"), PublicIP: netip.MustParseAddr(address), Data: data}
-		return &backend.Peer{Lease: &subnet.Lease{Endpoints: [2]subnet.Endpoint{endpoint}}}
+		return &model.Peer{Lease: &subnet.Lease{Endpoints: [2]subnet.Endpoint{endpoint}}}
 	}
 	flannel, twill := owner("192.0.2.2", "null"), owner("192.0.2.3", `{"Port":7890}`)
-	pass := backend.Pass{Node: backend.Node{
+	pass := model.Pass{Node: model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
-		Underlay: [2]underlay.Underlay{{Address: netip.MustParseAddr("127.0.0.1")}},
+		Underlay: [2]model.Underlay{{Address: netip.MustParseAddr("127.0.0.1")}},
 	}}
 	packet := []byte{0: 0x45, 16: 10, 244, 2, 7}
 	for _, step := range []struct {
-		changes []backend.PeerChange
+		changes []model.PeerChange
 		want    string
 	}{
-		{[]backend.PeerChange{{New: flannel}}, "192.0.2.2:8285"},
-		{[]backend.PeerChange{{New: twill}, {Old: flannel}}, "192.0.2.3:7890"},
-		{[]backend.PeerChange{{Old: twill}}, netip.AddrPort{}.String()},
+		{[]model.PeerChange{{New: flannel}}, "192.0.2.2:8285"},
+		{[]model.PeerChange{{New: twill}, {Old: flannel}}, "192.0.2.3:7890"},
+		{[]model.PeerChange{{Old: twill}}, netip.AddrPort{}.String()},
 	} {
 		pass.Changed = step.changes
 		if _, err := u.Sync(&pass); err != nil {

@@ -11,6 +11,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -48,8 +49,8 @@ func New(options *subnet.Keys, env backend.Env) backend.Backend {
 	return v
 }
 
-func (v *vxlan) PlanNode(node backend.Node, found backend.Found) (backend.NodePlan, error) {
-	plan := backend.NodePlan{MTU: math.MaxInt}
+func (v *vxlan) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
+	plan := model.NodePlan{MTU: math.MaxInt}
 	for _, family := range node.Families() {
 		name := v.devices[family]
 		if len(name) >= unix.IFNAMSIZ {
@@ -71,15 +72,15 @@ func (v *vxlan) PlanNode(node backend.Node, found backend.Found) (backend.NodePl
 			Addresses: []netip.Prefix{node.TunnelAddress(family)},
 			Kind:      device{vni: v.vni, port: v.port, gbp: v.gbp, learning: v.learning, parent: underlay.Index, source: underlay.Address},
 		})
-		plan.Tunnels = append(plan.Tunnels, backend.Tunnel{
+		plan.Tunnels = append(plan.Tunnels, model.Tunnel{
 			Family: family, Device: name, Protocol: unix.IPPROTO_UDP, Port: uint16(v.port), VXLAN: true, VNI: uint32(v.vni),
 		})
 	}
 	return plan, nil
 }
 
-func (v *vxlan) PlanPeer(node backend.Node, peer subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
-	var plan backend.PeerPlan
+func (v *vxlan) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+	var plan model.PeerPlan
 	remote, err := backend.PublicIP(peer, family)
 	if err != nil {
 		return plan, err

@@ -12,18 +12,18 @@ import (
 	"twill/backend"
 	"twill/backend/vxlan"
 	"twill/internal/linux/kernel"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
-var node = backend.Node{
+var node = model.Node{
 	Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/56")},
 	Subnets:  [2]netip.Prefix{netip.MustParsePrefix("10.244.1.0/24"), netip.MustParsePrefix("fd00:0:0:1::/64")},
-	Underlay: [2]underlay.Underlay{
+	Underlay: [2]model.Underlay{
 		{Interface: "eth0", MTU: 1500, Address: netip.MustParseAddr("192.0.2.1")},
 		{Interface: "eth0", MTU: 1500, Address: netip.MustParseAddr("2001:db8::1")},
 	},
-	Segments: underlay.Segments{{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"}},
+	Segments: model.Segments{{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"}},
 }
 
 func configured(t *testing.T, options string, env backend.Env) backend.Backend {

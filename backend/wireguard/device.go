@@ -11,9 +11,9 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -94,7 +94,7 @@ func (d *device) disallow(key wgtypes.Key, family subnet.Family) {
 }
 
 // sync writes the changed peers, and audits the whole device when it is due.
-func (d *device) sync(pass *backend.Pass) error {
+func (d *device) sync(pass *model.Pass) error {
 	link, _ := pass.Host.Interface(d.name)
 	now := situation{known: true, index: link.Index, listed: pass.Listed}
 	if pass.Tick {

@@ -11,6 +11,7 @@ import (
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -57,7 +58,7 @@ func (w *wireGuard) published(lease subnet.Lease, family subnet.Family) (leaseDa
 }
 
 // locate returns the key and the address of the device that carries one family at a peer.
-func (w *wireGuard) locate(node backend.Node, peer subnet.Lease, family subnet.Family) (wgtypes.Key, netip.AddrPort, error) {
+func (w *wireGuard) locate(node model.Node, peer subnet.Lease, family subnet.Family) (wgtypes.Key, netip.AddrPort, error) {
 	data, err := w.published(peer, family)
 	if err != nil {
 		return data.key, netip.AddrPort{}, err
@@ -72,7 +73,7 @@ func (w *wireGuard) locate(node backend.Node, peer subnet.Lease, family subnet.F
 
 // prefersIPv6 makes mode auto's choice on a node with both families: IPv4,
 // unless the peer has none, or only IPv6 is sure to cross the internet.
-func prefersIPv6(node backend.Node, peer subnet.Lease) bool {
+func prefersIPv6(node model.Node, peer subnet.Lease) bool {
 	public := func(addr netip.Addr) bool { return addr.IsGlobalUnicast() && !addr.IsPrivate() }
 	v4, v6 := peer.Endpoints[subnet.IPv4].PublicIP, peer.Endpoints[subnet.IPv6].PublicIP
 	return !v4.IsValid() || !public(v4) && public(v6) && public(node.Underlay[subnet.IPv6].Public)
@@ -80,7 +81,7 @@ func prefersIPv6(node backend.Node, peer subnet.Lease) bool {
 
 // refuseChange keeps the node on the ports, the devices and the preshared key
 // that its peers expect.
-func (w *wireGuard) refuseChange(node backend.Node, found backend.Found) error {
+func (w *wireGuard) refuseChange(node model.Node, found backend.Found) error {
 	if w.allowChange || w.planned {
 		return nil
 	}
@@ -105,7 +106,7 @@ func (w *wireGuard) refuseChange(node backend.Node, found backend.Found) error {
 }
 
 // refuseOtherMode looks at which device carries IPv6 today.
-func (w *wireGuard) refuseOtherMode(node backend.Node, found backend.Found) error {
+func (w *wireGuard) refuseOtherMode(node model.Node, found backend.Found) error {
 	if !node.Networks.Has(subnet.IPv6) {
 		return nil
 	}

@@ -18,6 +18,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -102,7 +103,7 @@ func readPresharedKey(options *subnet.Keys) wgtypes.Key {
 }
 
 // outerFamilies returns the families in which one family of pod traffic may travel.
-func (w *wireGuard) outerFamilies(node backend.Node, inner subnet.Family) []subnet.Family {
+func (w *wireGuard) outerFamilies(node model.Node, inner subnet.Family) []subnet.Family {
 	switch w.mode {
 	case modeSeparate:
 		return []subnet.Family{inner}
@@ -115,8 +116,8 @@ func (w *wireGuard) outerFamilies(node backend.Node, inner subnet.Family) []subn
 	}
 }
 
-func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.NodePlan, error) {
-	plan := backend.NodePlan{MTU: math.MaxInt}
+func (w *wireGuard) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
+	plan := model.NodePlan{MTU: math.MaxInt}
 	if err := w.refuseChange(node, found); err != nil {
 		return plan, err
 	}
@@ -134,7 +135,7 @@ func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.No
 				return plan, err
 			}
 			plan.MTU = min(plan.MTU, mtu)
-			tunnel := backend.Tunnel{Family: outer, Device: device.name, Protocol: unix.IPPROTO_UDP, Port: uint16(device.port), Authenticated: true}
+			tunnel := model.Tunnel{Family: outer, Device: device.name, Protocol: unix.IPPROTO_UDP, Port: uint16(device.port), Authenticated: true}
 			if !slices.Contains(plan.Tunnels, tunnel) {
 				plan.Tunnels = append(plan.Tunnels, tunnel)
 			}
@@ -160,7 +161,7 @@ func (w *wireGuard) PlanNode(node backend.Node, found backend.Found) (backend.No
 }
 
 // deviceFamilies returns one index into w.devices for each device in use.
-func (w *wireGuard) deviceFamilies(node backend.Node) []subnet.Family {
+func (w *wireGuard) deviceFamilies(node model.Node) []subnet.Family {
 	if w.mode == modeSeparate {
 		return node.Families()
 	}
@@ -169,19 +170,19 @@ func (w *wireGuard) deviceFamilies(node backend.Node) []subnet.Family {
 
 // PlanPeer adds a route that says no more than the network's. It is there to
 // replace one that an earlier backend left, which would lead around the tunnel.
-func (w *wireGuard) PlanPeer(node backend.Node, lease subnet.Lease, family subnet.Family) (backend.PeerPlan, error) {
+func (w *wireGuard) PlanPeer(node model.Node, lease subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
 	key, _, err := w.locate(node, lease, family)
 	if err != nil {
-		return backend.PeerPlan{}, err
+		return model.PeerPlan{}, err
 	}
 	route := kernel.Route{Dst: lease.Endpoints[family].Subnet, Link: w.devices[family].name}
-	return backend.PeerPlan{Entries: kernel.Entries{Routes: []kernel.Route{route}}, Identity: "WireGuard key " + key.String()}, nil
+	return model.PeerPlan{Entries: kernel.Entries{Routes: []kernel.Route{route}}, Identity: "WireGuard key " + key.String()}, nil
 }
 
 // Run has nothing to watch, because WireGuard sends no events.
 func (*wireGuard) Run(context.Context, func()) error { return nil }
 
-func (w *wireGuard) Sync(pass *backend.Pass) (backend.Learned, error) {
+func (w *wireGuard) Sync(pass *model.Pass) (backend.Learned, error) {
 	w.follow(pass)
 	errs := []error{w.key.save()}
 	for _, family := range w.deviceFamilies(pass.Node) {
@@ -191,8 +192,8 @@ func (w *wireGuard) Sync(pass *backend.Pass) (backend.Learned, error) {
 }
 
 // follow tells the devices which peers they should have.
-func (w *wireGuard) follow(pass *backend.Pass) {
-	plan := func(peer *backend.Peer, family subnet.Family) {
+func (w *wireGuard) follow(pass *model.Pass) {
+	plan := func(peer *model.Peer, family subnet.Family) {
 		if key, endpoint, err := w.locate(pass.Node, *peer.Lease, family); err == nil {
 			w.devices[family].allow(key, endpoint, peer.Lease.Endpoints[family].Subnet)
 		}

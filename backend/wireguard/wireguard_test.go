@@ -15,7 +15,7 @@ import (
 	"twill/backend"
 	"twill/internal/lab/sandbox"
 	"twill/internal/linux/kernel"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -33,11 +33,11 @@ func build(options string, env backend.Env) *wireGuard {
 	return w
 }
 
-func dualStackNode() backend.Node {
-	return backend.Node{
+func dualStackNode() model.Node {
+	return model.Node{
 		Networks: subnet.Networks{prefix("10.244.0.0/16"), prefix("fd00::/56")},
 		Subnets:  [2]netip.Prefix{prefix("10.244.1.0/24"), prefix("fd00:0:0:1::/64")},
-		Underlay: [2]underlay.Underlay{
+		Underlay: [2]model.Underlay{
 			{MTU: 1500, Address: addr("192.168.0.1"), Public: addr("192.168.0.1")},
 			{MTU: 1500, Address: addr("2001:db8::1"), Public: addr("2001:db8::1")},
 		},

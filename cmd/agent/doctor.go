@@ -15,7 +15,7 @@ import (
 
 func doctorCommand() *cobra.Command {
 	var (
-		options doctor.Options
+		options = doctor.Options{Subsystems: subsystems()}
 		asJSON  bool
 	)
 	command := &cobra.Command{
@@ -48,8 +48,8 @@ kernel's tables, and marks the step that is missing. PORT is for policy: 80,
 	flags.BoolVar(&asJSON, "json", false, "print JSON")
 	flags.IntVar(&options.MaxPeers, "peers", 256, "ping at most this `many` peers, picked at random")
 	flags.StringVar(&options.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "the agent's subnet `file`")
-	flags.StringVar(&options.ConfDir, "cni-conf-dir", install.DefaultConfDir, "the runtime's `folder` of CNI configurations")
-	flags.StringVar(&options.BinDir, "cni-bin-dir", install.DefaultBinDir, "the runtime's `folder` of CNI plugins")
+	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", install.DefaultConfDir, "the runtime's `folder` of CNI configurations")
+	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", install.DefaultBinDir, "the runtime's `folder` of CNI plugins")
 	return command
 }
 

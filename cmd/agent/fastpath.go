@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -12,23 +11,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
-	"twill/internal/agent"
 	"twill/internal/subsystem/fastpath"
 )
-
-func bindFastPath(flags *pflag.FlagSet, options *agent.FastPathOptions) {
-	flags.Func("fast-path", "the eBPF fast path's `mode`: auto runs it wherever it can, and off removes it (default auto)", func(text string) error {
-		mode := strings.ToLower(strings.TrimSpace(text))
-		if mode != "auto" && mode != "off" {
-			return errors.New("use auto or off")
-		}
-		options.Off = mode == "off"
-		return nil
-	})
-	flags.StringVar(&options.BPFDir, "bpf-dir", fastpath.DefaultBPFDir, "the `folder` where the BPF file system is mounted")
-}
 
 func fastPathCommand() *cobra.Command {
 	var asJSON bool

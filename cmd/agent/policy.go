@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/firewall"
+	"twill/internal/model"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/enforcer"
 )
@@ -68,18 +68,18 @@ func printExplanation(w io.Writer, e enforcer.Explanation) {
 	fmt.Fprintf(w, "%s: %s\n", word[e.Allowed], e.Connection)
 	fmt.Fprintf(w, "  egress\t%s\t%s\n", word[e.Egress.Allowed], e.Egress.Reason)
 	fmt.Fprintf(w, "  ingress\t%s\t%s\n", word[e.Ingress.Allowed], e.Ingress.Reason)
-	if !e.Allowed && e.Mode == string(firewall.Audit) {
+	if !e.Allowed && e.Mode == string(model.Audit) {
 		fmt.Fprintln(w, "This node only audits: it counts these packets and lets them pass.")
 	}
 }
 
 func printPolicyStatus(w io.Writer, status enforcer.Status) {
-	if status.Mode == string(firewall.Off) {
+	if status.Mode == string(model.Off) {
 		fmt.Fprintln(w, "mode: off")
 		return
 	}
 	fate := "dropped"
-	if status.Mode == string(firewall.Audit) {
+	if status.Mode == string(model.Audit) {
 		fate = "would have dropped"
 	}
 	fmt.Fprintf(w, "mode: %s, state: %s, policies: %d\n", status.Mode, status.State, status.Policies)

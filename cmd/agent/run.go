@@ -15,8 +15,8 @@ import (
 	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/agent"
-	"twill/internal/firewall"
 	"twill/internal/journal"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -27,11 +27,10 @@ const gcPercent = 25
 // agentFlags is the command line of the agent.
 type agentFlags struct {
 	agent.Options
-	store         storeFlags
-	healthIP      netip.Addr
-	healthPort    uint16
-	noRandomPorts bool
-	verbosity     int
+	store      storeFlags
+	healthIP   netip.Addr
+	healthPort uint16
+	verbosity  int
 }
 
 func agentCommand() *cobra.Command {
@@ -77,17 +76,14 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 	flags.Func("public-ip", "IPv4 `address` at which other nodes reach this one", addressFlag(&underlay.Public[subnet.IPv4], subnet.IPv4))
 	flags.Func("public-ipv6", "IPv6 `address` at which other nodes reach this one", addressFlag(&underlay.Public[subnet.IPv6], subnet.IPv6))
 
-	flags.BoolVar(&f.Masquerade, "ip-masq", false, "masquerade traffic that leaves the pod network")
-	flags.BoolVar(&f.noRandomPorts, "ip-masq-fully-random-disable", false, "keep source ports where possible when masquerading")
-	flags.BoolVar(&f.OpenForward, "iptables-forward-rules", true, "open iptables' FORWARD chain for pod traffic")
+	f.Subsystems = subsystems()
+	for _, s := range f.Subsystems {
+		s.Flags(flags)
+	}
 	flags.BoolVar(&f.Blackhole, "ip-blackhole-route", false, "silently drop traffic for the node's subnet that no pod takes")
-	f.TunnelFilter, f.Policy = firewall.Enforce, firewall.Off
-	flags.Var(&f.TunnelFilter, "tunnel-filter", "drop tunnel packets that come from no peer: enforce, audit or off")
-	flags.Var(&f.Policy, "network-policy", "apply NetworkPolicies: enforce, audit or off")
-	bindFastPath(flags, &f.FastPath)
 	flags.BoolVar(&f.AllowBackendChange, "allow-backend-change", false, "leave the backend, VNI or port that the running network uses")
 
-	bindPaths(flags, &f.SubnetFile, &f.StateDir, &f.SysctlDir)
+	bindPaths(flags, &f.Paths)
 	flags.Func("healthz-ip", "`address` of the health server (default all)", addressFlag(&f.healthIP, subnet.Families[:]...))
 	flags.Uint16Var(&f.healthPort, "healthz-port", 0, "`port` for /healthz, /readyz and /metrics; 0 for none")
 	flags.IntVarP(&f.verbosity, "v", "v", 0, "log `level`; 1 or more adds detail")
@@ -101,10 +97,11 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 	}
 }
 
-func bindPaths(flags *pflag.FlagSet, subnetFile, stateDir, sysctlDir *string) {
-	flags.StringVar(subnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
-	flags.StringVar(stateDir, "state-dir", agent.DefaultStateDir, "`folder` for what must outlive a reboot")
-	flags.StringVar(sysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
+func bindPaths(flags *pflag.FlagSet, paths *subsystem.Paths) {
+	flags.StringVar(&paths.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
+	flags.StringVar(&paths.StateDir, "state-dir", "/var/lib/twill", "`folder` for what must outlive a reboot")
+	flags.StringVar(&paths.SysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
+	flags.StringVar(&paths.BPFDir, "bpf-dir", "/sys/fs/bpf", "the `folder` where the BPF file system is mounted")
 }
 
 func (f *agentFlags) run(ctx context.Context) error {
@@ -114,7 +111,7 @@ func (f *agentFlags) run(ctx context.Context) error {
 	}
 	f.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 	slog.SetDefault(f.Log)
-	f.Version, f.RandomPorts = version, !f.noRandomPorts
+	f.Version = version
 	f.Underlay.Interfaces = slices.DeleteFunc(f.Underlay.Interfaces, func(name string) bool { return name == "" })
 	if f.healthPort != 0 {
 		if !f.healthIP.IsValid() {

@@ -10,6 +10,7 @@ import (
 
 	"twill/backend"
 	"twill/backend/catalog"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -17,46 +18,46 @@ import (
 // and the setting that it must reach.
 type flannelFlag struct {
 	name, fallback, value string
-	// setting is nil for a flag that is accepted and has nothing to set.
-	setting func(*agentFlags) any
+	// setting is nil for a flag that a subsystem keeps to itself, or that has nothing to set.
+	setting func(*agentFlags) string
 }
 
 const noAddress = "invalid IP"
 
 var flannelFlags = []flannelFlag{
-	{"kube-subnet-mgr", "false", "true", func(f *agentFlags) any { return f.store.useKubernetes }},
-	{"kube-api-url", "", "https://192.0.2.1:6443", func(f *agentFlags) any { return f.store.apiURL }},
-	{"kubeconfig-file", "", "/etc/kubeconfig", func(f *agentFlags) any { return f.store.kubeconfig }},
-	{"kube-annotation-prefix", "flannel.alpha.coreos.com", "example.com", func(f *agentFlags) any { return f.store.kube.AnnotationPrefix }},
-	{"net-config-path", "/etc/kube-flannel/net-conf.json", "/etc/net.json", func(f *agentFlags) any { return f.store.configPath }},
-	{"set-node-network-unavailable", "true", "false", func(f *agentFlags) any { return f.store.kube.SetCondition }},
-	{"subnet-file", "/run/flannel/subnet.env", "/run/other.env", func(f *agentFlags) any { return f.SubnetFile }},
-	{"iface", "", "eth1", func(f *agentFlags) any { return f.Underlay.Interfaces }},
-	{"iface-regex", "", "^eth", func(f *agentFlags) any { return f.Underlay.Patterns }},
-	{"iface-can-reach", noAddress, "192.0.2.1", func(f *agentFlags) any { return f.Underlay.CanReach }},
-	{"public-ip", noAddress, "192.0.2.2", func(f *agentFlags) any { return f.Underlay.Public[subnet.IPv4] }},
-	{"public-ipv6", noAddress, "2001:db8::2", func(f *agentFlags) any { return f.Underlay.Public[subnet.IPv6] }},
-	{"ip-masq", "false", "true", func(f *agentFlags) any { return f.Masquerade }},
-	{"ip-masq-fully-random-disable", "false", "true", func(f *agentFlags) any { return f.noRandomPorts }},
-	{"iptables-forward-rules", "true", "false", func(f *agentFlags) any { return f.OpenForward }},
-	{"ip-blackhole-route", "false", "true", func(f *agentFlags) any { return f.Blackhole }},
-	{"healthz-ip", noAddress, "127.0.0.1", func(f *agentFlags) any { return f.healthIP }},
-	{"healthz-port", "0", "8081", func(f *agentFlags) any { return f.healthPort }},
-	{"etcd-endpoints", "http://127.0.0.1:4001,http://127.0.0.1:2379", "https://a:1,https://b:2", func(f *agentFlags) any { return f.store.etcdEndpoints }},
-	{"etcd-prefix", "/coreos.com/network", "/other", func(f *agentFlags) any { return f.store.etcd.Prefix }},
-	{"etcd-keyfile", "", "/etc/key.pem", func(f *agentFlags) any { return f.store.etcd.Server.KeyFile }},
-	{"etcd-certfile", "", "/etc/cert.pem", func(f *agentFlags) any { return f.store.etcd.Server.CertFile }},
-	{"etcd-cafile", "", "/etc/ca.pem", func(f *agentFlags) any { return f.store.etcd.Server.CAFile }},
-	{"etcd-username", "", "network", func(f *agentFlags) any { return f.store.etcd.Server.Username }},
-	{"etcd-password", "", "-starts-with-a-dash", func(f *agentFlags) any { return f.store.etcd.Server.Password }},
-	{"subnet-lease-renew-margin", "60", "90", func(f *agentFlags) any { return f.store.renewMinutes }},
-	{"v", "0", "4", func(f *agentFlags) any { return f.verbosity }},
-	{"iptables-resync", "", "30", nil},
+	{"kube-subnet-mgr", "false", "true", func(f *agentFlags) string { return fmt.Sprint(f.store.useKubernetes) }},
+	{"kube-api-url", "", "https://192.0.2.1:6443", func(f *agentFlags) string { return fmt.Sprint(f.store.apiURL) }},
+	{"kubeconfig-file", "", "/etc/kubeconfig", func(f *agentFlags) string { return fmt.Sprint(f.store.kubeconfig) }},
+	{"kube-annotation-prefix", "flannel.alpha.coreos.com", "example.com", func(f *agentFlags) string { return fmt.Sprint(f.store.kube.AnnotationPrefix) }},
+	{"net-config-path", "/etc/kube-flannel/net-conf.json", "/etc/net.json", func(f *agentFlags) string { return fmt.Sprint(f.store.configPath) }},
+	{"set-node-network-unavailable", "true", "false", func(f *agentFlags) string { return fmt.Sprint(f.store.kube.SetCondition) }},
+	{"subnet-file", "/run/flannel/subnet.env", "/run/other.env", func(f *agentFlags) string { return fmt.Sprint(f.SubnetFile) }},
+	{"iface", "", "eth1", func(f *agentFlags) string { return fmt.Sprint(f.Underlay.Interfaces) }},
+	{"iface-regex", "", "^eth", func(f *agentFlags) string { return fmt.Sprint(f.Underlay.Patterns) }},
+	{"iface-can-reach", noAddress, "192.0.2.1", func(f *agentFlags) string { return fmt.Sprint(f.Underlay.CanReach) }},
+	{"public-ip", noAddress, "192.0.2.2", func(f *agentFlags) string { return fmt.Sprint(f.Underlay.Public[subnet.IPv4]) }},
+	{"public-ipv6", noAddress, "2001:db8::2", func(f *agentFlags) string { return fmt.Sprint(f.Underlay.Public[subnet.IPv6]) }},
+	{"ip-masq", "false", "true", nil},
+	{"ip-masq-fully-random-disable", "false", "true", nil},
+	{"iptables-forward-rules", "true", "false", nil},
+	{"ip-blackhole-route", "false", "true", func(f *agentFlags) string { return fmt.Sprint(f.Blackhole) }},
+	{"healthz-ip", noAddress, "127.0.0.1", func(f *agentFlags) string { return fmt.Sprint(f.healthIP) }},
+	{"healthz-port", "0", "8081", func(f *agentFlags) string { return fmt.Sprint(f.healthPort) }},
+	{"etcd-endpoints", "http://127.0.0.1:4001,http://127.0.0.1:2379", "https://a:1,https://b:2", func(f *agentFlags) string { return fmt.Sprint(f.store.etcdEndpoints) }},
+	{"etcd-prefix", "/coreos.com/network", "/other", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Prefix) }},
+	{"etcd-keyfile", "", "/etc/key.pem", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Server.KeyFile) }},
+	{"etcd-certfile", "", "/etc/cert.pem", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Server.CertFile) }},
+	{"etcd-cafile", "", "/etc/ca.pem", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Server.CAFile) }},
+	{"etcd-username", "", "network", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Server.Username) }},
+	{"etcd-password", "", "-starts-with-a-dash", func(f *agentFlags) string { return fmt.Sprint(f.store.etcd.Server.Password) }},
+	{"subnet-lease-renew-margin", "60", "90", func(f *agentFlags) string { return fmt.Sprint(f.store.renewMinutes) }},
+	{"v", "0", "4", func(f *agentFlags) string { return fmt.Sprint(f.verbosity) }},
+	{"iptables-resync", "5", "30", nil},
 	{"vmodule", "", "kube=4", nil},
 	{"log_backtrace_at", "", "main.go:1", nil},
 }
 
-func parseAgentFlags(t *testing.T, args ...string) *agentFlags {
+func parseAgentFlags(t *testing.T, args ...string) (*agentFlags, *pflag.FlagSet) {
 	t.Helper()
 	var parsed agentFlags
 	flags := pflag.NewFlagSet("twill", pflag.ContinueOnError)
@@ -67,16 +68,17 @@ func parseAgentFlags(t *testing.T, args ...string) *agentFlags {
 	if err := readEnvironment(flags); err != nil {
 		t.Fatal(err)
 	}
-	return &parsed
+	return &parsed, flags
 }
 
 func (f flannelFlag) expect(t *testing.T, want string, args ...string) {
 	t.Helper()
-	parsed := parseAgentFlags(t, args...)
-	if f.setting == nil {
-		return
+	parsed, flags := parseAgentFlags(t, args...)
+	got := flags.Lookup(f.name).Value.String()
+	if f.setting != nil {
+		got = strings.Trim(f.setting(parsed), "[]")
 	}
-	if got := strings.Trim(fmt.Sprint(f.setting(parsed)), "[]"); got != want {
+	if got != want {
 		t.Errorf("with %q the setting is %q, want %q", args, got, want)
 	}
 }
@@ -111,13 +113,14 @@ func TestWireGuardKeyFileVariable(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := made.PlanNode(backend.Node{}, backend.Found{}); !strings.Contains(fmt.Sprint(err), "private key from "+folder) {
+	if _, err := made.PlanNode(model.Node{}, backend.Found{}); !strings.Contains(fmt.Sprint(err), "private key from "+folder) {
 		t.Errorf("the key is not read from %s: %v", folder, err)
 	}
 }
 
 func TestInterfaceFlagsRepeat(t *testing.T) {
-	got := parseAgentFlags(t, "-iface=a", "--iface", "b", "-iface-regex=c{1,2}", "--iface-regex=d").Underlay
+	parsed, _ := parseAgentFlags(t, "-iface=a", "--iface", "b", "-iface-regex=c{1,2}", "--iface-regex=d")
+	got := parsed.Underlay
 	if text := fmt.Sprint(got.Interfaces, got.Patterns); text != "[a b] [c{1,2} d]" {
 		t.Errorf("got %s", text)
 	}

@@ -6,16 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 
 	"github.com/spf13/cobra"
 
-	"twill/internal/agent"
 	"twill/internal/kubeapi"
+	"twill/internal/leasecache"
 	"twill/internal/ops/install"
 	"twill/internal/ops/migrate"
 	"twill/internal/ops/uninstall"
-	"twill/internal/subsystem/fastpath"
 	"twill/subnet/kube"
 )
 
@@ -56,7 +56,7 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err
 			}
-			name := agent.SavedLease(options.StateDir).Name
+			name := leasecache.Open(options.StateDir, slog.Default()).Lease("").Name
 			if name == "" && store.useKubernetes && !keepLease && !options.ToFlannel {
 				if name = os.Getenv("NODE_NAME"); name == "" {
 					command.PrintErrln("twill: warning: no lease is saved here, so the Node keeps any that it has; set NODE_NAME to remove it")
@@ -72,6 +72,7 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 				}
 				return found, nil
 			}
+			options.Subsystems = subsystems()
 			var notes bytes.Buffer
 			options.Notes = io.MultiWriter(command.OutOrStdout(), &notes)
 			if err := uninstall.Run(command.Context(), options, command.OutOrStdout()); err != nil || notesFile == "" {
@@ -91,10 +92,9 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 	cluster.bind(flags)
 	command.MarkFlagsMutuallyExclusive("cluster", "to-flannel")
 	command.MarkFlagsMutuallyExclusive("cluster", "keep-lease")
-	flags.StringVar(&options.BinDir, "cni-bin-dir", install.DefaultBinDir, "the `folder` of plugins")
-	flags.StringVar(&options.ConfDir, "cni-conf-dir", install.DefaultConfDir, "the `folder` of conflists")
-	flags.StringVar(&options.BPFDir, "bpf-dir", fastpath.DefaultBPFDir, "the `folder` where the BPF file system is mounted")
-	bindPaths(flags, &options.SubnetFile, &options.StateDir, &options.SysctlDir)
+	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", install.DefaultBinDir, "the `folder` of plugins")
+	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", install.DefaultConfDir, "the `folder` of conflists")
+	bindPaths(flags, &options.Paths)
 	store.bind(flags)
 	return command
 }

@@ -9,12 +9,14 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"twill/backend"
+	"twill/internal/job"
 	"twill/internal/journal"
+	"twill/internal/leasecache"
 	"twill/internal/linux/kernel"
-	"twill/internal/metrics"
+	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/internal/peers"
-	"twill/internal/status"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -30,29 +32,31 @@ type Agent struct {
 	// control is served on the root-only socket.
 	control *http.ServeMux
 	health  *health
-	metrics *metrics.Metrics
+	metrics *metrics
 	wakeups chan struct{}
 	errands chan func()
+	// env is what subsystems get.
+	env subsystem.Env
 	// spawn runs background work until the agent stops, or the work is cancelled.
 	spawn func(work func(ctx context.Context, wake func()) error) context.CancelFunc
 
 	// The rest belongs to the loop's goroutine.
-	kernel  *kernel.Kernel
-	peers   *peers.Table
-	stages  []namedStage
-	started time.Time
-	view    subnet.View
+	kernel     *kernel.Kernel
+	peers      *peers.Table
+	subsystems []subsystem.Subsystem
+	started    time.Time
+	view       subnet.View
 	// claimed is what the store was last asked to publish.
 	claimed subnet.Claim
-	memory  memory
+	leases  *leasecache.Cache
 	planner planner
 	driver  driver
 	// nextDriver is that of a backend whose plan is not in force yet.
 	nextDriver *driver
 	// pass holds the plan in force. Its Config is nil until there is one.
-	pass backend.Pass
+	pass model.Pass
 	// refused holds the peers with an entry that the kernel refuses.
-	refused map[backend.PeerKey]bool
+	refused map[model.PeerKey]bool
 }
 
 // Run runs the agent until ctx ends. Stopping leaves the data path up.
@@ -63,15 +67,16 @@ func Run(ctx context.Context, options Options) error {
 		wakeups: make(chan struct{}, 1), errands: make(chan func()),
 	}
 	a.peers = peers.NewTable(a.journal)
-	a.metrics = metrics.New(func(ctx context.Context) (status.Status, error) { return a.status(ctx, status.Request{}) })
-	a.memory = recall(options.StateDir, options.Log)
+	a.metrics = newMetrics(a)
+	a.leases = leasecache.Open(options.StateDir, options.Log)
 
 	var err error
 	if a.kernel, err = kernel.Open(a.journal); err != nil {
 		return err
 	}
 	defer a.kernel.Close()
-	if a.stages, err = a.newStages(); err != nil {
+	nftables, err := nft.Open()
+	if err != nil {
 		return err
 	}
 
@@ -83,18 +88,30 @@ func Run(ctx context.Context, options Options) error {
 		group.Go(func() error { return work(ctx, a.wake) })
 		return cancel
 	}
+	a.env = subsystem.Env{
+		Paths: options.Paths, Log: options.Log, Journal: a.journal, Jobs: job.NewRunner(ctx, a.wake), Nftables: nftables,
+		Kubernetes: options.Kubernetes, Control: a.control, Inspect: a.inspect,
+	}
+	for _, s := range options.Subsystems {
+		if s, err = startSubsystem(s, a.env); err != nil {
+			return err
+		}
+		a.subsystems = append(a.subsystems, s)
+	}
 	if err := a.serve(ctx); err != nil {
 		return err
 	}
 	a.spawn(a.kernel.Watch)
+	a.spawn(nftables.Run)
 	if options.Kubernetes != nil {
 		a.spawn(a.postEvents)
 	}
 	a.spawn(func(ctx context.Context, wake func()) error { options.Store.Run(ctx, wake); return nil })
-	for _, s := range a.stages {
-		a.spawn(s.Run)
+	for _, s := range a.subsystems {
+		a.spawn(s.Watch)
 	}
 	group.Go(func() error { return a.loop(ctx) })
+	defer a.env.Jobs.Wait()
 	return group.Wait()
 }
 
@@ -107,10 +124,10 @@ func (a *Agent) wake() {
 }
 
 // inspect runs look between two passes, where it may read the loop's state.
-func (a *Agent) inspect(ctx context.Context, look func()) error {
+func (a *Agent) inspect(ctx context.Context, look func(*model.Pass)) error {
 	done := make(chan struct{})
 	select {
-	case a.errands <- func() { look(); close(done) }:
+	case a.errands <- func() { look(&a.pass); close(done) }:
 		<-done
 		return nil
 	case <-ctx.Done():

@@ -6,12 +6,12 @@ import (
 	"os"
 	"slices"
 
-	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 )
 
 // backstops returns the routes that keep traffic for absent pods off the default route.
-func (a *Agent) backstops(node backend.Node, plan backend.NodePlan) []kernel.Route {
+func (a *Agent) backstops(node model.Node, plan model.NodePlan) []kernel.Route {
 	var routes []kernel.Route
 	others := a.otherAddresses(node)
 	for _, network := range node.Networks {
@@ -36,7 +36,7 @@ func (a *Agent) backstops(node backend.Node, plan backend.NodePlan) []kernel.Rou
 }
 
 // otherAddresses returns some addresses that the node needs, and that are not pods'.
-func (a *Agent) otherAddresses(node backend.Node) []netip.Addr {
+func (a *Agent) otherAddresses(node model.Node) []netip.Addr {
 	others := a.peers.SampleAddresses(peersAsked)
 	for _, underlay := range node.Underlay {
 		others = append(others, underlay.Address)

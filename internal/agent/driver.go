@@ -7,6 +7,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 )
 
 // driver is the backend in force, if it has work of its own.
@@ -46,7 +47,7 @@ func (a *Agent) syncDriver() (complete bool, err error) {
 		first := a.pass
 		pass, first.Changed = &first, nil
 		for key, peer := range first.Peers {
-			first.Changed = append(first.Changed, backend.PeerChange{PeerKey: key, New: peer})
+			first.Changed = append(first.Changed, model.PeerChange{PeerKey: key, New: peer})
 		}
 	}
 	if a.driver.Driver == nil {

@@ -12,6 +12,7 @@ import (
 	"twill/internal/backoff"
 	"twill/internal/journal"
 	"twill/internal/kubeapi"
+	"twill/internal/model"
 	"twill/internal/peers"
 )
 
@@ -47,7 +48,7 @@ func (a *Agent) postEvents(ctx context.Context, _ func()) error {
 		}
 		backoff.Sleep(ctx, eventAfter)
 		var node string
-		if a.inspect(ctx, func() { node = a.view.Own.Name }) != nil {
+		if a.inspect(ctx, func(*model.Pass) { node = a.view.Own.Name }) != nil {
 			return nil // The agent is stopping.
 		}
 		for _, problem := range a.journal.Problems() {

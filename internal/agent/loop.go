@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"time"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/internal/peers"
 	"twill/subnet"
 )
@@ -99,11 +99,11 @@ func (a *Agent) apply() error {
 		fault = cmp.Or(fault, errLearning)
 	}
 
-	for _, s := range a.stages {
-		fault = cmp.Or(fault, a.report(s.name, s.Sync(pass)))
-	}
+	pass.Links = a.kernel.TakeLinkChanges()
+	fault = cmp.Or(fault, a.syncSubsystems())
+	fault = cmp.Or(fault, a.report("saved lease", a.saveLease(pass)))
 	if pass.Replanned || len(pass.Changed) > 0 {
-		a.metrics.ObserveConvergence(time.Since(start))
+		a.metrics.convergence.Observe(time.Since(start).Seconds())
 	}
 	pass.Replanned, pass.Changed = false, nil
 	return fault
@@ -120,7 +120,7 @@ func (a *Agent) syncEntries(prune bool) error {
 }
 
 func (a *Agent) reportRefusals() {
-	refused := map[backend.PeerKey]bool{}
+	refused := map[model.PeerKey]bool{}
 	for key, peer := range a.pass.Peers {
 		if err := a.kernel.Check(peer.Plan.Entries); err != nil && !errors.Is(err, kernel.ErrPending) {
 			refused[key] = true

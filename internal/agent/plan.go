@@ -12,6 +12,7 @@ import (
 	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/internal/underlay"
 	"twill/subnet"
 )
@@ -29,7 +30,7 @@ type planner struct {
 
 	// inputs are those of the last plan that was made without an error.
 	inputs planInputs
-	home   [2]underlay.Underlay
+	home   [2]model.Underlay
 	chosen [2]underlay.Choice
 	// claim has no Backend until there is something to publish.
 	claim subnet.Claim
@@ -62,9 +63,9 @@ func (a *Agent) replan() error {
 		if time.Since(a.started) < patience {
 			return nil
 		}
-		config, own = a.memory.standIn(config, own.Name)
+		config, own = a.leases.Fallback(config, own.Name)
 		if len(annotations) == 0 {
-			annotations = a.memory.saved.Annotations
+			annotations = a.leases.Annotations()
 		}
 	}
 	if config == nil {
@@ -92,10 +93,10 @@ func (a *Agent) replan() error {
 	if err != nil {
 		return err
 	}
-	node := backend.Node{
+	node := model.Node{
 		Name: own.Name, Networks: config.Networks, Subnets: own.Subnets(), Annotations: annotations,
-		Underlay: [2]underlay.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
-		Segments: underlay.SegmentsOf(inputs.host),
+		Underlay: [2]model.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
+		Segments: model.SegmentsOf(inputs.host),
 	}
 	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host})
 	if err != nil {
@@ -138,7 +139,7 @@ func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
 // lastLease returns the lease that the node held last. After Flannel, subnet.env
 // is all that is left of it.
 func (a *Agent) lastLease(name string) subnet.Lease {
-	lease := a.memory.lease(name)
+	lease := a.leases.Lease(name)
 	if !lease.HasSubnets() {
 		text, _ := os.ReadFile(a.options.SubnetFile)
 		env, _ := subnet.ParseEnv(text) // With no readable file, the node wishes for nothing.
@@ -149,8 +150,20 @@ func (a *Agent) lastLease(name string) subnet.Lease {
 	return lease
 }
 
+// saveLease keeps on disk only what the store has confirmed. After a change of
+// address, the one that it still holds is the way to find the lease again.
+func (a *Agent) saveLease(pass *model.Pass) error {
+	switch {
+	case pass.Unleased:
+		return a.leases.Void()
+	case a.view.Published && !a.planner.claim.MovedFrom(a.claimed):
+		return a.leases.Save(pass, a.planner.lease)
+	}
+	return nil
+}
+
 // claimFor returns what to publish. A node with no subnets asks for those that it held last.
-func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, last subnet.Lease) subnet.Claim {
+func claimFor(config *subnet.Config, node model.Node, plan model.NodePlan, last subnet.Lease) subnet.Claim {
 	claim, subnets := subnet.Claim{Backend: config.BackendType}, node.Subnets
 	if subnets == noSubnets {
 		subnets = last.Subnets()
@@ -158,7 +171,7 @@ func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, l
 	for _, family := range subnet.Families {
 		claim.Former[family] = last.Endpoints[family].PublicIP
 		// One family's tunnel may carry the other's pods.
-		outer := slices.ContainsFunc(plan.Tunnels, func(t backend.Tunnel) bool { return t.Family == family })
+		outer := slices.ContainsFunc(plan.Tunnels, func(t model.Tunnel) bool { return t.Family == family })
 		if node.Networks.Has(family) || outer {
 			claim.Endpoints[family] = subnet.Endpoint{Subnet: subnets[family], PublicIP: node.Underlay[family].Public, Data: plan.Data[family]}
 		}
@@ -167,7 +180,7 @@ func claimFor(config *subnet.Config, node backend.Node, plan backend.NodePlan, l
 }
 
 // adopt puts a plan in force.
-func (a *Agent) adopt(config *subnet.Config, node backend.Node, plan backend.NodePlan) {
+func (a *Agent) adopt(config *subnet.Config, node model.Node, plan model.NodePlan) {
 	p, pass := &a.planner, &a.pass
 	if config == pass.Config && node.Equal(pass.Node) && reflect.DeepEqual(plan, pass.Plan) {
 		return

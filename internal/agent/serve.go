@@ -28,7 +28,10 @@ func (a *Agent) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	status.Endpoint.Handle(a.control, a.status)
+	status.Endpoint.Handle(a.control, func(ctx context.Context, request status.Request) (status.Status, error) {
+		s, _, err := a.status(ctx, request)
+		return s, err
+	})
 	a.serveOn(socket, a.control)
 	if a.options.HealthAddress == "" {
 		return nil
@@ -40,7 +43,7 @@ func (a *Agent) serve(ctx context.Context) error {
 	web := http.NewServeMux()
 	web.Handle("/healthz", probe(a.health.alive))
 	web.Handle("/readyz", probe(a.health.ready))
-	web.Handle("/metrics", a.metrics.Handler())
+	web.Handle("/metrics", a.metrics.handler())
 	a.serveOn(port, web)
 	return nil
 }

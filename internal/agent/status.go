@@ -3,40 +3,40 @@ package agent
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 
 	"twill/backend"
-	"twill/internal/firewall"
+	"twill/internal/model"
 	"twill/internal/status"
-	"twill/internal/subsystem/fastpath"
 	"twill/subnet"
 )
 
 // status gives the agent's account of the node. Any goroutine may call it.
-func (a *Agent) status(ctx context.Context, request status.Request) (status.Status, error) {
-	s := status.Status{Version: a.options.Version, TunnelFilter: status.Filter{Mode: string(a.options.TunnelFilter)}}
-	if s.Store = status.Etcd; a.options.Kubernetes != nil {
+func (a *Agent) status(ctx context.Context, request status.Request) (s status.Status, reports []status.Report, err error) {
+	s = status.Status{Version: a.options.Version, Store: status.Etcd, Sections: map[string]json.RawMessage{}}
+	if a.options.Kubernetes != nil {
 		s.Store = status.Kubernetes
 	}
-	var err error
-	gone := a.inspect(ctx, func() {
+	gone := a.inspect(ctx, func(*model.Pass) {
 		a.describeNode(&s)
 		if request.Peers {
 			a.describePeers(&s)
 		}
-		s.Policy, err = a.policyStatus()
+		for _, part := range a.subsystems {
+			report, failure := part.Status()
+			reports, err = append(reports, report), cmp.Or(err, failure)
+		}
 	})
-	if err := cmp.Or(gone, err); err != nil {
-		return s, err
+	for _, report := range reports {
+		if s.Rows = append(s.Rows, report.Rows...); report.Key != "" {
+			s.Sections[report.Key] = report.Details
+		}
 	}
 	status.SortPeers(s.Peers)
 	for i, own := range s.Subnets {
 		s.Subnets[i] = status.SubnetOf(own.Range)
 	}
-	conn, err := sharedNftables()
-	if err == nil {
-		s.TunnelFilter.Drops, err = firewall.ReadDrops(conn)
-	}
-	return s, err
+	return s, reports, cmp.Or(gone, err)
 }
 
 // describeNode costs the same in a cluster of any size, as long as it is healthy.
@@ -48,11 +48,6 @@ func (a *Agent) describeNode(s *status.Status) {
 	s.Repairs, s.RepairTotals = a.journal.Repairs()
 	s.PeerCounts = map[status.PeerState]int{
 		status.Programmed: len(a.pass.Peers) - len(a.refused), status.Pending: len(a.refused), status.Skipped: len(a.peers.Skipped()),
-	}
-	for _, named := range a.stages {
-		if path, ok := named.stage.(*fastpath.FastPath); ok {
-			s.FastPath = path.Status()
-		}
 	}
 	if a.pass.Config == nil {
 		return
@@ -74,7 +69,7 @@ func (a *Agent) describeNode(s *status.Status) {
 
 func (a *Agent) describePeers(s *status.Status) {
 	clear(s.PeerCounts)
-	add := func(key backend.PeerKey, lease *subnet.Lease, state status.PeerState, problem error) {
+	add := func(key model.PeerKey, lease *subnet.Lease, state status.PeerState, problem error) {
 		endpoint := lease.Endpoints[key.Family]
 		peer := status.Peer{Name: key.Name, Family: key.Family, Subnet: endpoint.Subnet, Address: endpoint.PublicIP, State: state}
 		if !peer.Address.IsValid() { // The other family's tunnel carries this one.

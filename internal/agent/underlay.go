@@ -1,7 +1,7 @@
 package agent
 
 import (
-	"twill/backend"
+	"twill/internal/model"
 	"twill/internal/underlay"
 	"twill/subnet"
 )
@@ -13,7 +13,7 @@ const peersAsked = 16
 func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error) {
 	clues := underlay.Clues{Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
 	if previous.Runs("") == "" {
-		previous = a.memory.lease(previous.Name)
+		previous = a.leases.Lease(previous.Name)
 	}
 	for _, family := range subnet.Families {
 		clues.Published[family] = previous.Endpoints[family].PublicIP
@@ -33,7 +33,7 @@ func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error
 }
 
 // noteUnderlay says which interface the node uses and why, when that changes.
-func (a *Agent) noteUnderlay(node backend.Node, choices [2]underlay.Choice) {
+func (a *Agent) noteUnderlay(node model.Node, choices [2]underlay.Choice) {
 	for family, choice := range choices {
 		// Later plans find the same underlay for no better reason than that it is in use.
 		if choice.Underlay == a.planner.chosen[family].Underlay {

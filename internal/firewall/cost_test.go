@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/journal"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -19,7 +19,7 @@ import (
 func BenchmarkTunnelPacket(b *testing.B) {
 	ns, conn := isolate(b)
 	ns.Sh("ip addr add 192.168.0.1/32 dev lo; ip addr add 192.168.0.2/32 dev lo")
-	p := plan{Options: Options{Masquerade: true, Filter: Enforce}, config: &subnet.Config{Masquerade: [2]bool{true}}, node: exampleNode}
+	p := plan{Options: Options{Masquerade: true, Filter: model.Enforce}, config: &subnet.Config{Masquerade: [2]bool{true}}, node: exampleNode}
 	p.node.Underlay[subnet.IPv4].Index = 1
 	for n := range 5000 {
 		p.peers = append(p.peers, netip.AddrFrom4([4]byte{192, 168, byte(n >> 8), byte(n)}))
@@ -38,7 +38,7 @@ func BenchmarkTunnelPacket(b *testing.B) {
 
 	const packets = 2000
 	table, packet := conn.Table(Table, journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
-	round := func(tunnels ...backend.Tunnel) float64 {
+	round := func(tunnels ...model.Tunnel) float64 {
 		p.tunnels = tunnels
 		table.Replace(p.ruleset())
 		if err := table.Commit(); err != nil {

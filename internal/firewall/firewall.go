@@ -6,15 +6,14 @@ package firewall
 
 import (
 	"cmp"
-	"context"
 	"net"
 	"net/netip"
 	"slices"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -25,7 +24,7 @@ var Table = nft.ID{Family: nft.Inet, Name: "twill"}
 type Options struct {
 	Masquerade, RandomPorts, OpenForward bool
 	// Filter says what happens to tunnel packets from hosts outside the cluster.
-	Filter Mode
+	Filter model.Mode
 }
 
 // A Firewall is a stage of the agent's loop.
@@ -84,14 +83,8 @@ func (f *Firewall) inherit() error {
 	return err
 }
 
-// Run watches nftables, for every table of the connection, until ctx ends.
-func (f *Firewall) Run(ctx context.Context, wake func()) error {
-	go f.tasks.announce(ctx, wake)
-	return f.conn.Run(ctx, wake)
-}
-
 // Sync makes the firewall agree with a pass's plan.
-func (f *Firewall) Sync(pass *backend.Pass) error {
+func (f *Firewall) Sync(pass *model.Pass) error {
 	f.flows.notice()
 	tableErr := f.syncTable(pass)
 	forwardErr := f.syncForward(pass)
@@ -104,7 +97,7 @@ func (f *Firewall) Sync(pass *backend.Pass) error {
 	return forwardErr
 }
 
-func (f *Firewall) syncTable(pass *backend.Pass) error {
+func (f *Firewall) syncTable(pass *model.Pass) error {
 	added, removed := f.peers.Update(pass)
 	if justListed := pass.Listed && !f.listed; justListed || pass.Replanned || !pass.Listed && len(pass.Changed) > 0 {
 		if f.listed = pass.Listed; f.listed {
@@ -126,18 +119,18 @@ func (f *Firewall) syncTable(pass *backend.Pass) error {
 	return f.table.Commit()
 }
 
-func (f *Firewall) plan(pass *backend.Pass) plan {
+func (f *Firewall) plan(pass *model.Pass) plan {
 	p := plan{
 		Options: f.options, config: pass.Config, node: pass.Node, tunnels: pass.Plan.Tunnels,
 		peers: slices.AppendSeq(slices.Clone(f.inherited), f.peers.All()),
 	}
-	if slices.ContainsFunc(p.tunnels, func(t backend.Tunnel) bool { return slices.Contains(f.unfiltered, t.Device) }) {
-		p.Filter = Off
+	if slices.ContainsFunc(p.tunnels, func(t model.Tunnel) bool { return slices.Contains(f.unfiltered, t.Device) }) {
+		p.Filter = model.Off
 	}
 	return p
 }
 
-func (f *Firewall) syncForward(pass *backend.Pass) error {
+func (f *Firewall) syncForward(pass *model.Pass) error {
 	var networks subnet.Networks
 	if f.options.OpenForward {
 		networks = pass.Node.Networks

@@ -14,20 +14,20 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
 func TestRuleset(t *testing.T) {
 	t.Parallel()
 	p := plan{
-		Options: Options{Masquerade: true, RandomPorts: true, Filter: Enforce},
+		Options: Options{Masquerade: true, RandomPorts: true, Filter: model.Enforce},
 		config:  &subnet.Config{Masquerade: [2]bool{true, true}, NoMasquerade: subnet.Networks{prefix("172.16.0.0/12")}},
-		node:    exampleNode, tunnels: []backend.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
+		node:    exampleNode, tunnels: []model.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
 	}
 	const want = `set no-masquerade-ipv4 {
 	type ipv4_addr; flags interval
@@ -110,10 +110,10 @@ func TestOlderKernelTakesEveryRule(t *testing.T) {
 	}
 	_, conn := isolate(t)
 	p := plan{
-		Options: Options{Masquerade: true, RandomPorts: true, Filter: Enforce},
+		Options: Options{Masquerade: true, RandomPorts: true, Filter: model.Enforce},
 		config:  &subnet.Config{Masquerade: [2]bool{true, true}},
 		node:    exampleNode, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
-		tunnels: []backend.Tunnel{vxlan, {Family: subnet.IPv6, Protocol: unix.IPPROTO_UDP, Port: 51821, Authenticated: true}},
+		tunnels: []model.Tunnel{vxlan, {Family: subnet.IPv6, Protocol: unix.IPPROTO_UDP, Port: 51821, Authenticated: true}},
 	}
 	p.node.Networks = append(subnet.Networks{prefix("fd00:244::/48")}, p.node.Networks...)
 	p.node.Subnets[subnet.IPv6] = prefix("fd00:244:0:1::/64")
@@ -132,16 +132,16 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var addresses PeerAddresses
 		followed := map[netip.Addr]bool{}
-		pass := &backend.Pass{Node: exampleNode, Peers: map[backend.PeerKey]*backend.Peer{}}
+		pass := &model.Pass{Node: exampleNode, Peers: map[model.PeerKey]*model.Peer{}}
 		t.Repeat(map[string]func(*rapid.T){"pass": func(t *rapid.T) {
 			pass.Replanned, pass.Changed = rapid.Bool().Draw(t, "replanned"), nil
 			for _, name := range rapid.SliceOfDistinct(rapid.StringMatching("[abc]"), rapid.ID).Draw(t, "names") {
-				change := backend.PeerChange{PeerKey: backend.PeerKey{Name: name}}
+				change := model.PeerChange{PeerKey: model.PeerKey{Name: name}}
 				change.Old = pass.Peers[change.PeerKey]
 				if delete(pass.Peers, change.PeerKey); rapid.Bool().Draw(t, "stays") {
 					lease := &subnet.Lease{Addresses: rapid.SliceOfN(pool, 0, 2).Draw(t, "addresses")}
 					lease.Endpoints[subnet.IPv4] = subnet.Endpoint{Subnet: prefix("10.244.2.0/24"), PublicIP: pool.Draw(t, "public")}
-					change.New = &backend.Peer{Lease: lease}
+					change.New = &model.Peer{Lease: lease}
 					pass.Peers[change.PeerKey] = change.New
 				}
 				pass.Changed = append(pass.Changed, change)
@@ -170,24 +170,24 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 }
 
 // start makes a firewall as a new agent would, and hands it a first pass.
-func start(t *testing.T, conn *nft.Conn, tunnel backend.Tunnel, listed bool, leases ...subnet.Lease) (*Firewall, *backend.Pass) {
+func start(t *testing.T, conn *nft.Conn, tunnel model.Tunnel, listed bool, leases ...subnet.Lease) (*Firewall, *model.Pass) {
 	t.Helper()
-	f, err := New(conn, Options{Filter: Enforce}, journal.New(slog.New(slog.DiscardHandler)))
+	f, err := New(conn, Options{Filter: model.Enforce}, journal.New(slog.New(slog.DiscardHandler)))
 	if err != nil {
 		t.Fatal(err)
 	}
-	pass := &backend.Pass{
-		Config: &subnet.Config{}, Node: exampleNode, Plan: backend.NodePlan{Tunnels: []backend.Tunnel{tunnel}},
-		Replanned: true, Listed: listed, Peers: map[backend.PeerKey]*backend.Peer{},
+	pass := &model.Pass{
+		Config: &subnet.Config{}, Node: exampleNode, Plan: model.NodePlan{Tunnels: []model.Tunnel{tunnel}},
+		Replanned: true, Listed: listed, Peers: map[model.PeerKey]*model.Peer{},
 	}
 	for _, lease := range leases {
-		pass.Peers[backend.PeerKey{Name: lease.Name}] = &backend.Peer{Lease: &lease}
+		pass.Peers[model.PeerKey{Name: lease.Name}] = &model.Peer{Lease: &lease}
 	}
 	syncTable(t, f, pass)
 	return f, pass
 }
 
-func syncTable(t *testing.T, f *Firewall, pass *backend.Pass) {
+func syncTable(t *testing.T, f *Firewall, pass *model.Pass) {
 	t.Helper()
 	if err := f.syncTable(pass); err != nil {
 		t.Fatal(err)
@@ -236,7 +236,7 @@ func passes(t *testing.T, ns *sandbox.Namespace, conn *nft.Conn, protocol uint8,
 
 func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
 	t.Parallel()
-	for name, tunnel := range map[string]backend.Tunnel{
+	for name, tunnel := range map[string]model.Tunnel{
 		"IPIP":          {Protocol: unix.IPPROTO_IPIP},
 		"GRE":           {Protocol: unix.IPPROTO_GRE},
 		"UDP":           {Protocol: unix.IPPROTO_UDP, Port: 8285},
@@ -258,7 +258,7 @@ func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
 func TestSourcesNeverShrinkBeforeTheFirstList(t *testing.T) {
 	t.Parallel()
 	ns, conn := isolate(t)
-	tunnel := backend.Tunnel{Protocol: unix.IPPROTO_GRE, Device: "tunnel"}
+	tunnel := model.Tunnel{Protocol: unix.IPPROTO_GRE, Device: "tunnel"}
 	want := func(when string, peer, stranger bool) {
 		t.Helper()
 		if gotPeer, gotStranger := passes(t, ns, conn, tunnel.Protocol, "192.168.0.2"), passes(t, ns, conn, tunnel.Protocol, "192.168.0.9"); gotPeer != peer || gotStranger != stranger {

@@ -8,8 +8,8 @@ import (
 	"github.com/ti-mo/conntrack"
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 )
 
 // flowRepair forgets the connections that pods began while the table was
@@ -36,7 +36,7 @@ func (r *flowRepair) watch(conn *nft.Conn) {
 // notice is called before the table's commit, and sync after one that succeeded.
 func (r *flowRepair) notice() { r.noticed = r.gap.Swap(false) || r.noticed }
 
-func (r *flowRepair) sync(f *Firewall, pass *backend.Pass) {
+func (r *flowRepair) sync(f *Firewall, pass *model.Pass) {
 	r.task.due, r.noticed = r.task.due || r.noticed && f.options.Masquerade, false
 	if r.task.ready() {
 		p := plan{Options: f.options, config: pass.Config, node: pass.Node}

@@ -7,10 +7,10 @@ import (
 	"sync/atomic"
 	"time"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -60,7 +60,7 @@ func newOpening(flavor xtables.Flavor, conn *nft.Conn, repairs *journal.Journal,
 func (o *opening) name() string { return o.flavor.String() + " FORWARD" }
 
 // start begins a run if the chain or the plan has changed.
-func (o *opening) start(networks subnet.Networks, pass *backend.Pass) {
+func (o *opening) start(networks subnet.Networks, pass *model.Pass) {
 	if pass.Tick || pass.Replanned {
 		if o.edited.Swap(false) {
 			o.watch.Forget()

@@ -6,10 +6,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/lab/sandbox"
 	"twill/internal/linux/nft"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -19,13 +18,13 @@ var (
 	addr   = netip.MustParseAddr
 	prefix = netip.MustParsePrefix
 
-	exampleNode = backend.Node{
+	exampleNode = model.Node{
 		Networks: subnet.Networks{prefix("10.244.0.0/16")},
 		Subnets:  [2]netip.Prefix{prefix("10.244.1.0/24")},
-		Underlay: [2]underlay.Underlay{{Interface: "eth0", Index: 2, Address: addr("192.168.0.1"), Public: addr("192.168.0.1")}},
+		Underlay: [2]model.Underlay{{Interface: "eth0", Index: 2, Address: addr("192.168.0.1"), Public: addr("192.168.0.1")}},
 	}
 	examplePeer = subnet.Lease{Name: "peer", Endpoints: [2]subnet.Endpoint{{Subnet: prefix("10.244.2.0/24"), PublicIP: addr("192.168.0.2")}}}
-	vxlan       = backend.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
+	vxlan       = model.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
 )
 
 // isolate moves the test into a network namespace of its own.

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"strings"
 
-	"twill/backend"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/verdict"
 	"twill/internal/linux/xtables"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -27,7 +27,7 @@ func (o Obstacle) String() string {
 // Obstacles follows sample packets, on paper, through the host's nftables
 // tables and iptables' filter tables. Peer is any other node, or zero if there
 // is none. It starts processes, so keep it off the loop.
-func Obstacles(conn *nft.Conn, node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) ([]Obstacle, error) {
+func Obstacles(conn *nft.Conn, node model.Node, tunnels []model.Tunnel, peer subnet.Lease) ([]Obstacle, error) {
 	j := judge{conn: conn, readers: map[xtables.Flavor]xtables.Reader{}}
 	var obstacles []Obstacle
 	var errs error

@@ -4,9 +4,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/google/go-cmp/cmp"
+	"twill/internal/model"
 
-	"twill/backend"
+	"github.com/google/go-cmp/cmp"
 )
 
 // firewalld has the shape of that program's table, with room for a test's changes.
@@ -78,7 +78,7 @@ func TestObstacles(t *testing.T) {
 			t.Parallel()
 			ns, conn := isolate(t)
 			ns.Sh("%s", test.setup)
-			obstacles, err := Obstacles(conn, exampleNode, []backend.Tunnel{vxlan}, examplePeer)
+			obstacles, err := Obstacles(conn, exampleNode, []model.Tunnel{vxlan}, examplePeer)
 			if err != nil {
 				t.Fatal(err)
 			}

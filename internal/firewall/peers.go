@@ -5,7 +5,7 @@ import (
 	"maps"
 	"net/netip"
 
-	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -19,12 +19,12 @@ type PeerAddresses struct {
 
 // Update takes in a pass, and returns the addresses that came and went with
 // it. It must see every pass, and costs as much as the pass has changes.
-func (p *PeerAddresses) Update(pass *backend.Pass) (added, removed []netip.Addr) {
+func (p *PeerAddresses) Update(pass *model.Pass) (added, removed []netip.Addr) {
 	if !pass.Replanned && len(pass.Changed) == 0 {
 		return nil, nil
 	}
 	change := map[netip.Addr]int{}
-	count := func(peer *backend.Peer, each int) {
+	count := func(peer *model.Peer, each int) {
 		if peer == nil {
 			return
 		}

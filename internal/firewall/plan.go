@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"strings"
 
-	"twill/backend"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -13,8 +13,8 @@ import (
 type plan struct {
 	Options
 	config  *subnet.Config
-	node    backend.Node
-	tunnels []backend.Tunnel
+	node    model.Node
+	tunnels []model.Tunnel
 	peers   []netip.Addr
 }
 

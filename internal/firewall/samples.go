@@ -8,10 +8,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/verdict"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -26,7 +26,7 @@ const sampleSourcePort, sampleDestPort = 40000, 443
 // outside holds addresses that are reserved for examples.
 var outside = [2]netip.Addr{netip.MustParseAddr("198.51.100.1"), netip.MustParseAddr("2001:db8::1")}
 
-func podSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) []sample {
+func podSamples(node model.Node, tunnels []model.Tunnel, peer subnet.Lease) []sample {
 	firstPod := func(pods netip.Prefix) netip.Addr { return subnet.Gateway(pods).Addr().Next() }
 	var samples []sample
 	for _, family := range node.Families() {
@@ -54,7 +54,7 @@ func podSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) 
 }
 
 // deviceFor returns the tunnel device that most likely carries a family.
-func deviceFor(tunnels []backend.Tunnel, family subnet.Family) (device string) {
+func deviceFor(tunnels []model.Tunnel, family subnet.Family) (device string) {
 	for _, tunnel := range tunnels {
 		if device == "" || tunnel.Family == family {
 			device = tunnel.Device
@@ -63,7 +63,7 @@ func deviceFor(tunnels []backend.Tunnel, family subnet.Family) (device string) {
 	return device
 }
 
-func tunnelSamples(node backend.Node, tunnels []backend.Tunnel, peer subnet.Lease) []sample {
+func tunnelSamples(node model.Node, tunnels []model.Tunnel, peer subnet.Lease) []sample {
 	var samples []sample
 	for _, tunnel := range tunnels {
 		underlay, remote := node.Underlay[tunnel.Family], peer.Endpoints[tunnel.Family].PublicIP

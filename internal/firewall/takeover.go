@@ -6,9 +6,9 @@ import (
 	"strings"
 	"time"
 
-	"twill/backend"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
+	"twill/internal/model"
 )
 
 // flannelTables hold Flannel's rules under EnableNFTables.
@@ -28,7 +28,7 @@ const (
 	exemptionsInterval = 30 * time.Second
 )
 
-func (t *takeover) sync(f *Firewall, pass *backend.Pass) {
+func (t *takeover) sync(f *Firewall, pass *model.Pass) {
 	if t.lookedAt.IsZero() || pass.Tick && time.Since(t.lookedAt) > exemptionsInterval && f.journal.Has(exemptionsSubject) {
 		t.task.due = true
 	}

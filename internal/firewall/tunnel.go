@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -35,8 +35,8 @@ var (
 	vniField = nft.Transport(12, 3)
 )
 
-func hasTunnel(tunnels []backend.Tunnel, family subnet.Family) bool {
-	return slices.ContainsFunc(tunnels, func(t backend.Tunnel) bool { return t.Family == family })
+func hasTunnel(tunnels []model.Tunnel, family subnet.Family) bool {
+	return slices.ContainsFunc(tunnels, func(t model.Tunnel) bool { return t.Family == family })
 }
 
 func (p plan) guardTunnels(b builder) {
@@ -56,14 +56,14 @@ func (p plan) guardTunnels(b builder) {
 type guard struct {
 	plan
 	builder
-	tunnel       backend.Tunnel
+	tunnel       model.Tunnel
 	name         string
 	source, dest nft.Field
 	// pods and nodes are the names of sets.
 	pods, nodes string
 }
 
-func (p plan) newGuard(b builder, tunnel backend.Tunnel) guard {
+func (p plan) newGuard(b builder, tunnel model.Tunnel) guard {
 	family := tunnel.Family
 	g := guard{
 		plan: p, builder: b, tunnel: tunnel, name: named(fmt.Sprintf("protocol-%d", tunnel.Protocol), family),
@@ -194,7 +194,7 @@ func (g guard) keepOuterSource() {
 		nft.SourceType.Is(nft.Local), nft.KeepSource(g.tunnel.Family)))
 }
 
-func (g guard) filtersStrangers() bool { return g.Filter != Off && !g.tunnel.Authenticated }
+func (g guard) filtersStrangers() bool { return g.Filter != model.Off && !g.tunnel.Authenticated }
 
 // jumpToStranger returns the way for a tunnel packet that is not a peer's.
 func (g guard) jumpToStranger() nft.Verdict {
@@ -202,7 +202,7 @@ func (g guard) jumpToStranger() nft.Verdict {
 	strangers := named(strangersSet, family)
 	g.Sets[strangers] = nft.Set{Key: g.source, Counters: true, Timeout: strangerMemory, Size: maxStrangers}
 	verdict := nft.Rule{nft.Count(strangersDropped), nft.Drop}
-	if g.Filter == Audit {
+	if g.Filter == model.Audit {
 		verdict = nft.Rule{nft.Count(strangersAudited)}
 	}
 	return g.jump(named("stranger", family),

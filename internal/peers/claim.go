@@ -6,7 +6,7 @@ import (
 	"iter"
 	"slices"
 
-	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -20,7 +20,7 @@ type claim struct {
 }
 
 // claimsOf returns a peer's claim to its subnet, and then any to an identity.
-func claimsOf(key backend.PeerKey, peer *backend.Peer) []claim {
+func claimsOf(key model.PeerKey, peer *model.Peer) []claim {
 	made := []claim{{peer.Lease.Endpoints[key.Family].Subnet.String(), key.Family}}
 	if peer.Plan.Identity != "" {
 		made = append(made, claim{peer.Plan.Identity, key.Family})
@@ -32,7 +32,7 @@ func claimsOf(key backend.PeerKey, peer *backend.Peer) []claim {
 type claims map[claim]struct{}
 
 // nominate makes a peer a candidate, and notes each of its claims that is contested.
-func (t *Table) nominate(key backend.PeerKey, peer *backend.Peer, contested claims) {
+func (t *Table) nominate(key model.PeerKey, peer *model.Peer, contested claims) {
 	t.candidates[key] = peer
 	for _, c := range claimsOf(key, peer) {
 		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, compareAge)
@@ -43,7 +43,7 @@ func (t *Table) nominate(key backend.PeerKey, peer *backend.Peer, contested clai
 }
 
 // retract undoes nominate.
-func (t *Table) retract(key backend.PeerKey, contested claims) {
+func (t *Table) retract(key model.PeerKey, contested claims) {
 	peer := t.candidates[key]
 	if peer == nil {
 		return
@@ -60,11 +60,11 @@ func (t *Table) retract(key backend.PeerKey, contested claims) {
 }
 
 // rivals yields the candidates that make any of these claims.
-func (t *Table) rivals(contested claims) iter.Seq[backend.PeerKey] {
-	return func(yield func(backend.PeerKey) bool) {
+func (t *Table) rivals(contested claims) iter.Seq[model.PeerKey] {
+	return func(yield func(model.PeerKey) bool) {
 		for c := range contested {
 			for _, lease := range t.claimants[c] {
-				if !yield(backend.PeerKey{Name: lease.Name, Family: c.family}) {
+				if !yield(model.PeerKey{Name: lease.Name, Family: c.family}) {
 					return
 				}
 			}
@@ -74,7 +74,7 @@ func (t *Table) rivals(contested claims) iter.Seq[backend.PeerKey] {
 
 // concerned yields the candidates that a change to these claims can touch: the
 // rivals, and those that share an identity, and so a kernel entry, with one.
-func (t *Table) concerned(contested claims) iter.Seq[backend.PeerKey] {
+func (t *Table) concerned(contested claims) iter.Seq[model.PeerKey] {
 	wider := claims{}
 	for key := range t.rivals(contested) {
 		for _, c := range claimsOf(key, t.candidates[key]) {
@@ -88,7 +88,7 @@ func (t *Table) concerned(contested claims) iter.Seq[backend.PeerKey] {
 //
 // A subnet goes to the newest node, because that is who it was last given to.
 // An identity stays with the oldest, because the newer one is the clone.
-func (t *Table) lostClaim(key backend.PeerKey, peer *backend.Peer) error {
+func (t *Table) lostClaim(key model.PeerKey, peer *model.Peer) error {
 	own := peer.Lease.Endpoints[key.Family]
 	rivals := t.claimants[claim{own.Subnet.String(), key.Family}]
 	if newest := rivals[len(rivals)-1]; newest != peer.Lease {

@@ -5,19 +5,20 @@ import (
 	"fmt"
 
 	"twill/backend"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
 // A judge checks one lease at a time against this node, and plans it.
 type judge struct {
 	backend backend.Backend
-	node    backend.Node
+	node    model.Node
 	own     subnet.Lease
 	// identities are this node's, by family, as its peers see them.
 	identities [2]string
 }
 
-func newJudge(b backend.Backend, node backend.Node, own subnet.Lease) judge {
+func newJudge(b backend.Backend, node model.Node, own subnet.Lease) judge {
 	j := judge{backend: b, node: node, own: own}
 	for _, family := range node.Families() {
 		if plan, err := b.PlanPeer(node, own, family); err == nil {
@@ -29,7 +30,7 @@ func newJudge(b backend.Backend, node backend.Node, own subnet.Lease) judge {
 
 // plan returns a lease's peer in one family, or why it is skipped, or neither
 // if the lease has no part in that family.
-func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*backend.Peer, error) {
+func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*model.Peer, error) {
 	// A store that knows nodes by address lists this one's lease until it is claimed.
 	if lease == nil || lease.Name == j.own.Name || !j.node.Networks.Has(family) {
 		return nil, nil
@@ -50,7 +51,7 @@ func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*backend.Peer, e
 	if plan.Identity != "" && plan.Identity == j.identities[family] {
 		return nil, fmt.Errorf("%s and this node, %s, both claim the %s; %s", lease.Name, j.own.Name, plan.Identity, cloneCure)
 	}
-	return &backend.Peer{Lease: lease, Plan: plan}, nil
+	return &model.Peer{Lease: lease, Plan: plan}, nil
 }
 
 func (j judge) check(lease *subnet.Lease, family subnet.Family) error {

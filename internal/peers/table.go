@@ -11,6 +11,7 @@ import (
 
 	"twill/backend"
 	"twill/internal/journal"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -24,8 +25,8 @@ type Table struct {
 	judge judge
 	// candidates are the peers that are sound in themselves. Those that lose
 	// no claim to a rival are also in accepted.
-	candidates, accepted map[backend.PeerKey]*backend.Peer
-	skipped              map[backend.PeerKey]error
+	candidates, accepted map[model.PeerKey]*model.Peer
+	skipped              map[model.PeerKey]error
 	// claimants lists the candidates behind each claim, oldest first.
 	claimants map[claim][]*subnet.Lease
 }
@@ -34,12 +35,12 @@ type Table struct {
 func NewTable(j *journal.Journal) *Table {
 	return &Table{
 		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]*subnet.Lease{},
-		candidates: map[backend.PeerKey]*backend.Peer{}, accepted: map[backend.PeerKey]*backend.Peer{}, skipped: map[backend.PeerKey]error{},
+		candidates: map[model.PeerKey]*model.Peer{}, accepted: map[model.PeerKey]*model.Peer{}, skipped: map[model.PeerKey]error{},
 	}
 }
 
 // Subject is the name under which the journal holds a peer's problem.
-func Subject(key backend.PeerKey) string { return subjectPrefix + key.Name + " " + key.Family.String() }
+func Subject(key model.PeerKey) string { return subjectPrefix + key.Name + " " + key.Family.String() }
 
 const subjectPrefix = "peer "
 
@@ -50,7 +51,7 @@ func IsSubject(subject string) bool { return strings.HasPrefix(subject, subjectP
 func (t *Table) Leases() map[string]*subnet.Lease { return t.leases }
 
 // Skipped returns why each peer that is not accepted is not. The caller must not change it.
-func (t *Table) Skipped() map[backend.PeerKey]error { return t.skipped }
+func (t *Table) Skipped() map[model.PeerKey]error { return t.skipped }
 
 // Record takes in a store's changes.
 func (t *Table) Record(changes subnet.Changes) {
@@ -66,7 +67,7 @@ func (t *Table) Record(changes subnet.Changes) {
 
 // Replan has every peer planned again, for a new backend or situation. Own is
 // what this node publishes.
-func (t *Table) Replan(b backend.Backend, node backend.Node, own subnet.Lease) {
+func (t *Table) Replan(b backend.Backend, node model.Node, own subnet.Lease) {
 	t.judge = newJudge(b, node, own)
 	for name := range t.leases {
 		t.dirty[name] = struct{}{}
@@ -76,16 +77,16 @@ func (t *Table) Replan(b backend.Backend, node backend.Node, own subnet.Lease) {
 // Settle plans what has changed, once Replan has been called. It returns the
 // accepted peers, and how they differ from the last call's. Withdraw every old
 // plan before wanting any new one, since peers can hand entries to each other.
-func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChange) {
+func (t *Table) Settle() (map[model.PeerKey]*model.Peer, []model.PeerChange) {
 	if len(t.dirty) == 0 {
 		return t.accepted, nil
 	}
 	// affected holds each peer whose fate may have changed, with its own defect.
-	affected := make(map[backend.PeerKey]error, len(t.dirty))
+	affected := make(map[model.PeerKey]error, len(t.dirty))
 	contested := claims{}
 	for name := range t.dirty {
 		for _, family := range subnet.Families {
-			key := backend.PeerKey{Name: name, Family: family}
+			key := model.PeerKey{Name: name, Family: family}
 			known := t.candidates[key] != nil || t.skipped[key] != nil
 			t.retract(key, contested)
 			peer, defect := t.judge.plan(t.leases[name], family)
@@ -102,7 +103,7 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 		affected[key] = nil
 	}
 
-	changes := make([]backend.PeerChange, 0, len(affected))
+	changes := make([]model.PeerChange, 0, len(affected))
 	for key, defect := range affected {
 		old, peer := t.accepted[key], t.candidates[key]
 		if peer != nil {
@@ -120,7 +121,7 @@ func (t *Table) Settle() (map[backend.PeerKey]*backend.Peer, []backend.PeerChang
 		}
 		// An unchanged peer is listed too: it may share an entry with one that left.
 		if old != nil || peer != nil {
-			changes = append(changes, backend.PeerChange{PeerKey: key, Old: old, New: peer})
+			changes = append(changes, model.PeerChange{PeerKey: key, Old: old, New: peer})
 		}
 	}
 	return t.accepted, changes

@@ -17,8 +17,8 @@ import (
 	"twill/backend/vxlan"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/internal/peers"
-	"twill/internal/underlay"
 	"twill/subnet"
 )
 
@@ -35,9 +35,9 @@ func lease(name string, age, net, address, mac int) *subnet.Lease {
 func newTable(leases ...*subnet.Lease) (*peers.Table, *journal.Journal) {
 	j := journal.New(slog.New(slog.DiscardHandler))
 	table, own := peers.NewTable(j), lease("self", 9, 9, 9, 9)
-	table.Replan(vxlan.New(subnet.ReadKeys("", nil), backend.Env{}), backend.Node{
+	table.Replan(vxlan.New(subnet.ReadKeys("", nil), backend.Env{}), model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")}, Subnets: own.Subnets(),
-		Underlay: [2]underlay.Underlay{{Address: own.Endpoints[subnet.IPv4].PublicIP}},
+		Underlay: [2]model.Underlay{{Address: own.Endpoints[subnet.IPv4].PublicIP}},
 	}, *own)
 	for _, l := range leases {
 		table.Record(subnet.Changes{l.Name: l})
@@ -70,7 +70,7 @@ func TestWhoIsSkippedAndWhy(t *testing.T) {
 		table, j := newTable(lease("a", 1, 1, 1, 1), loser)
 		accepted, _ := table.Settle()
 		problems := j.Problems()
-		if len(accepted) != 1 || accepted[backend.PeerKey{Name: "a"}] == nil || len(problems) != 1 || !strings.Contains(problems[0].Message, want) {
+		if len(accepted) != 1 || accepted[model.PeerKey{Name: "a"}] == nil || len(problems) != 1 || !strings.Contains(problems[0].Message, want) {
 			t.Errorf("want b skipped with %q; accepted %v, problems %v", want, accepted, problems)
 		}
 		table.Record(subnet.Changes{"b": nil})

@@ -11,7 +11,6 @@ import (
 	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/peers"
-	"twill/internal/subsystem/policy/enforcer"
 )
 
 // How many of each list fit on one screen.
@@ -43,6 +42,13 @@ func (s Status) Print(w io.Writer, all bool) {
 	section(w, "BGP sessions", s.Sessions, shownPeers, all, func(session backend.Session) string {
 		return fmt.Sprintf("%s\tAS %d\t%s\t%d routes", session.Address, session.ASN, session.State, session.Accepted)
 	})
+	listed := slices.DeleteFunc(slices.Clone(s.Rows), func(row Row) bool { return row.List == "" })
+	for len(listed) > 0 {
+		title := listed[0].List
+		rows := slices.DeleteFunc(slices.Clone(listed), func(row Row) bool { return row.List != title })
+		section(w, title, rows, shownPeers, all, func(row Row) string { return row.Text })
+		listed = slices.DeleteFunc(listed, func(row Row) bool { return row.List == title })
+	}
 	section(w, "Peers: "+s.peerSummary(), s.Peers, shownPeers, all, func(p Peer) string {
 		return fmt.Sprintf("%s\t%s\t%s\t%s", p.Name, orDash(p.Subnet.IsValid(), p.Subnet), orDash(p.Address.IsValid(), p.Address), p.State)
 	})
@@ -74,22 +80,11 @@ func (s Status) printNode(w io.Writer) {
 		via = " on " + s.Tunnels[0].String()
 	}
 	fmt.Fprintf(w, "backend\t%s%s for %s, pod MTU %d\n", s.Backend, via, s.Networks, s.MTU)
-	if filter := s.TunnelFilter; len(s.Tunnels) > 0 {
-		fmt.Fprintf(w, "tunnel filter\t%s, %d packets from strangers, %d from pods", filter.Mode, filter.Strangers.Packets+filter.Audited.Packets, filter.Pods.Packets)
-		if len(filter.Senders) > 0 {
-			fmt.Fprintf(w, "; most from %s", filter.Senders[0].Addr)
+	for _, row := range s.Rows {
+		if row.List == "" {
+			fmt.Fprintln(w, row.Text)
 		}
-		fmt.Fprintln(w)
 	}
-	fmt.Fprintf(w, "policy\t%s\n", describePolicy(s.Policy))
-	fmt.Fprintf(w, "fast path\t%s\n", s.FastPath)
-}
-
-func describePolicy(p enforcer.Status) string {
-	if p.State == "" {
-		return p.Mode
-	}
-	return fmt.Sprintf("%s, %s, %d policies, %d packets denied", p.Mode, p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
 }
 
 func (s Status) peerSummary() string {
@@ -103,7 +98,7 @@ func (s Status) peerSummary() string {
 }
 
 // section prints a title and the first rows of a list, unless it is empty.
-func section[Row journal.Problem | backend.Session | Peer | journal.Repair](w io.Writer, title string, rows []Row, limit int, all bool, format func(Row) string) {
+func section[T any](w io.Writer, title string, rows []T, limit int, all bool, format func(T) string) {
 	if len(rows) == 0 {
 		return
 	}

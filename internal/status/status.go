@@ -4,6 +4,7 @@ package status
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"math"
 	"net/netip"
@@ -13,11 +14,8 @@ import (
 	"twill/backend"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/control"
-	"twill/internal/firewall"
 	"twill/internal/journal"
-	"twill/internal/subsystem/fastpath"
-	"twill/internal/subsystem/policy/enforcer"
-	"twill/internal/underlay"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -48,12 +46,12 @@ type Status struct {
 	Underlay []Underlay        `json:"underlay"`
 	Backend  string            `json:"backend"`
 	MTU      int               `json:"mtu"`
-	Tunnels  []backend.Tunnel  `json:"tunnels"`
+	Tunnels  []model.Tunnel    `json:"tunnels"`
 	Sessions []backend.Session `json:"sessions,omitempty"`
 
-	TunnelFilter Filter          `json:"tunnelFilter"`
-	Policy       enforcer.Status `json:"policy"`
-	FastPath     fastpath.Status `json:"fastPath"`
+	// Sections holds the subsystems' details, and Rows what they say to people.
+	Sections map[string]json.RawMessage `json:"-"`
+	Rows     []Row                      `json:"rows"`
 
 	// PeerCounts counts each peer once in each family.
 	PeerCounts map[PeerState]int `json:"peerCounts"`
@@ -88,13 +86,7 @@ func (s Subnet) Usage() string {
 // An Underlay is the node's way to its peers in one family.
 type Underlay struct {
 	Family subnet.Family `json:"family"`
-	underlay.Underlay
-}
-
-// Filter is how the tunnel's source filter stands.
-type Filter struct {
-	Mode string `json:"mode"`
-	firewall.Drops
+	model.Underlay
 }
 
 // PeerState is what became of a peer's lease.

@@ -1,3 +1,5 @@
+// Package underlay decides which interface, address and MTU the node uses to
+// reach its peers.
 package underlay
 
 import (
@@ -8,6 +10,7 @@ import (
 	"slices"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -35,7 +38,7 @@ type Clues struct {
 	Published [2]netip.Addr
 	// Home is where this agent found the node at first. It is taken up again when
 	// it can be, so that a link that bounces doesn't move the node for good.
-	Home [2]Underlay
+	Home [2]model.Underlay
 	// Peers holds a few peers' addresses, and Internal the node's InternalIPs.
 	Peers, Internal []netip.Addr
 }
@@ -45,7 +48,7 @@ type Router func(dst netip.Addr) (link string, source netip.Addr, err error)
 
 // A Choice is an underlay, with the reason for it.
 type Choice struct {
-	Underlay
+	model.Underlay
 	Reason string
 }
 
@@ -234,7 +237,7 @@ func (c chooser) choice(family subnet.Family, l lead) Choice {
 		if subnet.FamilyOf(addr) != family || !holds(link, addr) {
 			continue
 		}
-		chosen := Underlay{Interface: link.Name, Index: link.Index, MTU: link.MTU, Address: addr, Public: addr}
+		chosen := model.Underlay{Interface: link.Name, Index: link.Index, MTU: link.MTU, Address: addr, Public: addr}
 		if public := c.flags.Public[family]; public.IsValid() {
 			chosen.Public = public
 		}

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/internal/underlay"
 )
 
@@ -59,7 +60,7 @@ func TestChoose(t *testing.T) {
 		"the published address beats peers": {clues: underlay.Clues{Peers: peer, Published: v4("10.0.2.15")}, want: "nat0 10.0.2.15 10.0.2.15"},
 		"unless it is gone":                 {clues: underlay.Clues{Peers: peer, Published: v4("192.0.2.77")}, want: "eth1 192.0.2.10 192.0.2.10"},
 		"a new address on the same link": {
-			clues: underlay.Clues{Home: [2]underlay.Underlay{{Interface: "eth1", Address: addr("192.0.2.77")}}, Published: v4("10.0.2.15")},
+			clues: underlay.Clues{Home: [2]model.Underlay{{Interface: "eth1", Address: addr("192.0.2.77")}}, Published: v4("10.0.2.15")},
 			want:  "eth1 192.0.2.10 192.0.2.10",
 		},
 		"the first --iface that fits":  {flags: underlay.Flags{Interfaces: []string{"absent0", "bare0", "eth1", "nat0"}}, want: "eth1 192.0.2.10 192.0.2.10"},

@@ -13,6 +13,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/subsystem/fastpath"
+	"twill/internal/subsystem/policy/enforcer"
 )
 
 // A design is one way to route two racks.
@@ -207,7 +208,7 @@ func (r *racks) enforcesPolicy(t *testing.T) {
 		}
 	}
 	lab.Reach(t, trusted, r.farPod)
-	if statusOf(t, r.far).Policy.Drops.Ingress == 0 {
+	if enforcer.Section.Of(statusOf(t, r.far)).Drops.Ingress == 0 {
 		t.Error("the connections failed, but not by policy")
 	}
 }

@@ -19,6 +19,7 @@ import (
 	"twill/internal/cnistate"
 	"twill/internal/cnistate/statefile"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/sysctl"
 	"twill/subnet"
 )
 
@@ -125,7 +126,7 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 		return fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}
 	for _, gateway := range gateways {
-		if err := sandbox.Sysctl(kernel.Forwarding[subnet.FamilyOf(gateway.Addr())], "1"); err != nil {
+		if err := sandbox.Sysctl(sysctl.Forwarding[subnet.FamilyOf(gateway.Addr())], "1"); err != nil {
 			return fmt.Errorf("turn on forwarding: %w", err)
 		}
 		if slices.Contains(held, gateway) {

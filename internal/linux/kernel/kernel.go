@@ -13,10 +13,6 @@ import (
 	"twill/internal/journal"
 )
 
-// dumpAttempts bounds how often a dump that was interrupted by a change is
-// tried again within one pass.
-const dumpAttempts = 5
-
 // A Kernel is the node's network stack. Only one goroutine may use it, besides Watch.
 type Kernel struct {
 	netlink *netlink.Handle
@@ -34,7 +30,8 @@ type Kernel struct {
 	fdb       *table[fdbKey, FDBEntry]
 	routes    *table[routeKey, Route]
 
-	stale staleness
+	stale       staleness
+	linkChanges LinkChanges
 }
 
 // staleness says what has to be read again.
@@ -81,6 +78,7 @@ func (k *Kernel) SetPodSubnets(subnets [2]netip.Prefix) {
 // Refresh reads again whatever the events so far have put in doubt.
 func (k *Kernel) Refresh() error {
 	for _, e := range k.events.take() {
+		k.linkChanges.note(e)
 		if k.stale != staleAll {
 			k.stale |= e.doubts(k)
 		}
@@ -102,10 +100,7 @@ func (k *Kernel) read(blame bool) error {
 		if k.stale&part.stale == 0 {
 			continue
 		}
-		var err error = netlink.ErrDumpInterrupted
-		for attempt := 0; attempt < dumpAttempts && errors.Is(err, netlink.ErrDumpInterrupted); attempt++ {
-			err = part.read(blame)
-		}
+		_, err := Dump(func() (struct{}, error) { return struct{}{}, part.read(blame) })
 		if err != nil {
 			return fmt.Errorf("reading the kernel's %s: %w", part.name, err)
 		}

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"twill/internal/firewall"
+	"twill/internal/status"
 )
 
 const (
@@ -47,14 +50,14 @@ func (way path) diagnose(got answers) diagnosis {
 
 // testPaths pings along each path, and gives one fault for each diagnosis,
 // however many peers and families have it.
-func (p *patient) testPaths(ctx context.Context, check, found string, paths ...path) Result {
+func (p *patient) testPaths(ctx context.Context, check, found string, paths ...path) status.Check {
 	var pings []ping
 	for _, way := range paths {
 		pings = append(pings, way.small, way.full, way.bare)
 	}
 	got, err := pingAll(ctx, pings)
 	if err != nil {
-		return fault(check, "%v", err)
+		return status.Failed(check, "%v", err)
 	}
 	var order []diagnosis
 	ailing := map[diagnosis][]path{}
@@ -66,9 +69,9 @@ func (p *patient) testPaths(ctx context.Context, check, found string, paths ...p
 		}
 	}
 	if len(order) == 0 {
-		return result(check, found)
+		return status.Checked(check, found)
 	}
-	outcome := Result{Check: check}
+	outcome := status.Check{Check: check}
 	for _, d := range order {
 		outcome.Faults = append(outcome.Faults, p.explain(ctx, d, ailing[d]))
 		outcome.Peers = append(outcome.Peers, peersOf(ailing[d]))
@@ -99,7 +102,8 @@ func (p *patient) explain(ctx context.Context, d diagnosis, paths []path) string
 	default:
 		text := fmt.Sprintf("pings reach %s, but not through the tunnel: %s is blocked between the nodes; "+
 			"open it both ways in every firewall and security group, or if it is open, run `twill doctor` there", who, d.tunnel)
-		if senders := p.TunnelFilter.Senders; len(senders) > 0 && p.TunnelFilter.Strangers.Packets > 0 {
+		if filter := firewall.Section.Of(p.Status); len(filter.Senders) > 0 && filter.Strangers.Packets > 0 {
+			senders := filter.Senders
 			text += fmt.Sprintf(" (this node drops tunnel packets from %s: if that is a peer behind NAT, add it to TunnelSources)", senders[0].Addr)
 		}
 		return text

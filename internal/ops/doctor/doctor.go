@@ -11,18 +11,20 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/control"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/internal/status"
+	"twill/internal/subsystem"
 	"twill/internal/underlay"
 	"twill/subnet"
 )
 
 // Options says where to look, and how far.
 type Options struct {
-	SubnetFile, ConfDir, BinDir string
+	subsystem.Paths
+	Subsystems []subsystem.Subsystem
 	// MaxPeers bounds the pings, each of which takes room in the neighbour table.
 	MaxPeers int
 }
@@ -43,7 +45,11 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	if err != nil {
 		return nil, err
 	}
-	report := Report{p.checkAgent(), p.checkSwitches(), p.checkPlugin(), checkConntrack()}
+	report := Report{p.checkAgent()}
+	for _, s := range options.Subsystems {
+		report = append(report, s.Check(ctx, &subsystem.Examination{Paths: p.Paths, Status: p.Status, NoAgent: p.absence, Host: p.host})...)
+	}
+	report = append(report, p.checkPlugin(), checkConntrack())
 	if len(p.Subnets) > 0 {
 		report = append(report, p.checkBridge(), p.checkOverlap(), p.checkAddresses(), p.checkFirewall())
 	}
@@ -89,7 +95,7 @@ func (p *patient) reconstruct() {
 	}
 	for _, link := range p.host.Interfaces {
 		if vxlan, ok := link.Link.(*netlink.Vxlan); ok && kernel.IsOverlay(link.Name) {
-			p.Tunnels = append(p.Tunnels, backend.Tunnel{
+			p.Tunnels = append(p.Tunnels, model.Tunnel{
 				Family: subnet.FamilyOf(kernel.Addr(vxlan.SrcAddr)), Device: link.Name, Protocol: unix.IPPROTO_UDP, Port: uint16(vxlan.Port),
 			})
 		}

@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
@@ -14,11 +13,11 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/backend"
 	"twill/internal/cnistate"
 	"twill/internal/firewall"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/internal/ops/install"
 	"twill/internal/peers"
 	"twill/internal/status"
@@ -27,10 +26,10 @@ import (
 
 func nearlyFull(used, size int) bool { return size > 0 && used >= size-size/10 }
 
-func (p *patient) checkAgent() Result {
+func (p *patient) checkAgent() status.Check {
 	const check = "agent"
 	if p.absence != nil {
-		return fault(check, "%v; meanwhile nothing is repaired, and new nodes are not learned. "+
+		return status.Failed(check, "%v; meanwhile nothing is repaired, and new nodes are not learned. "+
 			"See `kubectl -n kube-flannel describe pods` or `systemctl status twill`", p.absence)
 	}
 	var faults []string
@@ -42,20 +41,20 @@ func (p *patient) checkAgent() Result {
 	if len(faults) == 0 && p.Unready != "" {
 		faults = append(faults, "not ready: "+p.Unready+"; if that lasts, read the agent's log")
 	}
-	return result(check, fmt.Sprintf("twill %s is ready on %s", p.Version, p.Node), faults...)
+	return status.Checked(check, fmt.Sprintf("twill %s is ready on %s", p.Version, p.Node), faults...)
 }
 
-func (p *patient) checkLeases() Result {
+func (p *patient) checkLeases() status.Check {
 	var faults []string
 	for _, peer := range p.Peers {
 		if peer.State != status.Programmed {
 			faults = append(faults, fmt.Sprintf("%s is %s in %s: %s", peer.Name, peer.State, peer.Family, peer.Problem))
 		}
 	}
-	return result("leases", "every peer is programmed", faults...)
+	return status.Checked("leases", "every peer is programmed", faults...)
 }
 
-func (p *patient) checkSessions() Result {
+func (p *patient) checkSessions() status.Check {
 	var faults []string
 	for _, session := range p.Sessions {
 		if !session.Up {
@@ -63,7 +62,7 @@ func (p *patient) checkSessions() Result {
 				"both AS numbers, the password, and that TCP port 179 is open", session.Address, session.ASN, session.State))
 		}
 	}
-	return result("BGP", "every session is established", faults...)
+	return status.Checked("BGP", "every session is established", faults...)
 }
 
 func readSysctl(path string) (int, error) {
@@ -74,43 +73,21 @@ func readSysctl(path string) (int, error) {
 	return strconv.Atoi(string(bytes.TrimSpace(text)))
 }
 
-func (p *patient) checkSwitches() Result {
-	var faults []string
-	for _, family := range subnet.Families {
-		if !p.Networks.Has(family) && (family == subnet.IPv6 || len(p.Networks) > 0) {
-			continue
-		}
-		for _, path := range []string{kernel.Forwarding[family], kernel.BridgeFiltering[family]} {
-			value, err := readSysctl(path)
-			switch {
-			case errors.Is(err, fs.ErrNotExist) && path == kernel.BridgeFiltering[family]:
-				err = kernel.ErrNoBridgeFiltering
-			case err == nil && value == 0:
-				err = kernel.SwitchedOff(path)
-			}
-			if err != nil {
-				faults = append(faults, err.Error())
-			}
-		}
-	}
-	return result("kernel", "forwarding and bridge filtering are on", slices.Compact(faults)...)
-}
-
-func checkConntrack() Result {
+func checkConntrack() status.Check {
 	const check = "conntrack"
 	used, usedErr := readSysctl("net/netfilter/nf_conntrack_count")
 	size, sizeErr := readSysctl("net/netfilter/nf_conntrack_max")
 	switch {
 	case usedErr != nil || sizeErr != nil:
-		return result(check, "not loaded")
+		return status.Checked(check, "not loaded")
 	case nearlyFull(used, size):
-		return fault(check, "the connection table is nearly full (%d of %d), and a full one drops new connections; "+
+		return status.Failed(check, "the connection table is nearly full (%d of %d), and a full one drops new connections; "+
 			"raise net.netfilter.nf_conntrack_max, or kube-proxy's conntrack.maxPerCore", used, size)
 	}
-	return result(check, fmt.Sprintf("%d of %d connections", used, size))
+	return status.Checked(check, fmt.Sprintf("%d of %d connections", used, size))
 }
 
-func (p *patient) checkAddresses() Result {
+func (p *patient) checkAddresses() status.Check {
 	var found, faults []string
 	for _, own := range p.Subnets {
 		found = append(found, own.Range.String()+" has "+own.Usage())
@@ -119,7 +96,7 @@ func (p *patient) checkAddresses() Result {
 				"lower the kubelet's maxPods, or give nodes larger podCIDRs", own.Range, own.Used, own.Size))
 		}
 	}
-	return result("addresses", strings.Join(found, ", "), faults...)
+	return status.Checked("addresses", strings.Join(found, ", "), faults...)
 }
 
 func routesTo(addr netip.Addr, link kernel.Interface) bool {
@@ -128,7 +105,7 @@ func routesTo(addr netip.Addr, link kernel.Interface) bool {
 }
 
 // checkBridge sees that the pods that the plugin attached can still be reached.
-func (p *patient) checkBridge() Result {
+func (p *patient) checkBridge() status.Check {
 	const check = "bridge"
 	records, _ := cnistate.Attachments() // What cannot be read cannot be checked.
 	pods := 0
@@ -140,18 +117,18 @@ func (p *patient) checkBridge() Result {
 		pods++
 		bridge, exists := p.host.Interface(record.Bridge)
 		if !exists || veth.Attrs().MasterIndex != bridge.Index {
-			return fault(check, "the pod at %s is not on %s any more; restart it", record.Addresses[0].Addr(), record.Bridge)
+			return status.Failed(check, "the pod at %s is not on %s any more; restart it", record.Addresses[0].Addr(), record.Bridge)
 		}
 		for _, address := range record.Addresses {
 			if !routesTo(address.Addr(), bridge) {
-				return fault(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentMends)
+				return status.Failed(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentMends)
 			}
 		}
 	}
-	return result(check, fmt.Sprintf("every pod is attached (%d)", pods))
+	return status.Checked(check, fmt.Sprintf("every pod is attached (%d)", pods))
 }
 
-func (p *patient) checkOverlap() Result {
+func (p *patient) checkOverlap() status.Check {
 	var faults []string
 	for _, u := range p.Underlay {
 		link, _ := p.host.Interface(u.Interface)
@@ -164,44 +141,44 @@ func (p *patient) checkOverlap() Result {
 			}
 		}
 	}
-	return result("ranges", "the pod network is apart from the underlay", faults...)
+	return status.Checked("ranges", "the pod network is apart from the underlay", faults...)
 }
 
 // checkPlugin looks at what a runtime needs to start a pod. A node with no
 // conflist for flannel is fine: Canal and Docker hosts have none.
-func (p *patient) checkPlugin() Result {
+func (p *patient) checkPlugin() status.Check {
 	const check = "plugin"
 	text, err := os.ReadFile(p.SubnetFile)
 	if err == nil {
 		_, err = subnet.ParseEnv(text)
 	}
 	if err != nil {
-		return fault(check, "pods cannot start without a sound %s (%v); the agent writes it once the node has a lease", p.SubnetFile, err)
+		return status.Failed(check, "pods cannot start without a sound %s (%v); the agent writes it once the node has a lease", p.SubnetFile, err)
 	}
-	files, err := install.Configs(p.ConfDir)
+	files, err := install.Configs(p.CNIConfDir)
 	if err != nil {
-		return fault(check, "%v; point --cni-conf-dir at the runtime's folder", err)
+		return status.Failed(check, "%v; point --cni-conf-dir at the runtime's folder", err)
 	}
 	ours := slices.IndexFunc(files, func(file install.Config) bool { return file.Flannel })
 	switch {
 	case len(files) == 0 && p.Store == status.Kubernetes:
-		return fault(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", p.ConfDir)
+		return status.Failed(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", p.CNIConfDir)
 	case ours < 0:
-		return result(check, "no conflist in "+p.ConfDir+" calls the flannel plugin")
+		return status.Checked(check, "no conflist in "+p.CNIConfDir+" calls the flannel plugin")
 	case ours > 0 && !strings.Contains(filepath.Base(files[0].Path), "multus"): // Multus goes first by design.
-		return fault(check, "the runtime takes the first CNI configuration by name, and %s comes before %s; remove it, and restart the pods that it attached",
+		return status.Failed(check, "the runtime takes the first CNI configuration by name, and %s comes before %s; remove it, and restart the pods that it attached",
 			files[0].Path, filepath.Base(files[ours].Path))
 	}
 	// The agent's container cannot see the folder of plugins.
-	if plugins, err := os.ReadDir(p.BinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
-		return fault(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", p.BinDir)
+	if plugins, err := os.ReadDir(p.CNIBinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
+		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", p.CNIBinDir)
 	}
-	return result(check, files[ours].Path+" is in use")
+	return status.Checked(check, files[ours].Path+" is in use")
 }
 
-func (p *patient) checkFirewall() Result {
+func (p *patient) checkFirewall() status.Check {
 	const check = "firewall"
-	node := backend.Node{Networks: p.Networks}
+	node := model.Node{Networks: p.Networks}
 	for _, own := range p.Subnets {
 		node.Subnets[subnet.FamilyOf(own.Range.Addr())] = own.Range
 	}
@@ -217,7 +194,7 @@ func (p *patient) checkFirewall() Result {
 	}
 	conn, err := nft.Open()
 	if err != nil {
-		return fault(check, "%v", err)
+		return status.Failed(check, "%v", err)
 	}
 	defer conn.Close()
 	obstacles, err := firewall.Obstacles(conn, node, p.Tunnels, sample)
@@ -228,5 +205,5 @@ func (p *patient) checkFirewall() Result {
 	if err != nil {
 		faults = append(faults, "part of the firewall could not be read: "+err.Error())
 	}
-	return result(check, "no other program's rule refuses pod or tunnel traffic", faults...)
+	return status.Checked(check, "no other program's rule refuses pod or tunnel traffic", faults...)
 }

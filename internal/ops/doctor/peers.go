@@ -8,7 +8,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"twill/backend"
+	"twill/internal/model"
 	"twill/internal/status"
 	"twill/subnet"
 )
@@ -20,7 +20,7 @@ const maxPeers = 20000
 type path struct {
 	status.Peer
 	// tunnel is nil if the peer is reached by plain routing.
-	tunnel *backend.Tunnel
+	tunnel *model.Tunnel
 	// small and full go the way of pods' packets, and bare to the node itself.
 	small, full, bare ping
 }
@@ -51,16 +51,16 @@ func (way path) passes(got answers) bool {
 }
 
 // checkPeers tells a blocked tunnel from an MTU black hole from a dead peer.
-func (p *patient) checkPeers(ctx context.Context) Result {
+func (p *patient) checkPeers(ctx context.Context) status.Check {
 	const check = "peers"
 	peers := slices.DeleteFunc(slices.Clone(p.Peers), func(peer status.Peer) bool {
 		return peer.State != status.Programmed || !peer.Address.IsValid()
 	})
 	if len(peers) == 0 {
-		return result(check, "there are none")
+		return status.Checked(check, "there are none")
 	}
 	if p.MaxPeers <= 0 {
-		return result(check, "none was pinged")
+		return status.Checked(check, "none was pinged")
 	}
 	all := len(peers)
 	rand.Shuffle(all, func(i, j int) { peers[i], peers[j] = peers[j], peers[i] })

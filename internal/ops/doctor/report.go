@@ -4,35 +4,15 @@ import (
 	"fmt"
 	"io"
 	"strings"
+
+	"twill/internal/status"
 )
 
 // A Report is a list of checks, or of a packet's steps.
-type Report []Result
-
-// A Result is how one check or step went.
-type Result struct {
-	Check string `json:"check"`
-	// Found says what was seen, where there is no fault.
-	Found string `json:"found,omitempty"`
-	// Faults each give a cause and its cure.
-	Faults []string `json:"faults,omitempty"`
-	// Peers lists, for each fault that pings found, all the peers that have it.
-	Peers [][]string `json:"peers,omitempty"`
-}
+type Report []status.Check
 
 // shownFaults is how many faults of one check are printed.
 const shownFaults = 8
-
-func result(check, found string, faults ...string) Result {
-	if len(faults) > 0 {
-		found = ""
-	}
-	return Result{Check: check, Found: found, Faults: faults}
-}
-
-func fault(check, format string, args ...any) Result {
-	return result(check, "", fmt.Sprintf(format, args...))
-}
 
 // Healthy reports whether no check found a fault.
 func (r Report) Healthy() bool {

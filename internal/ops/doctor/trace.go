@@ -11,8 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cnistate"
-	"twill/internal/firewall"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/sysctl"
+	"twill/internal/model"
 	"twill/internal/status"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/enforcer"
@@ -47,7 +48,7 @@ func Trace(ctx context.Context, options Options, source, dest netip.Addr, port s
 	}
 	t := &tracer{patient: p, source: source, dest: dest, port: port}
 	var report Report
-	for _, step := range []func(context.Context) Result{t.leavePod, t.crossBridge, t.passPolicy, t.route, t.resolve, t.encapsulate, t.arrive} {
+	for _, step := range []func(context.Context) status.Check{t.leavePod, t.crossBridge, t.passPolicy, t.route, t.resolve, t.encapsulate, t.arrive} {
 		if result := step(ctx); result.Check != "" {
 			report = append(report, result)
 		}
@@ -85,7 +86,7 @@ func fdbOf(linkIndex int, mac net.HardwareAddr) (netlink.Neigh, bool) {
 
 // vethOf finds the node's end of a local pod's link: in the plugin's records
 // or, for a pod that Flannel attached, by asking the bridge.
-func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, Result) {
+func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, status.Check) {
 	index, name := 0, pod.String()
 	records, _ := cnistate.Attachments() // Without them, the bridge still knows.
 	for _, record := range records {
@@ -105,60 +106,60 @@ func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, Re
 	veth, err := netlink.LinkByIndex(index)
 	switch {
 	case err != nil:
-		return nil, fault(check, "no pod on this node has a link with the address %s; check the address, or restart the pod", pod)
+		return nil, status.Failed(check, "no pod on this node has a link with the address %s; check the address, or restart the pod", pod)
 	case !isUp(veth):
-		return nil, fault(check, "%s, the link of %s, is down at one end; run `ip link set %[1]s up`, or restart the pod", veth.Attrs().Name, name)
+		return nil, status.Failed(check, "%s, the link of %s, is down at one end; run `ip link set %[1]s up`, or restart the pod", veth.Attrs().Name, name)
 	}
-	return veth, result(check, fmt.Sprintf("%s is on %s", name, veth.Attrs().Name))
+	return veth, status.Checked(check, fmt.Sprintf("%s is on %s", name, veth.Attrs().Name))
 }
 
-func (t *tracer) leavePod(ctx context.Context) (found Result) {
+func (t *tracer) leavePod(ctx context.Context) (found status.Check) {
 	t.veth, found = vethOf(ctx, "veth", t.source)
 	return found
 }
 
-func (t *tracer) crossBridge(context.Context) Result {
+func (t *tracer) crossBridge(context.Context) status.Check {
 	const check = "bridge"
 	var err error
 	if t.bridge, err = netlink.LinkByIndex(t.veth.Attrs().MasterIndex); err != nil {
-		return fault(check, "%s is on no bridge; run `ip link set %[1]s master %s`, or restart the pod", t.veth.Attrs().Name, kernel.PodBridge)
+		return status.Failed(check, "%s is on no bridge; run `ip link set %[1]s master %s`, or restart the pod", t.veth.Attrs().Name, kernel.PodBridge)
 	}
 	bridge, _ := t.host.Interface(t.bridge.Attrs().Name)
 	i := slices.IndexFunc(bridge.Addresses, func(gateway netip.Prefix) bool { return gateway.Contains(t.source) })
 	switch {
 	case !bridge.Up:
-		return fault(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
+		return status.Failed(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
 	case i < 0:
-		return fault(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
+		return status.Failed(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
 	case !routesTo(t.source, bridge):
-		return fault(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentMends)
+		return status.Failed(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentMends)
 	}
-	return result(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
+	return status.Checked(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
 }
 
-func (t *tracer) passPolicy(ctx context.Context) Result {
+func (t *tracer) passPolicy(ctx context.Context) status.Check {
 	const check = "policy"
 	if t.absence != nil {
-		return result(check, "not checked: no agent answers")
+		return status.Checked(check, "not checked: no agent answers")
 	}
 	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Question{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
 	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)
 	switch {
 	case err != nil:
-		return fault(check, "%v", err)
+		return status.Failed(check, "%v", err)
 	case answer.Allowed:
-		return result(check, "allowed ("+reasons+")")
-	case answer.Mode == string(firewall.Audit):
-		return result(check, "denied, but this node only audits ("+reasons+")")
+		return status.Checked(check, "allowed ("+reasons+")")
+	case answer.Mode == string(model.Audit):
+		return status.Checked(check, "denied, but this node only audits ("+reasons+")")
 	}
-	return fault(check, "denied (%s); add a rule that allows port %s", reasons, t.port)
+	return status.Failed(check, "denied (%s); add a rule that allows port %s", reasons, t.port)
 }
 
-func (t *tracer) route(context.Context) Result {
+func (t *tracer) route(context.Context) status.Check {
 	const check = "route"
-	forwarding := kernel.Forwarding[subnet.FamilyOf(t.source)]
+	forwarding := sysctl.Forwarding[subnet.FamilyOf(t.source)]
 	if on, err := readSysctl(forwarding); err == nil && on == 0 {
-		return fault(check, "%v", kernel.SwitchedOff(forwarding))
+		return status.Failed(check, "%v", sysctl.SwitchedOff(forwarding))
 	}
 	routes, err := netlink.RouteGetWithOptions(t.dest.AsSlice(), &netlink.RouteGetOptions{IifIndex: t.bridge.Attrs().Index, SrcAddr: t.source.AsSlice()})
 	if err == nil {
@@ -166,11 +167,11 @@ func (t *tracer) route(context.Context) Result {
 	}
 	switch {
 	case err != nil && t.Networks.Contains(t.dest):
-		return fault(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentMends)
+		return status.Failed(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentMends)
 	case err != nil:
-		return fault(check, "no route leads to %s (%v); give the node a default route", t.dest, err)
+		return status.Failed(check, "no route leads to %s (%v); give the node a default route", t.dest, err)
 	case routes[0].Type == unix.RTN_LOCAL:
-		return result(check, fmt.Sprintf("%s is the node's own", t.dest))
+		return status.Checked(check, fmt.Sprintf("%s is the node's own", t.dest))
 	}
 	found := fmt.Sprintf("%s dev %s", t.dest, t.out.Attrs().Name)
 	if t.nextHop = t.dest; routes[0].Gw != nil {
@@ -180,13 +181,13 @@ func (t *tracer) route(context.Context) Result {
 	if !t.Networks.Contains(t.dest) {
 		found += "; for a Service, trace one of its pods instead"
 	}
-	return result(check, found)
+	return status.Checked(check, found)
 }
 
-func (t *tracer) resolve(ctx context.Context) Result {
+func (t *tracer) resolve(ctx context.Context) status.Check {
 	const check = "neighbour"
 	if !t.nextHop.IsValid() || t.isLocal(t.dest) || t.out.Attrs().EncapType != "ether" {
-		return Result{}
+		return status.Check{}
 	}
 	link, cure := t.out.Attrs().Name, agentMends
 	if !kernel.IsOverlay(link) {
@@ -195,27 +196,27 @@ func (t *tracer) resolve(ctx context.Context) Result {
 	}
 	entry, found := neighborOf(t.out.Attrs().Index, t.nextHop)
 	if !found {
-		return fault(check, "%s has no MAC address on %s; %s", t.nextHop, link, cure)
+		return status.Failed(check, "%s has no MAC address on %s; %s", t.nextHop, link, cure)
 	}
 	t.nextMAC = entry.HardwareAddr
-	return result(check, fmt.Sprintf("%s is at %s", t.nextHop, t.nextMAC))
+	return status.Checked(check, fmt.Sprintf("%s is at %s", t.nextHop, t.nextMAC))
 }
 
-func (t *tracer) encapsulate(context.Context) Result {
+func (t *tracer) encapsulate(context.Context) status.Check {
 	const check = "FDB"
 	vxlan, ok := t.out.(*netlink.Vxlan)
 	if !ok {
-		return Result{}
+		return status.Check{}
 	}
 	entry, found := fdbOf(vxlan.Index, t.nextMAC)
 	if !found {
-		return fault(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentMends)
+		return status.Failed(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentMends)
 	}
 	t.remote = kernel.Addr(entry.IP)
-	return result(check, fmt.Sprintf("%s lives at %s, UDP port %d, VNI %d", t.nextMAC, t.remote, vxlan.Port, vxlan.VxlanId))
+	return status.Checked(check, fmt.Sprintf("%s lives at %s, UDP port %d, VNI %d", t.nextMAC, t.remote, vxlan.Port, vxlan.VxlanId))
 }
 
-func (t *tracer) arrive(ctx context.Context) Result {
+func (t *tracer) arrive(ctx context.Context) status.Check {
 	const check = "peer"
 	if t.isLocal(t.dest) && t.nextHop.IsValid() {
 		_, found := vethOf(ctx, "destination", t.dest)
@@ -223,7 +224,7 @@ func (t *tracer) arrive(ctx context.Context) Result {
 	}
 	i := slices.IndexFunc(t.Peers, func(peer status.Peer) bool { return peer.State != status.Skipped && peer.Subnet.Contains(t.dest) })
 	if i < 0 && !t.remote.IsValid() {
-		return Result{}
+		return status.Check{}
 	}
 	peer := status.Peer{Name: "the peer", Family: subnet.FamilyOf(t.dest), Subnet: subnet.Host(t.nextHop), Address: t.remote}
 	if i >= 0 {

@@ -8,20 +8,16 @@ import (
 
 	"twill/backend/extension"
 	"twill/backend/wireguard"
-	"twill/internal/agent"
 	"twill/internal/control"
-	"twill/internal/subsystem/policy/enforcer"
+	"twill/internal/leasecache"
 )
 
 // stateFiles are the names of what the agent and its backends keep in the state
 // folder. An operator may have pointed --state-dir at one with other things in it.
-var stateFiles = []string{agent.LeaseFile, enforcer.MemoryFile, wireguard.KeyFile, extension.RecordsDir}
+var stateFiles = []string{leasecache.File, wireguard.KeyFile, extension.RecordsDir}
 
 func (u *uninstaller) removeState(context.Context) ([]string, error) {
 	paths := []string{control.SocketPath}
-	if !u.ToFlannel {
-		paths = append(paths, u.SubnetFile)
-	}
 	for _, name := range stateFiles {
 		paths = append(paths, filepath.Join(u.StateDir, name))
 	}

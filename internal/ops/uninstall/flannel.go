@@ -95,7 +95,7 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
 	standIns := slices.DeleteFunc(u.pluginNames(), func(name string) bool { return name == bridge.OwnName })
 	if len(standIns) > 0 {
-		u.note("kept twill's %s in %s, since the node has no other", strings.Join(standIns, ", "), u.BinDir)
+		u.note("kept twill's %s in %s, since the node has no other", strings.Join(standIns, ", "), u.CNIBinDir)
 	}
 	pods, err := u.podsWithRules()
 	if err != nil {
@@ -114,7 +114,7 @@ func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
 	if err != nil {
 		return found, err
 	}
-	files, err := u.removePaths(filepath.Join(u.BinDir, bridge.OwnName), cnistate.AttachmentDir)
+	files, err := u.removePaths(filepath.Join(u.CNIBinDir, bridge.OwnName), cnistate.AttachmentDir)
 	return append(found, files...), err
 }
 

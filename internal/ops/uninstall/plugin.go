@@ -32,9 +32,9 @@ type plugin struct {
 
 // pluginNames returns the names under which twill's plugin is installed.
 func (u *uninstaller) pluginNames() (names []string) {
-	files, _ := os.ReadDir(u.BinDir) // With no folder there are no plugins.
+	files, _ := os.ReadDir(u.CNIBinDir) // With no folder there are no plugins.
 	for _, file := range files {
-		if install.IsPlugin(filepath.Join(u.BinDir, file.Name())) {
+		if install.IsPlugin(filepath.Join(u.CNIBinDir, file.Name())) {
 			names = append(names, file.Name())
 		}
 	}
@@ -44,7 +44,7 @@ func (u *uninstaller) pluginNames() (names []string) {
 func (u *uninstaller) findPlugin() (*plugin, error) {
 	p := &plugin{uninstaller: u}
 	for _, name := range u.pluginNames() {
-		p.binaries = append(p.binaries, filepath.Join(u.BinDir, name))
+		p.binaries = append(p.binaries, filepath.Join(u.CNIBinDir, name))
 	}
 	links, err := sandbox.Dump(netlink.LinkList)
 	if err != nil {
@@ -56,11 +56,11 @@ func (u *uninstaller) findPlugin() (*plugin, error) {
 			p.pods = append(p.pods, link)
 		}
 	}
-	if !install.IsPlugin(filepath.Join(u.BinDir, flannel.Name)) {
+	if !install.IsPlugin(filepath.Join(u.CNIBinDir, flannel.Name)) {
 		return p, nil
 	}
 	p.bridge = bridge
-	configs, err := install.Configs(u.ConfDir)
+	configs, err := install.Configs(u.CNIConfDir)
 	for _, config := range configs {
 		if config.Flannel {
 			p.conflists = append(p.conflists, config)

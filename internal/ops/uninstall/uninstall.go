@@ -7,21 +7,19 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 
 	"twill/internal/control"
-	"twill/internal/firewall"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
-	"twill/internal/subsystem/fastpath"
-	"twill/internal/subsystem/policy/enforcer"
-	"twill/internal/subsystem/policy/ruleset"
+	"twill/internal/subsystem"
 )
 
 // Options says where twill's things are, and how to go about it.
 type Options struct {
-	SubnetFile, StateDir, SysctlDir, BPFDir string
-	BinDir, ConfDir                         string
+	subsystem.Paths
+	Subsystems []subsystem.Subsystem
 	// DryRun only lists. Force goes ahead although pods are attached.
 	DryRun, Force bool
 	// ToFlannel leaves the network itself, and the lease, to a Flannel that is
@@ -38,6 +36,7 @@ type step func(context.Context) ([]string, error)
 type uninstaller struct {
 	Options
 	nftables *nft.Conn
+	removal  *subsystem.Removal
 }
 
 // Run uninstalls, and writes a line to out for each thing. A step that fails
@@ -56,6 +55,10 @@ func Run(ctx context.Context, options Options, out io.Writer) error {
 		return err
 	}
 	defer u.nftables.Close()
+	u.removal = &subsystem.Removal{
+		Paths: u.Paths, Nftables: u.nftables, DryRun: u.DryRun, ToFlannel: u.ToFlannel,
+		Removed: func(what string) { fmt.Fprintln(out, verb, what) }, Kept: func(what string) { fmt.Fprintln(u.Notes, what) },
+	}
 	steps, refusal, err := u.plan(ctx)
 	if err != nil {
 		return err
@@ -82,7 +85,7 @@ func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err erro
 		if !u.Force {
 			refusal = u.awaitFlannel(ctx)
 		}
-		return []step{u.removeFastPath, u.removeFilters, u.disownOverlay, u.handBackPlugin}, refusal, nil
+		return []step{u.removeSubsystems, u.finish, u.disownOverlay, u.handBackPlugin}, refusal, nil
 	}
 	plugin, err := u.findPlugin()
 	if err != nil {
@@ -99,7 +102,7 @@ func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err erro
 	}
 	// The conflist goes first, so that no pod arrives meanwhile, and the
 	// filters after the tunnel, so that it is never unguarded.
-	return []step{plugin.removeFiles, u.release, u.removeFastPath, u.removeOverlay, plugin.removeNetwork, u.removeFilters}, refusal, nil
+	return []step{plugin.removeFiles, u.release, u.removeSubsystems, u.removeOverlay, plugin.removeNetwork, u.finish}, refusal, nil
 }
 
 func (u *uninstaller) report(ctx context.Context, out io.Writer, verb string, remove step) error {
@@ -112,9 +115,14 @@ func (u *uninstaller) report(ctx context.Context, out io.Writer, verb string, re
 
 func (u *uninstaller) release(ctx context.Context) ([]string, error) { return u.Release(ctx, u.DryRun) }
 
-func (u *uninstaller) removeFastPath(context.Context) ([]string, error) {
-	return fastpath.Remove(u.BPFDir, u.DryRun)
+func (u *uninstaller) removeSubsystems(ctx context.Context) (_ []string, errs error) {
+	for _, s := range slices.Backward(u.Subsystems) {
+		errs = errors.Join(errs, s.Remove(ctx, u.removal))
+	}
+	return nil, errs
 }
+
+func (u *uninstaller) finish(context.Context) ([]string, error) { return nil, u.removal.Finish() }
 
 // removeOverlay is a pass of the agent's own, toward an empty plan.
 func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
@@ -134,15 +142,6 @@ func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
 		return nil, errors.Join(fmt.Errorf("the kernel kept %s", left[0]), deviceErr, routeErr)
 	}
 	return found, nil
-}
-
-func (u *uninstaller) removeFilters(context.Context) ([]string, error) {
-	found, err := u.tables(ruleset.InetTable, ruleset.BridgeTable)
-	if err == nil && !u.DryRun {
-		err = enforcer.RemoveRules(u.nftables)
-	}
-	more, firewallErr := firewall.Remove(u.nftables, u.DryRun)
-	return append(found, more...), errors.Join(err, firewallErr)
 }
 
 // tables names those of the nftables tables that exist.

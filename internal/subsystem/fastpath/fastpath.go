@@ -16,9 +16,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
+	"twill/internal/subsystem"
 )
 
 // DefaultBPFDir is where hosts mount the BPF file system.
@@ -38,6 +39,7 @@ type Options struct {
 // A FastPath is a stage of the agent. It never makes the node unready, since
 // the slow path carries whatever it does not.
 type FastPath struct {
+	subsystem.Base
 	options Options
 	log     *slog.Logger
 	journal *journal.Journal
@@ -56,14 +58,9 @@ type FastPath struct {
 	interfaces []Interface
 }
 
-// New returns a fast path that does nothing until Run.
-func New(options Options, log *slog.Logger, journal *journal.Journal) *FastPath {
-	return &FastPath{options: options, log: log, journal: journal, layouts: make(chan layout, 1), reason: "starting"}
-}
-
 // Sync hands the node's layout to Run, and has every flow learned again after
 // a change that may have moved it.
-func (f *FastPath) Sync(pass *backend.Pass) error {
+func (f *FastPath) Sync(pass *model.Pass) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if pass.Tick && f.hooks != nil {
@@ -83,20 +80,16 @@ func (f *FastPath) Sync(pass *backend.Pass) error {
 		}
 		f.layouts <- layoutOf(pass, f.useful)
 	}
-	if f.programs != nil && (relaid || slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool { return c.Old != nil })) {
+	if f.programs != nil && (relaid || slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool { return c.Old != nil })) {
 		f.programs.relearn()
 	}
 	return nil
 }
 
-// Run runs the fast path until ctx ends, or says why it cannot. Unlike other
+// Watch runs the fast path until ctx ends, or says why it cannot. Unlike other
 // stages it writes to the kernel itself: attaching a program can block for tens
 // of milliseconds, and nothing else touches its hooks and maps.
-func (f *FastPath) Run(ctx context.Context, _ func()) error {
-	if f.options.Off {
-		f.turnOff("turned off by --fast-path")
-		return nil
-	}
+func (f *FastPath) Watch(ctx context.Context, _ func()) error {
 	for {
 		select {
 		case <-ctx.Done():
@@ -116,7 +109,7 @@ func (f *FastPath) Run(ctx context.Context, _ func()) error {
 
 // turnOff removes what any agent has attached, and says why, once.
 func (f *FastPath) turnOff(reason string) {
-	if f.Status().Reason == reason {
+	if f.summary().Reason == reason {
 		return
 	}
 	_, err := Remove(f.options.BPFDir, false)

@@ -9,8 +9,8 @@ import (
 	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 
-	"twill/backend"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -70,16 +70,16 @@ const (
 
 // useful reports whether the plan, or a peer that is new in this pass, has pods'
 // packets cross the underlay in VXLAN or in no tunnel at all.
-func useful(pass *backend.Pass) bool {
+func useful(pass *model.Pass) bool {
 	tunnels := pass.Plan.Tunnels
 	isDirect := func(r kernel.Route) bool { return r.Link != "" && !kernel.IsOverlay(r.Link) }
-	return !slices.ContainsFunc(tunnels, func(t backend.Tunnel) bool { return !t.VXLAN }) ||
-		slices.ContainsFunc(pass.Changed, func(c backend.PeerChange) bool {
+	return !slices.ContainsFunc(tunnels, func(t model.Tunnel) bool { return !t.VXLAN }) ||
+		slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool {
 			return c.New != nil && slices.ContainsFunc(c.New.Plan.Routes, isDirect)
 		})
 }
 
-func layoutOf(pass *backend.Pass, useful bool) layout {
+func layoutOf(pass *model.Pass, useful bool) layout {
 	l := layout{useful: useful, subnets: pass.Node.Subnets}
 	for _, t := range pass.Plan.Tunnels {
 		device, _ := pass.Host.Interface(t.Device)

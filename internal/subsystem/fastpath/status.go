@@ -75,8 +75,8 @@ func (s Status) String() string {
 	return fmt.Sprintf("on: %d flows admitted, %d packets and %d bytes carried, %d others wrapped or unwrapped", s.Admitted, s.Packets, s.Bytes, s.Wrapped)
 }
 
-// Status is cheap, and any goroutine may call it.
-func (f *FastPath) Status() Status {
+// summary is cheap, and any goroutine may call it.
+func (f *FastPath) summary() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	status := Status{On: f.programs != nil, Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
@@ -89,7 +89,7 @@ func (f *FastPath) Status() Status {
 
 // Report lists the admitted flows, the largest first.
 func (f *FastPath) Report() (Report, error) {
-	report := Report{Status: f.Status(), Flows: []Flow{}}
+	report := Report{Status: f.summary(), Flows: []Flow{}}
 	f.mu.Lock()
 	programs := f.programs
 	f.mu.Unlock()

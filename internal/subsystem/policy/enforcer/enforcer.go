@@ -12,11 +12,11 @@ import (
 	"strings"
 	"sync"
 
-	"twill/backend"
 	"twill/internal/cnistate"
 	"twill/internal/journal"
 	"twill/internal/kubeapi"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
@@ -65,7 +65,7 @@ type Enforcer struct {
 	complete bool
 	// blank stands in for it while the node is closed, and judges nobody.
 	blank *policy.Cluster
-	node  backend.Node
+	node  model.Node
 
 	ports       []port
 	census      census
@@ -102,7 +102,7 @@ func (e *Enforcer) Filtering() bool { return e.state == Active || e.state == Clo
 
 // Sync brings the kernel up to date. Rules change only on complete knowledge, so
 // a restart or an outage neither opens nor closes anything.
-func (e *Enforcer) Sync(pass *backend.Pass) error {
+func (e *Enforcer) Sync(pass *model.Pass) error {
 	news := e.feed.take()
 	e.absorb(&news, pass.Node)
 	e.reread = e.reread || pass.Tick && e.portTrouble != nil
@@ -131,7 +131,7 @@ func notListed(trouble error) error {
 	return err
 }
 
-func (e *Enforcer) absorb(news *news, node backend.Node) {
+func (e *Enforcer) absorb(news *news, node model.Node) {
 	if news.restarted {
 		e.cluster, e.reread = policy.NewCluster(), true
 	}

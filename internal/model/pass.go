@@ -1,4 +1,6 @@
-package backend
+// Package model holds the types that the agent, its backends and its subsystems
+// share: the node, its peers and pods, their plans, and the pass that carries them.
+package model
 
 import (
 	"twill/internal/linux/kernel"
@@ -42,6 +44,13 @@ type Pass struct {
 	// Unleased says that the store has taken the node's subnets away. Node
 	// still has the last ones.
 	Unleased bool
+	// Links says which of the kernel's links have changed since the last pass, pods' veths included.
+	Links kernel.LinkChanges
+	// Endpoints returns the table of local pods. It is read only if someone asks,
+	// and again only after a change.
+	Endpoints func() (*Endpoints, error)
+	// HeldBy names the first subsystem of this pass under whose failure no pod should start.
+	HeldBy string
 	// Tick says that this pass is the heartbeat: the time for a
 	// cheap look at whatever sends no events.
 	Tick bool

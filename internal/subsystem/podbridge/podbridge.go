@@ -1,8 +1,8 @@
-package agent
+// Package podbridge keeps up the bridge that the plugin puts pods on.
+package podbridge
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -10,12 +10,13 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/backend"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -29,6 +30,7 @@ const (
 // along when the node's subnet or MTU changes: the plugin would do so for the
 // next pod, but until then the old subnet's route would hide its new owner.
 type podBridge struct {
+	subsystem.Base
 	journal *journal.Journal
 	// host and mtu are as they were when the bridge was last found or put right.
 	host *kernel.Host
@@ -39,12 +41,17 @@ type podBridge struct {
 	index    int
 }
 
-func (a *Agent) podBridgeStage() (stage, error) { return &podBridge{journal: a.journal}, nil }
+// New returns the subsystem.
+func New() subsystem.Subsystem { return &podBridge{} }
 
-// Run has nothing to watch: a change to the bridge makes a new Host.
-func (*podBridge) Run(context.Context, func()) error { return nil }
+func (*podBridge) Name() string { return "pod bridge" }
 
-func (b *podBridge) Sync(pass *backend.Pass) error {
+func (b *podBridge) Start(env subsystem.Env) (bool, error) {
+	b.journal = env.Journal
+	return true, nil
+}
+
+func (b *podBridge) Sync(pass *model.Pass) error {
 	if pass.Unleased {
 		b.host = nil // The subnet may be another node's by now, so its route is not worth mending.
 		return nil
@@ -63,7 +70,7 @@ func (b *podBridge) Sync(pass *backend.Pass) error {
 }
 
 // mend puts back a gateway that the bridge has served, and its route.
-func (b *podBridge) mend(pass *backend.Pass, found kernel.Interface) error {
+func (b *podBridge) mend(pass *model.Pass, found kernel.Interface) error {
 	// The plugin may be half-way through making a bridge, but not one that was
 	// there before the agent.
 	inherited := b.mtu == 0
@@ -128,7 +135,7 @@ func serve(link netlink.Link, gateway netip.Prefix) error {
 	return node.RouteReplace(route)
 }
 
-func (b *podBridge) move(pass *backend.Pass, found kernel.Interface) error {
+func (b *podBridge) move(pass *model.Pass, found kernel.Interface) error {
 	var stale [2][]netip.Prefix
 	servesPods := false
 	for _, address := range found.Addresses {

@@ -1,4 +1,4 @@
-package firewall
+package model
 
 import "errors"
 

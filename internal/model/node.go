@@ -1,4 +1,4 @@
-package backend
+package model
 
 import (
 	"fmt"
@@ -10,6 +10,23 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
+
+// Node is this node's situation. Whenever it changes, everything is planned again.
+type Node struct {
+	// Name is the Node's, or the lease's.
+	Name string
+	// Networks holds the pod networks. A family without one is not in use.
+	Networks subnet.Networks
+	// Subnets is indexed by family. It is zero until the store grants a lease,
+	// and then only the Data of the node's plan is used.
+	Subnets [2]netip.Prefix
+	// Underlay is indexed by family. At least one is valid, but not always
+	// that of a family in use: MTU says so.
+	Underlay [2]Underlay
+	Segments Segments
+	// Annotations are the node's own settings from the store.
+	Annotations map[string]string
+}
 
 // Equal reports whether two situations are the same.
 func (n Node) Equal(other Node) bool {
@@ -69,15 +86,6 @@ func (n Node) TunnelAddresses() []netip.Prefix {
 	return addresses
 }
 
-// RoutesInto sends whole networks into a device that finds the peer by itself.
-func RoutesInto(device string, networks subnet.Networks, metric int) []kernel.Route {
-	routes := make([]kernel.Route, len(networks))
-	for i, network := range networks {
-		routes[i] = kernel.Route{Dst: network, Link: device, Metric: metric}
-	}
-	return routes
-}
-
 // DirectRoute returns the route to a peer that is on one of the node's links.
 func (n Node) DirectRoute(peer subnet.Endpoint) (kernel.Route, error) {
 	link, found := n.Segments.Find(peer.PublicIP)
@@ -85,20 +93,4 @@ func (n Node) DirectRoute(peer subnet.Endpoint) (kernel.Route, error) {
 		return kernel.Route{}, fmt.Errorf("its address %s is not on any of this node's links", peer.PublicIP)
 	}
 	return kernel.Route{Dst: peer.Subnet, Via: peer.PublicIP, Link: link}, nil
-}
-
-// PublicIP returns the address that a peer published in one family.
-func PublicIP(peer subnet.Lease, family subnet.Family) (netip.Addr, error) {
-	addr := peer.Endpoints[family].PublicIP
-	if !addr.IsValid() {
-		return addr, fmt.Errorf("it publishes no %s address; see its agent's log", family)
-	}
-	return addr, nil
-}
-
-// RefuseChange is the error for a setting under Backend that differs from the
-// one that the running network uses.
-func RefuseChange(key, running, configured string) error {
-	return fmt.Errorf("the key Backend.%s is %s, but the running network uses %s, so this node is left as it is; set it back, or pass --allow-backend-change to change it on every node",
-		key, configured, running)
 }

@@ -1,16 +1,18 @@
-package agent
+// Package hostports keeps up the plugin's nftables tables, since the plugin runs
+// only when a pod comes or goes.
+package hostports
 
 import (
-	"context"
 	"errors"
 	"sync/atomic"
 
-	"twill/backend"
 	"twill/internal/cni/rules"
 	"twill/internal/cnistate/statefile"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/internal/ops/install"
+	"twill/internal/subsystem"
 )
 
 // The kind and name under which the journal knows the plugin's tables.
@@ -19,26 +21,26 @@ const (
 	pluginRulesName = "the plugin's nftables tables"
 )
 
-// pluginState keeps up the plugin's nftables tables, since the plugin runs only
-// when a pod comes or goes.
 type pluginState struct {
+	subsystem.Base
 	conn    *nft.Conn
 	journal *journal.Journal
 	// suspect, if not nil, says why the tables may differ from the plugin's records.
 	suspect atomic.Pointer[string]
 }
 
-func (a *Agent) hostPortStage() (stage, error) {
-	conn, err := sharedNftables()
-	if err != nil {
-		return nil, err
-	}
-	s := &pluginState{conn: conn, journal: a.journal}
+// New returns the subsystem.
+func New() subsystem.Subsystem { return &pluginState{} }
+
+func (*pluginState) Name() string { return "host ports" }
+
+func (s *pluginState) Start(env subsystem.Env) (bool, error) {
+	s.conn, s.journal = env.Nftables, env.Journal
 	s.suspect.Store(new("changed while the agent was not running"))
 	for _, table := range rules.Tables {
-		conn.Subscribe(nft.Interest{Table: table}, s.hear)
+		s.conn.Subscribe(nft.Interest{Table: table}, s.hear)
 	}
-	return s, nil
+	return true, nil
 }
 
 // hear passes over the plugin's own changes. They follow its records, and
@@ -49,10 +51,7 @@ func (s *pluginState) hear(change nft.Change) {
 	}
 }
 
-// Run has nothing to watch: the firewall's stage reads nftables' events for all.
-func (*pluginState) Run(context.Context, func()) error { return nil }
-
-func (s *pluginState) Sync(*backend.Pass) error {
+func (s *pluginState) Sync(*model.Pass) error {
 	if s.suspect.Load() == nil {
 		return nil
 	}

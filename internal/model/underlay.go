@@ -1,6 +1,4 @@
-// Package underlay decides which interface, address and MTU the node uses to
-// reach its peers.
-package underlay
+package model
 
 import (
 	"net/netip"

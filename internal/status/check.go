@@ -1,0 +1,27 @@
+package status
+
+import "fmt"
+
+// A Check is how one of doctor's checks, or one step of a packet, went.
+type Check struct {
+	Check string `json:"check"`
+	// Found says what was seen, where there is no fault.
+	Found string `json:"found,omitempty"`
+	// Faults each give a cause and its cure.
+	Faults []string `json:"faults,omitempty"`
+	// Peers lists, for each fault that pings found, all the peers that have it.
+	Peers [][]string `json:"peers,omitempty"`
+}
+
+// Checked returns a check with the faults or, if there are none, with what was found.
+func Checked(check, found string, faults ...string) Check {
+	if len(faults) > 0 {
+		found = ""
+	}
+	return Check{Check: check, Found: found, Faults: faults}
+}
+
+// Failed returns a check with one fault.
+func Failed(check, format string, args ...any) Check {
+	return Checked(check, "", fmt.Sprintf(format, args...))
+}
