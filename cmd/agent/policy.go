@@ -39,7 +39,7 @@ policies allow the connection.`,
   twill policy explain shop/web-0 192.0.2.53 53/udp`,
 		Args: cobra.ExactArgs(3),
 		RunE: func(command *cobra.Command, args []string) error {
-			explanation, err := enforcer.ExplainEndpoint.Call(command.Context(), policy.Question{Source: args[0], Destination: args[1], Port: args[2]})
+			explanation, err := enforcer.ExplainEndpoint.Call(command.Context(), policy.Query{Source: args[0], Destination: args[1], Port: args[2]})
 			if err == nil {
 				err = printAnswer(command.OutOrStdout(), explanation, asJSON, printExplanation)
 			}

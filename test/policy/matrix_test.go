@@ -25,10 +25,10 @@ func TestRandomPoliciesOverRoutes(t *testing.T) {
 // the whole reachability matrix with the reference's. Every probe must arrive or
 // be counted as dropped.
 func tryRandomPolicies(s *site, seed uint64, rounds int) {
-	dice, namespaces := reference.NewDice(seed), []string{"x", "y"}
+	random, namespaces := reference.NewGenerator(seed), []string{"x", "y"}
 	hosts := []*lab.Host{s.Outside}
 	for i := range 6 {
-		options := lab.PodOptions{Namespace: namespaces[i%3%2], Ports: dice.ContainerPorts()}
+		options := lab.PodOptions{Namespace: namespaces[i%3%2], Ports: random.ContainerPorts()}
 		hosts = append(hosts, s.addPod(i/3, options).Host)
 	}
 	for _, family := range s.Options.Families {
@@ -36,13 +36,13 @@ func tryRandomPolicies(s *site, seed uint64, rounds int) {
 			s.Outside.Sh("ip route add %s via %s", node.Subnet(family), node.IP(family))
 		}
 		for _, host := range hosts {
-			dice.Addresses = append(dice.Addresses, host.IP(family))
+			random.Addresses = append(random.Addresses, host.IP(family))
 		}
 	}
 
 	outcomes := map[bool]int{}
 	for round := range rounds {
-		world := s.shuffle(dice, namespaces)
+		world := s.shuffle(random, namespaces)
 		probes := s.matrix(world, hosts)
 		s.t.Logf("seed %d, round %d", seed, round)
 		s.eventually(probes)
@@ -57,10 +57,10 @@ func tryRandomPolicies(s *site, seed uint64, rounds int) {
 }
 
 // shuffle draws new labels and policies, and returns the cluster as it then is.
-func (s *site) shuffle(dice *reference.Dice, namespaces []string) *reference.World {
+func (s *site) shuffle(random *reference.Generator, namespaces []string) *reference.World {
 	ctx, core, world := s.t.Context(), s.Kube.CoreV1(), &reference.World{}
 	for _, name := range namespaces {
-		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: dice.Labels()}}
+		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: random.Labels()}}
 		_, err := core.Namespaces().Update(ctx, namespace, metav1.UpdateOptions{})
 		s.must(err)
 		world.Namespaces = append(world.Namespaces, namespace)
@@ -68,13 +68,13 @@ func (s *site) shuffle(dice *reference.Dice, namespaces []string) *reference.Wor
 		pods, err := core.Pods(name).List(ctx, metav1.ListOptions{})
 		s.must(err)
 		for _, pod := range pods.Items {
-			pod.Labels = dice.Labels()
+			pod.Labels = random.Labels()
 			_, err := core.Pods(name).Update(ctx, &pod, metav1.UpdateOptions{})
 			s.must(err)
 			world.Pods = append(world.Pods, &pod)
 		}
 		for _, policyName := range []string{"one", "two"} {
-			policy := dice.Policy(name, policyName)
+			policy := random.Policy(name, policyName)
 			s.put(policy)
 			world.Policies = append(world.Policies, policy)
 		}

@@ -142,7 +142,7 @@ func (t *tracer) passPolicy(ctx context.Context) status.Check {
 	if t.absence != nil {
 		return status.Checked(check, "not checked: no agent answers")
 	}
-	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Question{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
+	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Query{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
 	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)
 	switch {
 	case err != nil:

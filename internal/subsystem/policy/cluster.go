@@ -13,28 +13,28 @@ type Cluster struct {
 	namespaces map[string]*Namespace
 	policies   byNamespace[Policy]
 	pods       byNamespace[Pod]
-	// claims holds the pods whose status lists an address. There are several
+	// podsByAddress holds the pods whose status lists an address. There are several
 	// when an address is reused before its last pod's status says so.
-	claims map[netip.Addr][]*Pod
+	podsByAddress map[netip.Addr][]*Pod
 
-	// The node's own plan, not the API, says who holds its addresses.
+	// The node's own plan, not the API, says which pods own its addresses.
 	subnets [2]netip.Prefix
 	local   map[netip.Addr][]*Pod
 
-	// What a Roster has yet to catch up with. A namespace is kept as it was.
-	touchedAddresses  map[netip.Addr]struct{}
-	touchedNamespaces map[string]*Namespace
+	// What changed since the last Membership.Update. Each namespace has its old value.
+	dirtyAddresses  map[netip.Addr]struct{}
+	dirtyNamespaces map[string]*Namespace
 }
 
 // NewCluster returns an empty cluster.
 func NewCluster() *Cluster {
 	return &Cluster{
-		namespaces:        map[string]*Namespace{},
-		policies:          byNamespace[Policy]{},
-		pods:              byNamespace[Pod]{},
-		claims:            map[netip.Addr][]*Pod{},
-		touchedAddresses:  map[netip.Addr]struct{}{},
-		touchedNamespaces: map[string]*Namespace{},
+		namespaces:      map[string]*Namespace{},
+		policies:        byNamespace[Policy]{},
+		pods:            byNamespace[Pod]{},
+		podsByAddress:   map[netip.Addr][]*Pod{},
+		dirtyAddresses:  map[netip.Addr]struct{}{},
+		dirtyNamespaces: map[string]*Namespace{},
 	}
 }
 
@@ -70,8 +70,8 @@ func (c *Cluster) Policies() int {
 
 // SetNamespace records a namespace; nil removes it.
 func (c *Cluster) SetNamespace(name string, namespace *Namespace) {
-	if _, touched := c.touchedNamespaces[name]; !touched {
-		c.touchedNamespaces[name] = c.namespaces[name]
+	if _, dirty := c.dirtyNamespaces[name]; !dirty {
+		c.dirtyNamespaces[name] = c.namespaces[name]
 	}
 	if c.namespaces[name] = namespace; namespace == nil {
 		delete(c.namespaces, name)
@@ -82,49 +82,49 @@ func (c *Cluster) SetNamespace(name string, namespace *Namespace) {
 func (c *Cluster) SetPod(namespace, name string, pod *Pod) (old *Pod) {
 	if old = c.pods[namespace][name]; old != nil {
 		for _, addr := range old.Addresses {
-			c.touchedAddresses[addr] = struct{}{}
-			c.claims[addr] = slices.DeleteFunc(c.claims[addr], func(p *Pod) bool { return p == old })
-			if len(c.claims[addr]) == 0 {
-				delete(c.claims, addr)
+			c.dirtyAddresses[addr] = struct{}{}
+			c.podsByAddress[addr] = slices.DeleteFunc(c.podsByAddress[addr], func(p *Pod) bool { return p == old })
+			if len(c.podsByAddress[addr]) == 0 {
+				delete(c.podsByAddress, addr)
 			}
 		}
 	}
 	c.pods.set(namespace, name, pod)
 	if pod != nil {
 		for _, addr := range pod.Addresses {
-			c.touchedAddresses[addr] = struct{}{}
-			c.claims[addr] = append(c.claims[addr], pod)
+			c.dirtyAddresses[addr] = struct{}{}
+			c.podsByAddress[addr] = append(c.podsByAddress[addr], pod)
 		}
 	}
 	return old
 }
 
-// Touched reports whether a Roster has anything to catch up with.
-func (c *Cluster) Touched() bool { return len(c.touchedAddresses)+len(c.touchedNamespaces) > 0 }
+// Dirty reports whether anything changed since the last Membership.Update.
+func (c *Cluster) Dirty() bool { return len(c.dirtyAddresses)+len(c.dirtyNamespaces) > 0 }
 
-// Claimants returns the pods whose status lists an address.
-func (c *Cluster) Claimants(addr netip.Addr) []*Pod { return c.claims[addr] }
+// PodsWithAddress returns the pods whose status lists an address.
+func (c *Cluster) PodsWithAddress(addr netip.Addr) []*Pod { return c.podsByAddress[addr] }
 
-// Adopt takes a plan's word for who holds the node's own addresses.
-func (c *Cluster) Adopt(plan *Plan) {
+// SetLocal records which pods own the node's addresses, as a plan says.
+func (c *Cluster) SetLocal(plan *Plan) {
 	local := map[netip.Addr][]*Pod{}
 	for _, endpoint := range plan.Endpoints {
 		for _, addr := range endpoint.Addresses {
-			if endpoint.Judged != nil {
-				local[addr] = []*Pod{endpoint.Judged}
+			if endpoint.Identified != nil {
+				local[addr] = []*Pod{endpoint.Identified}
 			}
 		}
 	}
-	for _, holders := range []map[netip.Addr][]*Pod{local, c.local} {
-		for addr := range holders {
+	for _, owners := range []map[netip.Addr][]*Pod{local, c.local} {
+		for addr := range owners {
 			if !slices.Equal(local[addr], c.local[addr]) {
-				c.touchedAddresses[addr] = struct{}{}
+				c.dirtyAddresses[addr] = struct{}{}
 			}
 		}
 	}
 	if plan.Subnets != c.subnets {
-		for addr := range c.claims {
-			c.touchedAddresses[addr] = struct{}{}
+		for addr := range c.podsByAddress {
+			c.dirtyAddresses[addr] = struct{}{}
 		}
 	}
 	c.subnets, c.local = plan.Subnets, local
@@ -135,30 +135,30 @@ func (c *Cluster) IsLocal(addr netip.Addr) bool {
 	return c.subnets[subnet.FamilyOf(addr)].Contains(addr)
 }
 
-// holders returns the pods that an address may belong to. A terminating pod
+// owners returns the pods that an address may belong to. A terminating pod
 // that shares it with a live one has given it up.
-func (c *Cluster) holders(addr netip.Addr) []*Pod {
+func (c *Cluster) owners(addr netip.Addr) []*Pod {
 	if c.IsLocal(addr) {
 		return c.local[addr]
 	}
-	claimants := c.claims[addr]
-	if len(claimants) > 1 {
-		if live := slices.DeleteFunc(slices.Clone(claimants), func(p *Pod) bool { return p.Terminating }); len(live) > 0 {
+	listing := c.podsByAddress[addr]
+	if len(listing) > 1 {
+		if live := slices.DeleteFunc(slices.Clone(listing), func(p *Pod) bool { return p.Terminating }); len(live) > 0 {
 			return live
 		}
 	}
-	return claimants
+	return listing
 }
 
-// membership reports whether an address with these holders is in a group, and
+// membership reports whether an address with these owners is in a group, and
 // with which port. They must all agree, so that none inherits from another.
-func (c *Cluster) membership(group *Group, holders []*Pod) (port uint16, member bool) {
-	for i, pod := range holders {
-		own, admitted := group.admits(pod)
-		if !admitted || i > 0 && own != port || !group.drawsOn(pod.Namespace, c.namespaces[pod.Namespace]) {
+func (c *Cluster) membership(group *Group, owners []*Pod) (port uint16, member bool) {
+	for i, pod := range owners {
+		own, selected := group.selectsPod(pod)
+		if !selected || i > 0 && own != port || !group.selectsNamespace(pod.Namespace, c.namespaces[pod.Namespace]) {
 			return 0, false
 		}
 		port = own
 	}
-	return port, len(holders) > 0
+	return port, len(owners) > 0
 }

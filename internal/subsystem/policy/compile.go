@@ -17,28 +17,28 @@ type Attachment struct {
 	Addresses []netip.Addr
 	// Pod is zero while the node doesn't know whose interface it is.
 	Pod PodID
-	// Draining says that connections of an address's last holder are still tracked.
+	// Draining says that connections of an address's last pod are still tracked.
 	Draining bool
 }
 
-// An Endpoint is an attachment with its judgement.
+// An Endpoint is an attachment with the policies that apply to it.
 type Endpoint struct {
 	Attachment
-	// Judged is the attachment's pod. While it is nil the endpoint is isolated
+	// Identified is the attachment's pod. While it is nil the endpoint is isolated
 	// in both directions, and Waiting says why.
-	Judged  *Pod
-	Waiting string
+	Identified *Pod
+	Waiting    string
 	// Policies holds, by Direction, the policies that isolate the pod, sorted by name.
 	Policies [2][]*Policy
 }
 
 // Open reports whether the endpoint allows everything in one direction.
 func (e *Endpoint) Open(direction Direction) bool {
-	return e.Judged != nil && len(e.Policies[direction]) == 0
+	return e.Identified != nil && len(e.Policies[direction]) == 0
 }
 
 // A Plan is what one node must enforce. Any address of its subnets that is not
-// a judged endpoint's is isolated.
+// an identified endpoint's is isolated.
 type Plan struct {
 	// Subnets is indexed by family.
 	Subnets   [2]netip.Prefix
@@ -49,14 +49,14 @@ type Plan struct {
 	Groups map[string]*Group
 }
 
-// Compile judges a node's attachments. It changes nothing, and its cost does
-// not grow with the pods of other nodes: those matter only to a Roster.
+// Compile finds the policies of a node's attachments. It changes nothing, and its cost does
+// not grow with the pods of other nodes: those matter only to a Membership.
 func Compile(cluster *Cluster, subnets [2]netip.Prefix, attachments []Attachment) *Plan {
 	plan := &Plan{Subnets: subnets, Policies: [2]map[*Policy]bool{{}, {}}, Groups: map[string]*Group{}}
 	for _, attachment := range attachments {
 		endpoint := Endpoint{Attachment: attachment}
-		if endpoint.Judged, endpoint.Waiting = cluster.identify(attachment); endpoint.Judged != nil {
-			endpoint.Policies = cluster.isolating(endpoint.Judged)
+		if endpoint.Identified, endpoint.Waiting = cluster.identify(attachment); endpoint.Identified != nil {
+			endpoint.Policies = cluster.isolating(endpoint.Identified)
 		}
 		for direction, policies := range endpoint.Policies {
 			for _, policy := range policies {
@@ -95,8 +95,8 @@ func (c *Cluster) identify(attachment Attachment) (pod *Pod, waiting string) {
 	}
 	// Other nodes would take this pod for the one whose status still has its address.
 	for _, addr := range attachment.Addresses {
-		if claimants := c.claims[addr]; len(claimants) > 0 && !slices.Contains(claimants, pod) {
-			return nil, fmt.Sprintf("the API server still gives %s to %s", addr, claimants[0])
+		if listing := c.podsByAddress[addr]; len(listing) > 0 && !slices.Contains(listing, pod) {
+			return nil, fmt.Sprintf("the API server still gives %s to %s", addr, listing[0])
 		}
 	}
 	return pod, ""

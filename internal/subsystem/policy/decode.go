@@ -46,7 +46,7 @@ func DecodePod(object kubeapi.Object) *Pod {
 	pod := &Pod{
 		PodID:         PodID{Namespace: object.Namespace(), Name: object.Name(), UID: object.UID()},
 		Labels:        decodeLabels(object),
-		Node:          shared(spec.Get(podNodeName)),
+		Node:          intern(spec.Get(podNodeName)),
 		NodeAddresses: decodeAddresses(status, statusHostIPs),
 		Addresses:     decodeAddresses(status, statusPodIPs),
 		Terminating:   object.Meta().Get(metaDeletionTimestamp) != nil,
@@ -67,14 +67,14 @@ func DecodePod(object kubeapi.Object) *Pod {
 	return pod
 }
 
-// shared copies text that many objects repeat.
-func shared(text kubeapi.Message) string { return unique.Make(string(text)).Value() }
+// intern returns one copy of text that many objects repeat.
+func intern(text kubeapi.Message) string { return unique.Make(string(text)).Value() }
 
 // decodeLabels keeps the server's order, which is sorted.
 func decodeLabels(object kubeapi.Object) Labels {
 	var labels Labels
 	for key, value := range object.Labels() {
-		labels = append(labels, Label{shared(key), shared(value)})
+		labels = append(labels, Label{intern(key), intern(value)})
 	}
 	return labels
 }
@@ -91,7 +91,7 @@ func decodeAddresses(status kubeapi.Message, field int) []netip.Addr {
 
 func appendNamedPorts(ports []NamedPort, container kubeapi.Message) []NamedPort {
 	for port := range container.All(containerPorts) {
-		name := shared(port.Get(namedPortName))
+		name := intern(port.Get(namedPortName))
 		if protocol, known := parseProtocol(port.Text(namedPortProtocol)); known && name != "" {
 			ports = append(ports, NamedPort{PortName{name, protocol}, uint16(port.Int(namedPortNumber))})
 		}
@@ -126,7 +126,7 @@ func DecodePolicy(object kubeapi.Object) *Policy {
 func decodeSelector(message kubeapi.Message) Selector {
 	var selector Selector
 	for key, value := range message.Map(selectorLabels) {
-		selector = append(selector, Requirement{Key: shared(key), Operator: "In", Values: []string{shared(value)}})
+		selector = append(selector, Requirement{Key: intern(key), Operator: "In", Values: []string{intern(value)}})
 	}
 	for expression := range message.All(selectorExpressions) {
 		requirement := Requirement{Key: expression.Text(requirementKey), Operator: expression.Text(requirementOperator)}

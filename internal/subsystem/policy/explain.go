@@ -10,32 +10,32 @@ import (
 	"twill/subnet"
 )
 
-// A Verdict answers a Question.
+// A Verdict answers a Query.
 type Verdict struct {
 	Allowed bool `json:"allowed"`
-	// Connection restates the question with addresses and pods' names.
+	// Connection restates the query with addresses and pods' names.
 	Connection string `json:"connection"`
-	// Egress is the source's say, and Ingress the destination's. Both must allow.
-	Egress  Ruling `json:"egress"`
-	Ingress Ruling `json:"ingress"`
+	// Egress is decided at the source, and Ingress at the destination. Both must allow.
+	Egress  Decision `json:"egress"`
+	Ingress Decision `json:"ingress"`
 }
 
-// A Ruling is the say of one end of a connection.
-type Ruling struct {
+// A Decision is the verdict at one end of a connection.
+type Decision struct {
 	Allowed bool `json:"allowed"`
 	// Reason names the policies, and the rule that allows.
 	Reason string `json:"reason"`
 }
 
-// Unrestricted answers a question where nothing is isolated, and no pod is known by name.
-func Unrestricted(question Question, reason string) (Verdict, error) {
-	_, _, err := parsePort(question.Port)
-	if err := cmp.Or(err, checkEnd(question.Source), checkEnd(question.Destination)); err != nil {
+// Unrestricted answers a query where nothing is isolated, and no pod is known by name.
+func Unrestricted(query Query, reason string) (Verdict, error) {
+	_, _, err := parsePort(query.Port)
+	if err := cmp.Or(err, checkEnd(query.Source), checkEnd(query.Destination)); err != nil {
 		return Verdict{}, err
 	}
-	ruling := Ruling{true, reason}
-	connection := fmt.Sprintf("%s -> %s %s", question.Source, question.Destination, question.Port)
-	return Verdict{Allowed: true, Connection: connection, Egress: ruling, Ingress: ruling}, nil
+	decision := Decision{true, reason}
+	connection := fmt.Sprintf("%s -> %s %s", query.Source, query.Destination, query.Port)
+	return Verdict{Allowed: true, Connection: connection, Egress: decision, Ingress: decision}, nil
 }
 
 // Explain says whether a connection is allowed, and why. fromNode says that its
@@ -47,60 +47,60 @@ func (c *Cluster) Explain(connection Connection, fromNode bool) Verdict {
 	}
 	verdict := Verdict{
 		Connection: fmt.Sprintf("%s -> %s %s", c.describe(connection.Source), c.describe(connection.Destination), service),
-		Egress:     c.rule(Egress, connection, fromNode),
-		Ingress:    c.rule(Ingress, connection, fromNode),
+		Egress:     c.decide(Egress, connection, fromNode),
+		Ingress:    c.decide(Ingress, connection, fromNode),
 	}
 	verdict.Allowed = verdict.Egress.Allowed && verdict.Ingress.Allowed
 	return verdict
 }
 
 func (c *Cluster) describe(addr netip.Addr) string {
-	if holders := c.holders(addr); len(holders) == 1 {
-		return fmt.Sprintf("%s (%s)", holders[0], addr)
+	if owners := c.owners(addr); len(owners) == 1 {
+		return fmt.Sprintf("%s (%s)", owners[0], addr)
 	}
 	return addr.String()
 }
 
-func (c *Cluster) rule(direction Direction, connection Connection, fromNode bool) Ruling {
+func (c *Cluster) decide(direction Direction, connection Connection, fromNode bool) Decision {
 	own, peer := connection.Destination, connection.Source
 	if direction == Egress {
 		own, peer = peer, own
 	}
-	holders := c.holders(own)
+	owners := c.owners(own)
 	switch local := c.IsLocal(own); {
 	case fromNode && (local || direction == Egress):
-		return Ruling{true, "the node's own traffic always passes"}
-	case len(holders) == 0 && local && subnet.Gateway(c.subnets[subnet.FamilyOf(own)]).Addr().Less(own):
-		return Ruling{false, fmt.Sprintf("%s is not judged, so it is isolated", own)}
-	case len(holders) == 0:
-		return Ruling{true, fmt.Sprintf("%s is not a pod", own)}
-	case len(holders) > 1:
-		return Ruling{false, fmt.Sprintf("%s and %s both list %s; ask on their node", holders[0], holders[1], own)}
+		return Decision{true, "the node's own traffic always passes"}
+	case len(owners) == 0 && local && subnet.Gateway(c.subnets[subnet.FamilyOf(own)]).Addr().Less(own):
+		return Decision{false, fmt.Sprintf("%s has no verdict yet, so it is isolated", own)}
+	case len(owners) == 0:
+		return Decision{true, fmt.Sprintf("%s is not a pod", own)}
+	case len(owners) > 1:
+		return Decision{false, fmt.Sprintf("%s and %s both list %s; ask on their node", owners[0], owners[1], own)}
 	case own == peer:
-		return Ruling{true, "a pod can always reach itself"}
-	case direction == Ingress && slices.Contains(holders[0].NodeAddresses, peer):
-		return Ruling{true, "traffic from a pod's own node always passes"}
+		return Decision{true, "a pod can always reach itself"}
+	case direction == Ingress && slices.Contains(owners[0].NodeAddresses, peer):
+		return Decision{true, "traffic from a pod's own node always passes"}
 	}
-	policies := c.isolating(holders[0])[direction]
+	policies := c.isolating(owners[0])[direction]
 	if len(policies) == 0 {
-		return Ruling{true, fmt.Sprintf("no policy isolates %s", holders[0])}
+		return Decision{true, fmt.Sprintf("no policy isolates %s", owners[0])}
 	}
 	names := make([]string, len(policies))
 	for i, policy := range policies {
 		names[i] = policy.String()
 		for n, rule := range policy.Rules[direction] {
 			if c.matchesPeer(rule, peer) && c.matchesPort(rule, connection) {
-				return Ruling{true, fmt.Sprintf("policy %s, rule spec.%s[%d]", policy, direction, n)}
+				return Decision{true, fmt.Sprintf("policy %s, rule spec.%s[%d]", policy, direction, n)}
 			}
 		}
 	}
-	return Ruling{false, "no rule matches in " + strings.Join(names, ", ")}
+	return Decision{false, "no rule matches in " + strings.Join(names, ", ")}
 }
 
 func (c *Cluster) matchesPeer(rule Rule, peer netip.Addr) bool {
 	return rule.AnyPeer || subnet.Networks(rule.Blocks).Contains(peer) ||
 		slices.ContainsFunc(rule.Peers, func(group Group) bool {
-			_, member := c.membership(&group, c.holders(peer))
+			_, member := c.membership(&group, c.owners(peer))
 			return member
 		})
 }
@@ -111,7 +111,7 @@ func (c *Cluster) matchesPort(rule Rule, connection Connection) bool {
 			return r.Protocol == connection.Protocol && r.First <= connection.Port && connection.Port <= r.Last
 		}) ||
 		slices.ContainsFunc(rule.NamedPorts, func(group Group) bool {
-			port, member := c.membership(&group, c.holders(connection.Destination))
+			port, member := c.membership(&group, c.owners(connection.Destination))
 			return member && group.Port.Protocol == connection.Protocol && port == connection.Port
 		})
 }

@@ -135,7 +135,7 @@ type Group struct {
 	// Port is zero in a peer's group.
 	Port PortName
 
-	// namespace is the only one that the group draws on, if it isn't empty.
+	// namespace is the only one that the group selects, if it isn't empty.
 	namespace        string
 	namespaces, pods Selector
 }
@@ -152,9 +152,9 @@ func portGroup(port PortName) Group {
 // IsPort reports whether the group stands for a named port.
 func (g *Group) IsPort() bool { return g.Port != PortName{} }
 
-// drawsOn reports whether pods of a namespace can be members. A namespace that
+// selectsNamespace reports whether pods of a namespace can be members. A namespace that
 // is not known yet is nil, and no selector can be said to match it.
-func (g *Group) drawsOn(name string, namespace *Namespace) bool {
+func (g *Group) selectsNamespace(name string, namespace *Namespace) bool {
 	switch {
 	case g.namespace != "":
 		return g.namespace == name
@@ -165,9 +165,8 @@ func (g *Group) drawsOn(name string, namespace *Namespace) bool {
 	}
 }
 
-// admits reports whether a pod of a namespace that the group draws on is a
-// member, and with which port.
-func (g *Group) admits(pod *Pod) (port uint16, member bool) {
+// selectsPod reports whether a pod of a selected namespace is a member, and with which port.
+func (g *Group) selectsPod(pod *Pod) (port uint16, member bool) {
 	if g.IsPort() {
 		return pod.port(g.Port)
 	}

@@ -25,8 +25,8 @@ func TestExplainNamesThePolicyAndRule(t *testing.T) {
 	m.putPod(newPod("shop", "web", 1, 2, trusted))
 	want := policy.Verdict{
 		Allowed: true, Connection: "shop/web (10.244.1.2) -> shop/db (10.244.2.2) 53/UDP",
-		Egress:  policy.Ruling{Allowed: true, Reason: "no policy isolates shop/web"},
-		Ingress: policy.Ruling{Allowed: true, Reason: "policy shop/db, rule spec.ingress[1]"},
+		Egress:  policy.Decision{Allowed: true, Reason: "no policy isolates shop/web"},
+		Ingress: policy.Decision{Allowed: true, Reason: "policy shop/db, rule spec.ingress[1]"},
 	}
 	if got := m.explain("shop/web", "shop/db", "53/udp"); got != want {
 		t.Errorf("got %+v\nwant %+v", got, want)
@@ -36,9 +36,9 @@ func TestExplainNamesThePolicyAndRule(t *testing.T) {
 	}
 }
 
-func TestBadQuestionsNameTheirFault(t *testing.T) {
+func TestBadQueriesNameTheirFault(t *testing.T) {
 	m := guarded(t)
-	for want, question := range map[string]policy.Question{
+	for want, query := range map[string]policy.Query{
 		`"0" is not a port`:       {Source: "shop/db", Destination: "shop/db", Port: "0"},
 		`"65536" is not a port`:   {Source: "shop/db", Destination: "shop/db", Port: "65536"},
 		`"8/icmp" is not a port`:  {Source: "shop/db", Destination: "shop/db", Port: "8/icmp"},
@@ -47,12 +47,12 @@ func TestBadQuestionsNameTheirFault(t *testing.T) {
 		`no running pod "shop/x"`: {Source: "shop/db", Destination: "shop/x", Port: "80"},
 		"no IP version in common": {Source: "192.0.2.1", Destination: "2001:db8::1", Port: "80"},
 	} {
-		if _, err := m.Resolve(question); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("%+v: got %v, want %q", question, err, want)
+		if _, err := m.Resolve(query); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%+v: got %v, want %q", query, err, want)
 		}
 	}
-	if verdict, err := policy.Unrestricted(policy.Question{Source: "shop/db", Destination: "web", Port: "80"}, ""); err == nil {
-		t.Errorf("with no policies, a bad question got %+v", verdict)
+	if verdict, err := policy.Unrestricted(policy.Query{Source: "shop/db", Destination: "web", Port: "80"}, ""); err == nil {
+		t.Errorf("with no policies, a bad query got %+v", verdict)
 	}
 }
 
@@ -72,7 +72,7 @@ func TestASharedAddressGetsOnlyWhatAllItsLivePodsGet(t *testing.T) {
 	}
 }
 
-func TestWhenALocalPodIsJudged(t *testing.T) {
+func TestWhenALocalPodGetsAVerdict(t *testing.T) {
 	pod := newPod("shop", "web", 0, 2, nil)
 	edited := func(edit func(*corev1.Pod)) *corev1.Pod {
 		p := pod.DeepCopy()
@@ -81,8 +81,8 @@ func TestWhenALocalPodIsJudged(t *testing.T) {
 	}
 	unreported, last := edited(func(p *corev1.Pod) { p.Status.PodIPs = nil }), newPod("shop", "last", 0, 2, nil)
 	for name, test := range map[string]struct {
-		known  []*corev1.Pod
-		judged bool
+		known      []*corev1.Pod
+		identified bool
 	}{
 		"before its address reaches the API":    {[]*corev1.Pod{unreported}, true},
 		"not before it arrives":                 {nil, false},
@@ -99,10 +99,10 @@ func TestWhenALocalPodIsJudged(t *testing.T) {
 			m.putPod(known)
 		}
 		endpoint := m.compile(attach(pod)).Endpoints[0]
-		if judged := endpoint.Judged != nil; judged != test.judged || judged != (endpoint.Waiting == "") {
-			t.Errorf("%s: judged=%t, waiting=%q", name, judged, endpoint.Waiting)
+		if identified := endpoint.Identified != nil; identified != test.identified || identified != (endpoint.Waiting == "") {
+			t.Errorf("%s: identified=%t, waiting=%q", name, identified, endpoint.Waiting)
 		}
-		if got := m.explain("192.0.2.1", "10.244.0.2", "80"); got.Allowed != test.judged {
+		if got := m.explain("192.0.2.1", "10.244.0.2", "80"); got.Allowed != test.identified {
 			t.Errorf("%s: %+v", name, got)
 		}
 	}

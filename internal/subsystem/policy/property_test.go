@@ -16,70 +16,70 @@ import (
 
 var outsiders = []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}
 
-// A trial is a random world, which it keeps a model in step with.
-type trial struct {
+// A scenario is a random world, which it keeps a model in step with.
+type scenario struct {
 	reference.World
-	dice  *reference.Dice
-	model model
-	made  int
+	random *reference.Generator
+	model  model
+	made   int
 }
 
-func newTrial(t *testing.T, seed uint64) *trial {
-	tr := &trial{dice: reference.NewDice(seed), model: newModel(t)}
-	tr.dice.Addresses = slices.Clone(outsiders)
+func newScenario(t *testing.T, seed uint64) *scenario {
+	s := &scenario{random: reference.NewGenerator(seed), model: newModel(t)}
+	s.random.Addresses = slices.Clone(outsiders)
 	for _, name := range []string{"x", "y"} {
-		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: tr.dice.Labels()}}
-		tr.Namespaces = append(tr.Namespaces, namespace)
-		tr.model.putNamespace(namespace)
+		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: s.random.Labels()}}
+		s.Namespaces = append(s.Namespaces, namespace)
+		s.model.putNamespace(namespace)
 	}
 	for range 6 {
-		tr.addPod()
+		s.addPod()
 	}
 	for range 3 {
-		tr.addPolicy()
+		s.addPolicy()
 	}
-	return tr
+	return s
 }
 
-func (tr *trial) addPod() {
-	tr.made++
-	pod := newPod(reference.Pick(tr.dice, tr.Namespaces).Name, fmt.Sprint("pod-", tr.made), tr.dice.IntN(2), tr.made+1, tr.dice.Labels())
-	pod.Spec.Containers[0].Ports = tr.dice.ContainerPorts()
-	tr.Pods = append(tr.Pods, pod)
-	tr.dice.Addresses = append(tr.dice.Addresses, addressesOf(pod)...)
-	tr.model.putPod(pod)
+func (s *scenario) addPod() {
+	s.made++
+	pod := newPod(reference.Pick(s.random, s.Namespaces).Name, fmt.Sprint("pod-", s.made), s.random.IntN(2), s.made+1, s.random.Labels())
+	pod.Spec.Containers[0].Ports = s.random.ContainerPorts()
+	s.Pods = append(s.Pods, pod)
+	s.random.Addresses = append(s.random.Addresses, addressesOf(pod)...)
+	s.model.putPod(pod)
 }
 
-func (tr *trial) addPolicy() {
-	tr.made++
-	p := tr.dice.Policy(reference.Pick(tr.dice, tr.Namespaces).Name, fmt.Sprint("policy-", tr.made))
-	tr.Policies = append(tr.Policies, p)
-	tr.model.putPolicy(p)
+func (s *scenario) addPolicy() {
+	s.made++
+	p := s.random.Policy(reference.Pick(s.random, s.Namespaces).Name, fmt.Sprint("policy-", s.made))
+	s.Policies = append(s.Policies, p)
+	s.model.putPolicy(p)
 }
 
-func (tr *trial) change() {
-	switch pod := reference.Pick(tr.dice, tr.Pods); tr.dice.IntN(4) {
+func (s *scenario) change() {
+	switch pod := reference.Pick(s.random, s.Pods); s.random.IntN(4) {
 	case 0:
-		pod.Labels, pod.Spec.Containers[0].Ports = tr.dice.Labels(), tr.dice.ContainerPorts()
-		tr.model.putPod(pod)
+		pod.Labels, pod.Spec.Containers[0].Ports = s.random.Labels(), s.random.ContainerPorts()
+		s.model.putPod(pod)
 	case 1:
-		namespace := reference.Pick(tr.dice, tr.Namespaces)
-		namespace.Labels = tr.dice.Labels()
-		tr.model.putNamespace(namespace)
+		namespace := reference.Pick(s.random, s.Namespaces)
+		namespace.Labels = s.random.Labels()
+		s.model.putNamespace(namespace)
 	case 2:
-		tr.Pods = slices.DeleteFunc(tr.Pods, func(p *corev1.Pod) bool { return p == pod })
-		tr.model.SetPod(pod.Namespace, pod.Name, nil)
-		tr.addPod()
+		s.Pods = slices.DeleteFunc(s.Pods, func(p *corev1.Pod) bool { return p == pod })
+		s.model.SetPod(pod.Namespace, pod.Name, nil)
+		s.addPod()
 	case 3:
-		tr.model.SetPolicy(tr.Policies[0].Namespace, tr.Policies[0].Name, nil)
-		tr.Policies = tr.Policies[1:]
-		tr.addPolicy()
+		s.model.SetPolicy(s.Policies[0].Namespace, s.Policies[0].Name, nil)
+		s.Policies = s.Policies[1:]
+		s.addPolicy()
 	}
 }
 
-func (tr *trial) compile(m model) *policy.Plan {
+func (s *scenario) compile(m model) *policy.Plan {
 	var attachments []policy.Attachment
-	for _, pod := range tr.Pods {
+	for _, pod := range s.Pods {
 		if pod.Spec.NodeName == "node-0" {
 			attachments = append(attachments, attach(pod))
 		}
@@ -92,17 +92,17 @@ func TestVerdictsAgreeWithTheReference(t *testing.T) {
 	protocols := map[corev1.Protocol]policy.Protocol{"TCP": policy.TCP, "UDP": policy.UDP, "SCTP": policy.SCTP, "ICMP": policy.ICMP}
 	outcomes := map[bool]int{}
 	for seed := range uint64(30) {
-		tr := newTrial(t, seed)
-		tr.compile(tr.model)
-		for _, from := range tr.dice.Addresses {
-			for _, to := range tr.dice.Addresses {
+		s := newScenario(t, seed)
+		s.compile(s.model)
+		for _, from := range s.random.Addresses {
+			for _, to := range s.random.Addresses {
 				for name, protocol := range protocols {
 					for _, port := range reference.Ports {
 						if from.Is4() != to.Is4() {
 							continue
 						}
-						want := tr.Allows(reference.Probe{From: from, To: to, Protocol: name, Port: port})
-						got := tr.model.Explain(policy.Connection{Source: from, Destination: to, Protocol: protocol, Port: uint16(port)}, false)
+						want := s.Allows(reference.Probe{From: from, To: to, Protocol: name, Port: port})
+						got := s.model.Explain(policy.Connection{Source: from, Destination: to, Protocol: protocol, Port: uint16(port)}, false)
 						if outcomes[want]++; got.Allowed != want {
 							t.Fatalf("seed %d: got %+v, but the reference says allowed=%t", seed, got, want)
 						}
@@ -116,29 +116,29 @@ func TestVerdictsAgreeWithTheReference(t *testing.T) {
 	}
 }
 
-func TestMovesAddUpToAFreshCount(t *testing.T) {
+func TestMemberChangesAddUpToAFreshCount(t *testing.T) {
 	t.Parallel()
 	for seed := range uint64(25) {
-		tr := newTrial(t, seed)
-		var roster policy.Roster
+		s := newScenario(t, seed)
+		var membership policy.Membership
 		moved := map[string]policy.Members{}
 		for step := range 20 {
-			for range 1 + tr.dice.IntN(3) {
-				tr.change()
+			for range 1 + s.random.IntN(3) {
+				s.change()
 			}
-			plan := tr.compile(tr.model)
+			plan := s.compile(s.model)
 			maps.DeleteFunc(moved, func(key string, _ policy.Members) bool { return plan.Groups[key] == nil })
-			roster.Update(tr.model.Cluster, plan.Groups, record(moved))
+			membership.Update(s.model.Cluster, plan.Groups, record(moved))
 
 			fresh, want := newModel(t), map[string]policy.Members{}
-			for _, namespace := range tr.Namespaces {
+			for _, namespace := range s.Namespaces {
 				fresh.putNamespace(namespace)
 			}
-			for _, pod := range tr.Pods {
+			for _, pod := range s.Pods {
 				fresh.putPod(pod)
 			}
-			tr.compile(fresh)
-			new(policy.Roster).Update(fresh.Cluster, plan.Groups, record(want))
+			s.compile(fresh)
+			new(policy.Membership).Update(fresh.Cluster, plan.Groups, record(want))
 			for key := range plan.Groups {
 				if !maps.Equal(moved[key], want[key]) {
 					t.Fatalf("seed %d, step %d: group %s has %v, want %v", seed, step, key, moved[key], want[key])
@@ -149,8 +149,8 @@ func TestMovesAddUpToAFreshCount(t *testing.T) {
 }
 
 // record applies moves to groups.
-func record(groups map[string]policy.Members) func(policy.Move) {
-	return func(move policy.Move) {
+func record(groups map[string]policy.Members) func(policy.MemberChange) {
+	return func(move policy.MemberChange) {
 		key := move.Group.Key
 		if groups[key] == nil {
 			groups[key] = policy.Members{}

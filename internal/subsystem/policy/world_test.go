@@ -81,13 +81,13 @@ func (m model) putSpec(namespace, name, spec string) {
 
 func (m model) compile(attachments ...policy.Attachment) *policy.Plan {
 	plan := policy.Compile(m.Cluster, localSubnets, attachments)
-	m.Adopt(plan)
+	m.SetLocal(plan)
 	return plan
 }
 
 func (m model) explain(source, destination, port string) policy.Verdict {
 	m.t.Helper()
-	connection, err := m.Resolve(policy.Question{Source: source, Destination: destination, Port: port})
+	connection, err := m.Resolve(policy.Query{Source: source, Destination: destination, Port: port})
 	if err != nil {
 		m.t.Fatal(err)
 	}

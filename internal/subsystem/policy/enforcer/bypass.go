@@ -32,7 +32,7 @@ func findBypass(ports []port, subnets subnet.Networks, cluster *policy.Cluster) 
 	for network, kinds := range otherDelegates() {
 		reserved, _ := hostlocal.Reserved("", network) // What cannot be read is no sign.
 		for addr, id := range reserved {
-			bypasses := kinds[id.Container] != "" && subnets.Contains(addr) && !hasPort(addr) && len(cluster.Claimants(addr)) > 0
+			bypasses := kinds[id.Container] != "" && subnets.Contains(addr) && !hasPort(addr) && len(cluster.PodsWithAddress(addr)) > 0
 			// The same one each time, so that the problem is logged once.
 			if bypasses && (!first.IsValid() || addr.Less(first)) {
 				first, kind = addr, kinds[id.Container]
@@ -42,7 +42,7 @@ func findBypass(ports []port, subnets subnet.Networks, cluster *policy.Cluster) 
 	if !first.IsValid() {
 		return nil
 	}
-	return fmt.Errorf("the pod %s is attached by %q, past every filter: %w", cluster.Claimants(first)[0], kind, errNoBridge)
+	return fmt.Errorf("the pod %s is attached by %q, past every filter: %w", cluster.PodsWithAddress(first)[0], kind, errNoBridge)
 }
 
 // otherDelegates returns the type of each delegate but the bridge plugin, by network and container.

@@ -35,7 +35,7 @@ func (c *census) count(ports []port, cluster *policy.Cluster, node string) (atta
 		}
 	}
 	maps.DeleteFunc(c.vacated, func(addr netip.Addr, left policy.PodID) bool {
-		return !slices.ContainsFunc(cluster.Claimants(addr), func(pod *policy.Pod) bool { return pod.Is(left) })
+		return !slices.ContainsFunc(cluster.PodsWithAddress(addr), func(pod *policy.Pod) bool { return pod.Is(left) })
 	})
 
 	present := map[int]policy.Attachment{}
@@ -99,7 +99,7 @@ func (c *census) holders(ports []port) map[netip.Addr]int {
 func (c *census) identify(attachment *policy.Attachment, cluster *policy.Cluster, node string) {
 	var fits []*policy.Pod
 	for _, addr := range attachment.Addresses {
-		for _, pod := range cluster.Claimants(addr) {
+		for _, pod := range cluster.PodsWithAddress(addr) {
 			if pod.Node == node && !pod.Is(c.vacated[addr]) && !slices.Contains(fits, pod) {
 				fits = append(fits, pod)
 			}

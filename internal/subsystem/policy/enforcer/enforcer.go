@@ -285,7 +285,7 @@ func (e *Enforcer) install(cluster *policy.Cluster) error {
 			e.attachments[i].Draining = slices.ContainsFunc(e.attachments[i].Addresses, e.drain.holds)
 		}
 		e.plan, e.recompile = policy.Compile(cluster, e.node.Subnets, e.attachments), false
-		cluster.Adopt(e.plan)
+		cluster.SetLocal(e.plan)
 		// Once the addresses are isolated, no new entry can follow those that go.
 		defer e.drain.start()
 	}

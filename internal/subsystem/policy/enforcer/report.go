@@ -15,7 +15,7 @@ import (
 // The questions that the agent answers about policy.
 var (
 	StatusEndpoint  = control.Endpoint[struct{}, Status]("/policy/status")
-	ExplainEndpoint = control.Endpoint[policy.Question, Explanation]("/policy/explain")
+	ExplainEndpoint = control.Endpoint[policy.Query, Explanation]("/policy/explain")
 )
 
 // Status is how policy stands on a node.
@@ -80,7 +80,7 @@ func names(policies []*policy.Policy) []string {
 }
 
 // Explain says whether a connection is allowed, and why. Host has the node's own addresses.
-func (e *Enforcer) Explain(question policy.Question, host *kernel.Host) (policy.Verdict, error) {
+func (e *Enforcer) Explain(question policy.Query, host *kernel.Host) (policy.Verdict, error) {
 	if e.state == Idle && e.cluster.Policies() == 0 {
 		return policy.Unrestricted(question, "the cluster has no policies")
 	}

@@ -48,7 +48,7 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 		gone := env.Inspect(ctx, func(*model.Pass) { details, err = s.details() })
 		return details, cmp.Or(gone, err)
 	})
-	ExplainEndpoint.Handle(env.Control, func(ctx context.Context, question policy.Question) (explanation Explanation, err error) {
+	ExplainEndpoint.Handle(env.Control, func(ctx context.Context, question policy.Query) (explanation Explanation, err error) {
 		explanation.Mode = string(s.mode)
 		gone := env.Inspect(ctx, func(last *model.Pass) {
 			if s.enforcer != nil {

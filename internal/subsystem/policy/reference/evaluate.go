@@ -1,4 +1,4 @@
-// Package reference is the yardstick for tests: a plain reading of the
+// Package reference is the reference evaluator for tests: a plain reading of the
 // NetworkPolicy API's documentation, on the API's own types, and random
 // clusters to try it on. It shares no code with package policy.
 package reference

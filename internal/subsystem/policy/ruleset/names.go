@@ -57,8 +57,8 @@ func groupKey(group *policy.Group, family subnet.Family) nft.Field {
 	return nft.Dest(family)
 }
 
-func judgeChain(direction policy.Direction) string  { return "judge-" + direction.String() }
-func refuseChain(direction policy.Direction) string { return "refuse-" + direction.String() }
+func filterChain(direction policy.Direction) string { return "filter-" + direction.String() }
+func denyChain(direction policy.Direction) string   { return "deny-" + direction.String() }
 
 func podMap(direction policy.Direction, family subnet.Family) string {
 	return inFamily(direction.String()+"-pods", family)

@@ -1,6 +1,6 @@
 // Package ruleset turns a policy.Plan into nftables.
 //
-// An inet table judges connections by their addresses. A bridge table, which
+// An inet table filters connections by their addresses. A bridge table, which
 // unlike the first can see a pod's port, makes sure that those addresses are true.
 package ruleset
 
@@ -25,14 +25,14 @@ type Tables struct {
 	inet, bridge *nft.Table
 	audit        bool
 
-	cluster *policy.Cluster
-	plan    *policy.Plan
-	roster  policy.Roster
+	cluster    *policy.Cluster
+	plan       *policy.Plan
+	membership policy.Membership
 	// The inet table has three parts: what each plan writes anew, the rules of
-	// each policy by direction, and the groups' sets, which the roster fills.
-	judgement nft.Ruleset
-	rules     [2]map[*policy.Policy]nft.Ruleset
-	groups    map[string]groupSets
+	// each policy by direction, and the groups' sets, which the membership fills.
+	verdicts nft.Ruleset
+	rules    [2]map[*policy.Policy]nft.Ruleset
+	groups   map[string]groupSets
 }
 
 // NewTables returns empty tables. The kernel's stay as they are until the first
@@ -49,7 +49,7 @@ func (t *Tables) Clear() {
 }
 
 // Describe describes a plan, with the members that its groups have in the
-// cluster that adopted it. With the same plan as before it only moves members.
+// cluster, after SetLocal. With the same plan as before it only updates members.
 func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
 	if cluster != t.cluster || plan.Subnets != t.plan.Subnets {
 		t.Clear()
@@ -59,15 +59,15 @@ func (t *Tables) Describe(cluster *policy.Cluster, plan *policy.Plan) {
 	if plan != t.plan {
 		t.plan = plan
 		t.bridge.Replace(Bridge(plan, t.audit))
-		judgement := Inet(plan, t.audit)
-		t.replacePart(t.judgement, judgement)
-		t.judgement = judgement
+		verdicts := Inet(plan, t.audit)
+		t.replacePart(t.verdicts, verdicts)
+		t.verdicts = verdicts
 		t.declareRules()
 		t.declareGroups()
-	} else if !cluster.Touched() {
+	} else if !cluster.Dirty() {
 		return
 	}
-	t.roster.Update(cluster, plan.Groups, t.move)
+	t.membership.Update(cluster, plan.Groups, t.changeMember)
 }
 
 // Commit writes what changed, and repairs what others changed. An address loses
@@ -145,16 +145,16 @@ func (t *Tables) declareGroups() {
 	}
 }
 
-func (t *Tables) move(move policy.Move) {
-	set := t.groups[move.Group.Key][subnet.FamilyOf(move.Addr)]
+func (t *Tables) changeMember(change policy.MemberChange) {
+	set := t.groups[change.Group.Key][subnet.FamilyOf(change.Addr)]
 	if set == "" {
 		return
 	}
-	element := addressKey(move.Addr)
-	if move.Group.IsPort() {
-		element = nft.Key(nft.Addr(move.Addr), nft.Port(move.Port))
+	element := addressKey(change.Addr)
+	if change.Group.IsPort() {
+		element = nft.Key(nft.Addr(change.Addr), nft.Port(change.Port))
 	}
-	if move.Joined {
+	if change.Joined {
 		t.inet.Add(set, element)
 	} else {
 		t.inet.Remove(set, element)

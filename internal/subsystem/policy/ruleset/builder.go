@@ -14,24 +14,24 @@ import (
 // kernel looks up faster in a set whose size it knows.
 const mostAddresses = 4096
 
-// A draft is a ruleset being written.
-type draft struct {
+// A builder collects a ruleset.
+type builder struct {
 	nft.Ruleset
 	plan     *policy.Plan
 	families []subnet.Family
-	// refuse is the fate of a packet that is not allowed.
-	refuse nft.Verdict
+	// deny is the verdict for a packet that is not allowed: in audit mode, accept.
+	deny nft.Verdict
 }
 
-func newDraft(plan *policy.Plan, audit bool) *draft {
-	d := &draft{
+func newBuilder(plan *policy.Plan, audit bool) *builder {
+	b := &builder{
 		Ruleset: nft.Ruleset{Chains: map[string]nft.Chain{}, Sets: map[string]nft.Set{}},
-		plan:    plan, families: familiesOf(plan), refuse: nft.Drop,
+		plan:    plan, families: familiesOf(plan), deny: nft.Drop,
 	}
 	if audit {
-		d.refuse = nft.Accept
+		b.deny = nft.Accept
 	}
-	return d
+	return b
 }
 
 func familiesOf(plan *policy.Plan) []subnet.Family {
@@ -45,26 +45,26 @@ func familiesOf(plan *policy.Plan) []subnet.Family {
 }
 
 // rule appends a rule to a chain, which it makes if need be.
-func (d *draft) rule(name string, exprs ...nft.Expr) {
-	chain := d.Chains[name]
+func (b *builder) rule(name string, exprs ...nft.Expr) {
+	chain := b.Chains[name]
 	chain.Rules = append(chain.Rules, exprs)
-	d.Chains[name] = chain
+	b.Chains[name] = chain
 }
 
-func (d *draft) hook(name string, point nft.Point, priority int32) {
-	d.Chains[name] = nft.Chain{Hook: nft.Filter(point, priority)}
+func (b *builder) hook(name string, point nft.Point, priority int32) {
+	b.Chains[name] = nft.Chain{Hook: nft.Filter(point, priority)}
 }
 
-func (d *draft) add(name string, element nft.Element) {
-	set := d.Sets[name]
+func (b *builder) add(name string, element nft.Element) {
+	set := b.Sets[name]
 	set.Elements = append(set.Elements, element)
-	d.Sets[name] = set
+	b.Sets[name] = set
 }
 
 // lean spares a single-stack cluster the match on the family, in rules that can
-// only accept. Nothing would judge a packet of the other family there anyway.
-func (d *draft) lean(field nft.Field) nft.Field {
-	if len(d.families) == 1 {
+// only accept. Nothing would filter a packet of the other family there anyway.
+func (b *builder) lean(field nft.Field) nft.Field {
+	if len(b.families) == 1 {
 		return field.Unchecked()
 	}
 	return field
@@ -90,12 +90,12 @@ var (
 )
 
 // discovery writes a chain that accepts neighbour discovery, and returns on anything else.
-func (d *draft) discovery() {
+func (b *builder) discovery() {
 	for _, types := range []nft.Value{
 		nft.Range(nft.Bytes(neighborSolicitation), nft.Bytes(neighborAdvertisement)),
 		nft.Range(nft.Bytes(listenerReport), nft.Bytes(routerSolicitation)),
 		nft.Bytes(listenerReportV2),
 	} {
-		d.rule(discoveryChain, nft.IsFamily(subnet.IPv6), isICMPv6, icmpType.Is(types), nft.Accept)
+		b.rule(discoveryChain, nft.IsFamily(subnet.IPv6), isICMPv6, icmpType.Is(types), nft.Accept)
 	}
 }

@@ -9,8 +9,8 @@ import (
 	"twill/subnet"
 )
 
-// A Question asks about a connection, in the words of a command line.
-type Question struct {
+// A Query asks about a connection, in the words of a command line.
+type Query struct {
 	// Source and Destination are each an address, or a pod as namespace/name.
 	Source      string `json:"source"`
 	Destination string `json:"destination"`
@@ -26,18 +26,18 @@ type Connection struct {
 	Port                uint16
 }
 
-// Resolve turns a question into a connection. Two pods are taken to speak the
+// Resolve turns a query into a connection. Two pods are taken to speak the
 // first family that they share.
-func (c *Cluster) Resolve(question Question) (Connection, error) {
-	protocol, port, err := parsePort(question.Port)
+func (c *Cluster) Resolve(query Query) (Connection, error) {
+	protocol, port, err := parsePort(query.Port)
 	if err != nil {
 		return Connection{}, err
 	}
-	sources, err := c.addressesOf(question.Source)
+	sources, err := c.addressesOf(query.Source)
 	if err != nil {
 		return Connection{}, err
 	}
-	destinations, err := c.addressesOf(question.Destination)
+	destinations, err := c.addressesOf(query.Destination)
 	if err != nil {
 		return Connection{}, err
 	}
@@ -48,7 +48,7 @@ func (c *Cluster) Resolve(question Question) (Connection, error) {
 			}
 		}
 	}
-	return Connection{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", question.Source, question.Destination)
+	return Connection{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", query.Source, query.Destination)
 }
 
 func parsePort(text string) (Protocol, uint16, error) {
