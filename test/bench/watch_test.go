@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 )
@@ -31,6 +32,9 @@ func BenchmarkWatchClients(b *testing.B) {
 				process.WaitLog(fmt.Sprintln("listed", c.size+len(c.nodes)))
 			})
 			defer process.Kill()
+			if strings.Contains(process.Log(), "not streamed") {
+				b.Skip("the API server streams no lists, which needs etcd 3.4.31, 3.5.13 or later")
+			}
 			sample[figureStartCPU] = cpuMillis(b, process.Pid())
 			sample[updates] = cpuMillisDuring(b, process.Pid(), func() {
 				c.postStatuses()

@@ -55,8 +55,10 @@ func main() {
 		log.Fatal(err)
 	}
 	source := cache.NewListWatchFromClient(client, "nodes", "", fields.Everything())
-	source.ListWithContextFunc = func(context.Context, metav1.ListOptions) (runtime.Object, error) {
-		panic("the list was not streamed")
+	list := source.ListWithContextFunc
+	source.ListWithContextFunc = func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		log.Println("not streamed")
+		return list(ctx, options)
 	}
 	nodes := store{cache.NewStore(cache.MetaNamespaceKeyFunc, cache.WithTransformer(transform))}
 	cache.NewReflector(source, &corev1.Node{}, nodes, 0).RunWithContext(context.Background())
