@@ -11,8 +11,8 @@ import (
 type access struct {
 	// rights add to Flannel's, which stay as they are for the way back.
 	rights []tree
-	// confinement is the admission policy, and its binding.
-	confinement []tree
+	// admission is the admission policy, and its binding.
+	admission []tree
 }
 
 func (t template) account() string { return cmp.Or(t.spec().text("serviceAccountName"), "default") }
@@ -41,7 +41,7 @@ func (c *cluster) access(annotationPrefix string) (a access) {
 			spec.find("variables", "name", "prefix")["expression"] = strconv.Quote(annotationPrefix)
 			fallthrough
 		case "ValidatingAdmissionPolicyBinding":
-			a.confinement = append(a.confinement, object)
+			a.admission = append(a.admission, object)
 		}
 	}
 	return a

@@ -32,12 +32,12 @@ func Back(ctx context.Context, options Options) error {
 		return err
 	}
 
-	s.sayFacts(twill, s.flannel)
-	c.say("plan:")
-	c.say("  delete %s", describeAll(access.confinement))
-	c.say("  put Flannel's template back in the DaemonSet")
-	c.say("  on each node in turn, replace the agent, wait until it is ready, and remove twill's rules and programs")
-	c.say("  delete %s, %s", describeAll(access.rights), describe(c.configMap(recordName)))
+	s.printFacts(twill, s.flannel)
+	c.printLine("plan:")
+	c.printLine("  delete %s", describeAll(access.admission))
+	c.printLine("  put Flannel's template back in the DaemonSet")
+	c.printLine("  on each node in turn, replace the agent, wait until it is ready, and remove twill's rules and programs")
+	c.printLine("  delete %s, %s", describeAll(access.rights), describe(c.configMap(recordName)))
 	if !s.flannel.hasContainer(netpolContainer) && !s.flannel.hasContainer(calicoContainer) {
 		s.note("Flannel does not enforce NetworkPolicies")
 	}
@@ -47,15 +47,15 @@ func Back(ctx context.Context, options Options) error {
 	if err := s.goBack(ctx, cleaner, access); err != nil {
 		return fmt.Errorf("%w. Run this again to carry on, with another --image if the nodes cannot pull twill's", err)
 	}
-	c.say("Every node runs Flannel.")
+	c.printLine("Every node runs Flannel.")
 	return nil
 }
 
 func (s *survey) goBack(ctx context.Context, cleaner tree, access access) error {
-	if err := s.remember(ctx); err != nil {
+	if err := s.saveFlannel(ctx); err != nil {
 		return err
 	}
-	if err := s.api.removeAll(ctx, access.confinement); err != nil {
+	if err := s.api.removeAll(ctx, access.admission); err != nil {
 		return err
 	}
 	if err := s.setSpec(ctx, tree{"template": s.flannel.tree, "updateStrategy": onDelete}); err != nil {

@@ -25,9 +25,9 @@ var (
 	oldestKernel = version.MajorMinor(6, 1)
 	// oldestWithTCX attaches the fast path without a qdisc, whose arrival drops packets.
 	oldestWithTCX = version.MajorMinor(6, 6)
-	// oldestConfining is the first Kubernetes whose tokens name their node.
-	oldestConfining = version.MajorMinor(1, 30)
-	testedFlannel   = version.MajorMinor(0, 28)
+	// oldestWithNodeTokens is the first Kubernetes whose tokens name their node.
+	oldestWithNodeTokens = version.MajorMinor(1, 30)
+	testedFlannel        = version.MajorMinor(0, 28)
 	// flannelBackends are those that both have.
 	flannelBackends = []string{"vxlan", "host-gw", "wireguard", "ipip", "udp", "alloc", "extension"}
 )
@@ -71,7 +71,7 @@ func (s *survey) checkConflist(ctx context.Context) error {
 		s.note("%s: %s", source, warning)
 	}
 	var keys struct{ Plugins []cni.Object }
-	_ = json.Unmarshal(subnet.TrimByteOrderMark(text), &keys) // ParseConflist has judged it.
+	_ = json.Unmarshal(subnet.TrimByteOrderMark(text), &keys) // ParseConflist has checked it.
 	for _, plugin := range keys.Plugins {
 		switch plugin.Text("type") {
 		case flannel.Name:
@@ -159,10 +159,10 @@ func (s *survey) checkDaemonSet() {
 	}
 }
 
-// mayConfine reports whether the admission policy would work, and hinder nothing but the agent.
-func (s *survey) mayConfine() bool {
-	if server, err := version.ParseGeneric(s.kubernetes); err != nil || server.LessThan(oldestConfining) {
-		s.note("there will be no admission policy, which needs Kubernetes %s", oldestConfining)
+// canUseAdmissionPolicy reports whether the admission policy would work, and hinder nothing but the agent.
+func (s *survey) canUseAdmissionPolicy() bool {
+	if server, err := version.ParseGeneric(s.kubernetes); err != nil || server.LessThan(oldestWithNodeTokens) {
+		s.note("there will be no admission policy, which needs Kubernetes %s", oldestWithNodeTokens)
 		return false
 	}
 	others := slices.DeleteFunc(s.flannel.spec().list("containers"), func(container tree) bool {

@@ -81,7 +81,7 @@ func (c *cluster) findDaemonSet(ctx context.Context) error {
 	return nil
 }
 
-func (c *cluster) say(format string, args ...any) { fmt.Fprintf(c.Out, format+"\n", args...) }
+func (c *cluster) printLine(format string, args ...any) { fmt.Fprintf(c.Out, format+"\n", args...) }
 
 // template returns the DaemonSet's template as it was found.
 func (c *cluster) template() template { return template{c.daemonSet.at("spec", "template")} }
@@ -142,7 +142,7 @@ func (c *cluster) agents(ctx context.Context, node string) ([]pod, error) {
 }
 
 // nodes names the nodes that run an agent. Those whose agent is not ready come
-// first, so that a run which stopped at one gets no further until it is mended.
+// first, so that a run which stopped at one gets no further until it is fixed.
 func (c *cluster) nodes(ctx context.Context) ([]string, error) {
 	pods, err := c.agents(ctx, "")
 	var unready, ready []string

@@ -55,9 +55,9 @@ func (i installation) args() []string {
 // need to change stays: flags, scheduling, resources and other containers.
 func (c *cluster) convert(flannel template, image string, flags map[string]string) template {
 	t, model := template{flannel.clone()}, shippedTemplate()
-	agent, modelAgent := t.agent(), model.agent()
-	agent["image"], agent["terminationMessagePolicy"] = image, modelAgent["terminationMessagePolicy"]
-	agent["imagePullPolicy"] = modelAgent["imagePullPolicy"]
+	agent, shippedAgent := t.agent(), model.agent()
+	agent["image"], agent["terminationMessagePolicy"] = image, shippedAgent["terminationMessagePolicy"]
+	agent["imagePullPolicy"] = shippedAgent["imagePullPolicy"]
 	if len(agent.texts("command")) == 0 {
 		agent["command"] = []string{agentPath}
 	}
@@ -67,14 +67,14 @@ func (c *cluster) convert(flannel template, image string, flags map[string]strin
 		policy = "off"
 	}
 	agent.add("env", "name", tree{"name": policyVariable, "value": policy}, tree{"name": filterVariable, "value": "audit"})
-	agent.add("env", "name", modelAgent.list("env")...)
-	c.addProbes(agent, modelAgent, flags)
+	agent.add("env", "name", shippedAgent.list("env")...)
+	c.addProbes(agent, shippedAgent, flags)
 
 	if security := agent.ensure("securityContext"); security["privileged"] != true {
-		maps.Copy(security, modelAgent.at("securityContext"))
+		maps.Copy(security, shippedAgent.at("securityContext"))
 		security["seccompProfile"] = model.spec().at("securityContext", "seccompProfile")
 	}
-	for _, mount := range modelAgent.list("volumeMounts") {
+	for _, mount := range shippedAgent.list("volumeMounts") {
 		if volume := model.spec().find("volumes", "name", mount.name()); volume.at("hostPath") != nil {
 			t.mount(mount, volume)
 		}

@@ -88,7 +88,7 @@ func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, 
 			return err
 		}
 		if job = found; job.Status.Phase != "Succeeded" && job.Status.Phase != "Failed" {
-			return errors.New(job.holdup())
+			return errors.New(job.notReadyReason())
 		}
 		return nil
 	})
@@ -99,7 +99,7 @@ func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, 
 		return "", err
 	}
 	if job.Status.Phase == "Failed" {
-		return "", fmt.Errorf("%s failed: %s", describe(object), job.lastWords())
+		return "", fmt.Errorf("%s failed: %s", describe(object), job.terminationMessage())
 	}
-	return job.lastWords(), c.api.remove(ctx, path)
+	return job.terminationMessage(), c.api.remove(ctx, path)
 }

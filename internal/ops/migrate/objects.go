@@ -53,8 +53,8 @@ func (p pod) node() string { return p.Spec.text("nodeName") }
 
 func (p pod) ready() bool { return p.Metadata.DeletionTimestamp == nil && p.Status.Conditions.ready() }
 
-// holdup says what the kubelet reports of a pod that is not ready.
-func (p pod) holdup() string {
+// notReadyReason says what the kubelet reports of a pod that is not ready.
+func (p pod) notReadyReason() string {
 	reason := "is not ready"
 	for _, container := range append(p.Status.InitContainerStatuses, p.Status.ContainerStatuses...) {
 		if waiting := container.State.Waiting; waiting != nil {
@@ -68,8 +68,8 @@ func (p pod) holdup() string {
 	return fmt.Sprintf("the pod %s %s; see `kubectl -n %s logs --all-containers %[1]s`", p.Metadata.Name, reason, p.Metadata.Namespace)
 }
 
-// lastWords returns the termination message of a pod that has ended.
-func (p pod) lastWords() string {
+// terminationMessage returns the termination message of a pod that has ended.
+func (p pod) terminationMessage() string {
 	words := p.Status.Message
 	for _, container := range p.Status.ContainerStatuses {
 		if ended := container.State.Terminated; ended != nil {

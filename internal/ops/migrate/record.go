@@ -46,9 +46,9 @@ func (c *cluster) saveRecord(ctx context.Context) error {
 	return c.api.apply(ctx, object)
 }
 
-// remember saves what is about to be replaced. A strategy of OnDelete may be
+// saveFlannel saves what is about to be replaced. A strategy of OnDelete may be
 // that of an earlier run, so then the saved one stands.
-func (s *survey) remember(ctx context.Context) error {
+func (s *survey) saveFlannel(ctx context.Context) error {
 	strategy := s.daemonSet.at("spec", "updateStrategy")
 	if s.record != nil && strategy.text("type") == onDelete.text("type") {
 		strategy = s.record.Strategy

@@ -21,18 +21,18 @@ func (c *cluster) eachNode(ctx context.Context, nodes []string, do func(node str
 		fmt.Fprintf(c.Out, "[%d/%d] %s: ", i+1, len(nodes), name)
 		began := time.Now()
 		if _, err := get[node](ctx, c.api, "/api/v1/nodes/"+name); apierrors.IsNotFound(err) {
-			c.say("has left the cluster")
+			c.printLine("has left the cluster")
 			continue
 		}
 		outcome, err := do(name)
 		if err != nil {
-			c.say("failed")
+			c.printLine("failed")
 			return fmt.Errorf("stopped at %s: %w", name, err)
 		}
 		first, rest, more := strings.Cut(outcome, "\n")
-		c.say("%s (%s)", first, time.Since(began).Round(100*time.Millisecond))
+		c.printLine("%s (%s)", first, time.Since(began).Round(100*time.Millisecond))
 		if more {
-			c.say("    %s", strings.ReplaceAll(rest, "\n", "\n    "))
+			c.printLine("    %s", strings.ReplaceAll(rest, "\n", "\n    "))
 		}
 	}
 	return nil
@@ -98,7 +98,7 @@ func (c *cluster) replaceAgent(ctx context.Context, node string, wanted func(pod
 			case !wanted(p):
 				return errors.Join(c.api.remove(ctx, c.podsPath()+"/"+p.Metadata.Name), fmt.Errorf("the pod %s is still of the old template", p.Metadata.Name))
 			case !p.ready():
-				return errors.New(p.holdup())
+				return errors.New(p.notReadyReason())
 			}
 		}
 		if len(pods) == 0 {

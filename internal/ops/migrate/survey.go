@@ -75,10 +75,10 @@ func (s *survey) readFile(ctx context.Context, mounts []tree, file string) (sour
 // report prints the findings, and fails if there is an obstacle.
 func (s *survey) report() error {
 	for _, note := range s.notes {
-		s.say("note: %s", note)
+		s.printLine("note: %s", note)
 	}
 	for _, obstacle := range s.obstacles {
-		s.say("obstacle: %s", obstacle)
+		s.printLine("obstacle: %s", obstacle)
 	}
 	if len(s.obstacles) > 0 {
 		return fmt.Errorf("nothing was changed; remove the obstacles above (%d) and run this again", len(s.obstacles))
@@ -86,10 +86,10 @@ func (s *survey) report() error {
 	return nil
 }
 
-func (s *survey) sayFacts(from, to template) {
-	s.say("cluster:  %s, Kubernetes %s", s.Server.Host, s.kubernetes)
-	s.say("agents:   %s, on %d nodes", describe(s.daemonSet), len(s.nodes))
-	s.say("network:  %s, with the backend %s", s.config.Networks, s.config.BackendType)
-	s.say("from:     %s", from.agent().text("image"))
-	s.say("to:       %s", to.agent().text("image"))
+func (s *survey) printFacts(from, to template) {
+	s.printLine("cluster:  %s, Kubernetes %s", s.Server.Host, s.kubernetes)
+	s.printLine("agents:   %s, on %d nodes", describe(s.daemonSet), len(s.nodes))
+	s.printLine("network:  %s, with the backend %s", s.config.Networks, s.config.BackendType)
+	s.printLine("from:     %s", from.agent().text("image"))
+	s.printLine("to:       %s", to.agent().text("image"))
 }

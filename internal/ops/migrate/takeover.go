@@ -16,7 +16,7 @@ func Takeover(ctx context.Context, options Options) error {
 		return err
 	}
 	if c.record == nil && c.template().runsTwill() {
-		c.say("%s already runs twill.", describe(c.daemonSet))
+		c.printLine("%s already runs twill.", describe(c.daemonSet))
 		return nil
 	}
 	if c.Image = c.image(); c.Image == "" {
@@ -33,20 +33,20 @@ func Takeover(ctx context.Context, options Options) error {
 		return err
 	}
 	access := c.access(s.annotationPrefix)
-	if !s.mayConfine() {
-		access.confinement = nil
+	if !s.canUseAdmissionPolicy() {
+		access.admission = nil
 	}
 	twill := s.twillTemplate()
 
-	s.sayFacts(s.flannel, twill)
-	c.say("plan:")
-	c.say("  have each node pull twill's image and run it once, beside its agent")
-	c.say("  save Flannel's template in %s, for --back", describe(c.configMap(recordName)))
-	c.say("  add %s", describeAll(access.rights))
-	c.say("  put twill in the DaemonSet, with its selector, ConfigMap and flags kept")
-	c.say("  replace the agent on each node in turn, and wait until it is ready")
-	if access.confinement != nil {
-		c.say("  add %s", describeAll(access.confinement))
+	s.printFacts(s.flannel, twill)
+	c.printLine("plan:")
+	c.printLine("  have each node pull twill's image and run it once, beside its agent")
+	c.printLine("  save Flannel's template in %s, for --back", describe(c.configMap(recordName)))
+	c.printLine("  add %s", describeAll(access.rights))
+	c.printLine("  put twill in the DaemonSet, with its selector, ConfigMap and flags kept")
+	c.printLine("  replace the agent on each node in turn, and wait until it is ready")
+	if access.admission != nil {
+		c.printLine("  add %s", describeAll(access.admission))
 	}
 	if err := s.report(); err != nil {
 		return err
@@ -58,9 +58,9 @@ func Takeover(ctx context.Context, options Options) error {
 		if err := s.takeOver(ctx, twill, access); err != nil {
 			return fmt.Errorf("%w. Run this again to carry on, or with --back to return to Flannel", err)
 		}
-		c.say("Every node runs twill.")
+		c.printLine("Every node runs twill.")
 	}
-	c.sayEnforcement(twill)
+	c.printEnforcement(twill)
 	return nil
 }
 
@@ -96,7 +96,7 @@ func (s *survey) tryImage(ctx context.Context, twill template) error {
 func (c *cluster) hasImage(p pod) bool { return p.Metadata.Annotations[imageAnnotation] == c.Image }
 
 func (s *survey) takeOver(ctx context.Context, twill template, access access) error {
-	if err := s.remember(ctx); err != nil {
+	if err := s.saveFlannel(ctx); err != nil {
 		return err
 	}
 	if err := s.api.applyAll(ctx, access.rights); err != nil {
@@ -111,15 +111,15 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 	if err != nil {
 		return err
 	}
-	// The policy comes last, so that it never judges Flannel.
-	if err := s.api.applyAll(ctx, access.confinement); err != nil {
+	// The policy comes last, so that it never applies to Flannel.
+	if err := s.api.applyAll(ctx, access.admission); err != nil {
 		return err
 	}
 	return s.setSpec(ctx, tree{"updateStrategy": s.record.Strategy})
 }
 
-// sayEnforcement prints the command that ends audit mode, for whatever is in it.
-func (c *cluster) sayEnforcement(twill template) {
+// printEnforcement prints the command that ends audit mode, for whatever is in it.
+func (c *cluster) printEnforcement(twill template) {
 	var settings []string
 	for _, name := range []string{filterVariable, policyVariable} {
 		if twill.agent().find("env", "name", name).text("value") == "audit" {
@@ -127,9 +127,9 @@ func (c *cluster) sayEnforcement(twill template) {
 		}
 	}
 	if settings != nil {
-		c.say("twill starts in audit mode: it counts what it would drop, and lets it pass. Once")
-		c.say("`twill status` and `twill policy status` count nothing that you need, enforce with:")
-		c.say("  %s", c.setEnv(twill, settings...))
+		c.printLine("twill starts in audit mode: it counts what it would drop, and lets it pass. Once")
+		c.printLine("`twill status` and `twill policy status` count nothing that you need, enforce with:")
+		c.printLine("  %s", c.setEnv(twill, settings...))
 	}
 }
 

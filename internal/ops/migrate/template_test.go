@@ -83,7 +83,7 @@ spec:
 	if policy := twill.agent().find("env", "name", policyVariable).text("value"); policy != "off" {
 		t.Errorf("policy is %s beside Calico's", policy)
 	}
-	if s.mayConfine() {
+	if s.canUseAdmissionPolicy() {
 		t.Error("the admission policy would hinder Calico, which shares the account")
 	}
 }

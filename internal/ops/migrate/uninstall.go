@@ -35,7 +35,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 	if err != nil {
 		return err
 	}
-	c.say("plan: stop the agents of %s at %s, uninstall twill from %s, and delete the DaemonSet", describe(c.daemonSet), c.Server.Host, some(nodes))
+	c.printLine("plan: stop the agents of %s at %s, uninstall twill from %s, and delete the DaemonSet", describe(c.daemonSet), c.Server.Host, some(nodes))
 	if !force {
 		if err := c.refuseUnderPods(ctx, nodes); err != nil {
 			return err
@@ -47,7 +47,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 	if err := c.uninstall(ctx, remover, nodes); err != nil {
 		return fmt.Errorf("%w. Run this again to carry on", err)
 	}
-	c.say("twill is off every node. Delete the rest with `kubectl delete --ignore-not-found -f kube-flannel.yml`, or `helm uninstall`.")
+	c.printLine("twill is off every node. Delete the rest with `kubectl delete --ignore-not-found -f kube-flannel.yml`, or `helm uninstall`.")
 	return nil
 }
 
@@ -101,10 +101,10 @@ func (c *cluster) uninstall(ctx context.Context, remover tree, nodes []string) e
 	if err != nil {
 		return err
 	}
-	doomed := []tree{c.daemonSet}
+	objects := []tree{c.daemonSet}
 	if c.record != nil {
 		access := c.access("")
-		doomed = slices.Concat(doomed, []tree{c.configMap(recordName)}, access.rights, access.confinement)
+		objects = slices.Concat(objects, []tree{c.configMap(recordName)}, access.rights, access.admission)
 	}
-	return c.api.removeAll(ctx, doomed)
+	return c.api.removeAll(ctx, objects)
 }
