@@ -9,6 +9,7 @@ import (
 
 	"twill/internal/agent"
 	"twill/internal/kubeapi"
+	"twill/internal/kubewatch"
 	"twill/subnet"
 	"twill/subnet/etcd"
 	"twill/subnet/kube"
@@ -50,7 +51,7 @@ func (f *storeFlags) openEtcd() (*etcd.Store, error) {
 	return etcd.New(f.etcd)
 }
 
-// open sets options.Store and options.Kubernetes, and contacts no server. A
+// open sets options.Store, Kubernetes and Watches, and contacts no server. A
 // configuration that comes from a file must pass check.
 func (f *storeFlags) open(options *agent.Options, check func(*subnet.Config) error) (err error) {
 	if !f.useKubernetes {
@@ -74,6 +75,7 @@ func (f *storeFlags) open(options *agent.Options, check func(*subnet.Config) err
 	if f.kube.Client, err = kubeapi.New(options.Kubernetes); err != nil {
 		return err
 	}
+	options.Watches = kubewatch.New(f.kube.Client)
 	f.kube.NodeName, f.kube.PodName, f.kube.PodNamespace = os.Getenv("NODE_NAME"), os.Getenv("POD_NAME"), os.Getenv("POD_NAMESPACE")
 	options.Store, err = kube.New(f.kube)
 	return err

@@ -90,7 +90,7 @@ func Run(ctx context.Context, options Options) error {
 	}
 	a.env = subsystem.Env{
 		Paths: options.Paths, Log: options.Log, Journal: a.journal, Jobs: job.NewRunner(ctx, a.wake), Nftables: nftables,
-		Kubernetes: options.Kubernetes, Control: a.control, Inspect: a.inspect,
+		Watches: options.Watches, Kubernetes: options.Kubernetes, Control: a.control, Inspect: a.inspect,
 	}
 	for _, s := range options.Subsystems {
 		if s, err = startSubsystem(s, a.env); err != nil {

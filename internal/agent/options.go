@@ -5,6 +5,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"twill/internal/kubewatch"
 	"twill/internal/subsystem"
 	"twill/internal/underlay"
 	"twill/subnet"
@@ -16,8 +17,9 @@ type Options struct {
 	Log     *slog.Logger
 	Version string
 	Store   subnet.Store
-	// Kubernetes is nil unless the store is Kubernetes.
+	// Kubernetes and Watches are nil unless the store is Kubernetes.
 	Kubernetes *rest.Config
+	Watches    *kubewatch.Hub
 	// Subsystems are synced in this order.
 	Subsystems []subsystem.Subsystem
 

@@ -13,6 +13,7 @@ import (
 
 	"twill/internal/job"
 	"twill/internal/journal"
+	"twill/internal/kubewatch"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
 	"twill/internal/status"
@@ -64,7 +65,9 @@ type Env struct {
 	Jobs    *job.Runner
 	// Nftables is the one connection. The agent reads its events.
 	Nftables *nft.Conn
-	// Kubernetes is nil unless the store is Kubernetes.
+	// Watches is nil unless the store is Kubernetes.
+	Watches *kubewatch.Hub
+	// Kubernetes is what Watches replaces.
 	Kubernetes *rest.Config
 
 	// Control is served on the socket that twill's commands ask. Its handlers run
