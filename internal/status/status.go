@@ -1,4 +1,4 @@
-// Package status is the agent's account of its node, as `twill status`,
+// Package status is what the agent reports about its node, as `twill status`,
 // `twill doctor` and the metrics read it.
 package status
 
@@ -28,7 +28,7 @@ type Request struct {
 	Peers bool
 }
 
-// Status is how a node stands. It holds no secret. Until the node has a lease,
+// Status is the state of a node. It holds no secret. Until the node has a lease,
 // most of it is empty.
 type Status struct {
 	Version string `json:"version"`
@@ -97,7 +97,7 @@ const (
 	// Programmed has all its entries in the kernel, and Pending has not.
 	Programmed PeerState = "programmed"
 	Pending    PeerState = "pending"
-	// Skipped has a lease that is unsound, or lost a claim to another's.
+	// Skipped has a lease that is invalid, or lost a claim to another's.
 	Skipped PeerState = "skipped"
 )
 

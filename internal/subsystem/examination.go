@@ -1,6 +1,10 @@
 package subsystem
 
 import (
+	"context"
+	"net/netip"
+	"slices"
+
 	"twill/internal/linux/kernel"
 	"twill/internal/status"
 )
@@ -13,4 +17,25 @@ type Examination struct {
 	// together from subnet.env and the kernel.
 	NoAgent error
 	Host    *kernel.Host
+	// TunnelHint is added to a finding that the tunnel is blocked. A Check sets it
+	// if this node may be the one that drops the packets.
+	TunnelHint string
+}
+
+// IsLocal reports whether an address is in the node's pod subnets.
+func (e *Examination) IsLocal(addr netip.Addr) bool {
+	return slices.ContainsFunc(e.Subnets, func(own status.Subnet) bool { return own.Range.Contains(addr) })
+}
+
+// A Packet is the first of a connection that `twill doctor` follows.
+type Packet struct {
+	Source, Dest netip.Addr
+	// Port is like 80, 53/udp or icmp.
+	Port string
+}
+
+// A Tracer is a Subsystem that may drop a pod's packets.
+type Tracer interface {
+	// Trace is its step on the packet's way. Like Check, it runs without Start.
+	Trace(ctx context.Context, node *Examination, packet Packet) status.Check
 }

@@ -29,41 +29,34 @@ type Options struct {
 	MaxPeers int
 }
 
-// patient is what is known of the node before any check.
-type patient struct {
-	Options
-	status.Status
-	// absence, if not nil, says why the agent gave no Status. It was then pieced
-	// together from subnet.env and the kernel.
-	absence error
-	host    *kernel.Host
-}
+// nodeState is what is known of the node before any check.
+type nodeState struct{ subsystem.Examination }
 
 // Examine checks the node and its way to its peers.
 func Examine(ctx context.Context, options Options) (Report, error) {
-	p, err := admit(ctx, options)
+	n, err := readNode(ctx, options)
 	if err != nil {
 		return nil, err
 	}
-	report := Report{p.checkAgent()}
+	report := Report{n.checkAgent()}
 	for _, s := range options.Subsystems {
-		report = append(report, s.Check(ctx, &subsystem.Examination{Paths: p.Paths, Status: p.Status, NoAgent: p.absence, Host: p.host})...)
+		report = append(report, s.Check(ctx, &n.Examination)...)
 	}
-	report = append(report, p.checkPlugin(), checkConntrack())
-	if len(p.Subnets) > 0 {
-		report = append(report, p.checkBridge(), p.checkOverlap(), p.checkAddresses(), p.checkFirewall())
+	report = append(report, n.checkPlugin(), checkConntrack())
+	if len(n.Subnets) > 0 {
+		report = append(report, n.checkBridge(), n.checkOverlap(), n.checkAddresses(), n.checkFirewall())
 	}
-	if len(p.Sessions) > 0 {
-		report = append(report, p.checkSessions())
+	if len(n.Sessions) > 0 {
+		report = append(report, n.checkSessions())
 	}
-	if p.Backend != "" {
-		report = append(report, p.checkLeases(), p.checkPeers(ctx))
+	if n.Backend != "" {
+		report = append(report, n.checkLeases(), n.checkPeers(ctx, options.MaxPeers))
 	}
 	return report, nil
 }
 
-func admit(ctx context.Context, options Options) (*patient, error) {
-	p := &patient{Options: options}
+func readNode(ctx context.Context, options Options) (*nodeState, error) {
+	n := &nodeState{subsystem.Examination{Paths: options.Paths}}
 	k, err := kernel.Open(journal.New(slog.Default()))
 	if err != nil {
 		return nil, err
@@ -72,38 +65,38 @@ func admit(ctx context.Context, options Options) (*patient, error) {
 	if err := k.Refresh(); err != nil {
 		return nil, err
 	}
-	p.host = k.Host()
+	n.Host = k.Host()
 
-	p.Status, err = status.Endpoint.Call(ctx, status.Request{Peers: true})
+	n.Status, err = status.Endpoint.Call(ctx, status.Request{Peers: true})
 	if errors.Is(err, control.ErrNoAgent) || errors.Is(err, control.ErrStuck) {
-		p.absence = err
-		p.reconstruct()
-		return p, nil
+		n.NoAgent = err
+		n.reconstruct()
+		return n, nil
 	}
-	return p, err
+	return n, err
 }
 
 // reconstruct learns what it can from what the last agent left.
-func (p *patient) reconstruct() {
-	text, _ := os.ReadFile(p.SubnetFile)
+func (n *nodeState) reconstruct() {
+	text, _ := os.ReadFile(n.SubnetFile)
 	env, _ := subnet.ParseEnv(text) // checkPlugin says what is wrong with it.
-	p.Networks, p.MTU = env.Networks, env.MTU
+	n.Networks, n.MTU = env.Networks, env.MTU
 	for _, gateway := range env.Gateways {
 		if gateway.IsValid() {
-			p.Subnets = append(p.Subnets, status.SubnetOf(gateway.Masked()))
+			n.Subnets = append(n.Subnets, status.SubnetOf(gateway.Masked()))
 		}
 	}
-	for _, link := range p.host.Interfaces {
+	for _, link := range n.Host.Interfaces {
 		if vxlan, ok := link.Link.(*netlink.Vxlan); ok && kernel.IsOverlay(link.Name) {
-			p.Tunnels = append(p.Tunnels, model.Tunnel{
+			n.Tunnels = append(n.Tunnels, model.Tunnel{
 				Family: subnet.FamilyOf(kernel.Addr(vxlan.SrcAddr)), Device: link.Name, Protocol: unix.IPPROTO_UDP, Port: uint16(vxlan.Port),
 			})
 		}
 	}
-	choices, _ := underlay.Choose(p.host, nil, underlay.Flags{}, underlay.Clues{}) // With none, there is less to check.
+	choices, _ := underlay.Choose(n.Host, nil, underlay.Flags{}, underlay.Clues{}) // With none, there is less to check.
 	for _, family := range subnet.Families {
 		if choices[family].Valid() {
-			p.Underlay = append(p.Underlay, status.Underlay{Family: family, Underlay: choices[family].Underlay})
+			n.Underlay = append(n.Underlay, status.Underlay{Family: family, Underlay: choices[family].Underlay})
 		}
 	}
 }

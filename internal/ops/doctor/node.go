@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"bytes"
 	"fmt"
 	"io/fs"
 	"net/netip"
@@ -17,6 +16,7 @@ import (
 	"twill/internal/firewall"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
+	"twill/internal/linux/sysctl"
 	"twill/internal/model"
 	"twill/internal/ops/install"
 	"twill/internal/peers"
@@ -26,27 +26,27 @@ import (
 
 func nearlyFull(used, size int) bool { return size > 0 && used >= size-size/10 }
 
-func (p *patient) checkAgent() status.Check {
+func (n *nodeState) checkAgent() status.Check {
 	const check = "agent"
-	if p.absence != nil {
+	if n.NoAgent != nil {
 		return status.Failed(check, "%v; meanwhile nothing is repaired, and new nodes are not learned. "+
-			"See `kubectl -n kube-flannel describe pods` or `systemctl status twill`", p.absence)
+			"See `kubectl -n kube-flannel describe pods` or `systemctl status twill`", n.NoAgent)
 	}
 	var faults []string
-	for _, problem := range p.Problems {
+	for _, problem := range n.Problems {
 		if !peers.IsSubject(problem.Subject) {
 			faults = append(faults, problem.Message)
 		}
 	}
-	if len(faults) == 0 && p.Unready != "" {
-		faults = append(faults, "not ready: "+p.Unready+"; if that lasts, read the agent's log")
+	if len(faults) == 0 && n.Unready != "" {
+		faults = append(faults, "not ready: "+n.Unready+"; if that lasts, read the agent's log")
 	}
-	return status.Checked(check, fmt.Sprintf("twill %s is ready on %s", p.Version, p.Node), faults...)
+	return status.Checked(check, fmt.Sprintf("twill %s is ready on %s", n.Version, n.Node), faults...)
 }
 
-func (p *patient) checkLeases() status.Check {
+func (n *nodeState) checkLeases() status.Check {
 	var faults []string
-	for _, peer := range p.Peers {
+	for _, peer := range n.Peers {
 		if peer.State != status.Programmed {
 			faults = append(faults, fmt.Sprintf("%s is %s in %s: %s", peer.Name, peer.State, peer.Family, peer.Problem))
 		}
@@ -54,9 +54,9 @@ func (p *patient) checkLeases() status.Check {
 	return status.Checked("leases", "every peer is programmed", faults...)
 }
 
-func (p *patient) checkSessions() status.Check {
+func (n *nodeState) checkSessions() status.Check {
 	var faults []string
-	for _, session := range p.Sessions {
+	for _, session := range n.Sessions {
 		if !session.Up {
 			faults = append(faults, fmt.Sprintf("the session with %s (AS %d) is %s; check the router's neighbor entry for this node, "+
 				"both AS numbers, the password, and that TCP port 179 is open", session.Address, session.ASN, session.State))
@@ -65,18 +65,18 @@ func (p *patient) checkSessions() status.Check {
 	return status.Checked("BGP", "every session is established", faults...)
 }
 
-func readSysctl(path string) (int, error) {
-	text, err := os.ReadFile(filepath.Join("/proc/sys", path))
+func readNumber(name string) (int, error) {
+	text, err := sysctl.Proc.Read(name)
 	if err != nil {
 		return 0, err
 	}
-	return strconv.Atoi(string(bytes.TrimSpace(text)))
+	return strconv.Atoi(text)
 }
 
 func checkConntrack() status.Check {
 	const check = "conntrack"
-	used, usedErr := readSysctl("net/netfilter/nf_conntrack_count")
-	size, sizeErr := readSysctl("net/netfilter/nf_conntrack_max")
+	used, usedErr := readNumber("net/netfilter/nf_conntrack_count")
+	size, sizeErr := readNumber("net/netfilter/nf_conntrack_max")
 	switch {
 	case usedErr != nil || sizeErr != nil:
 		return status.Checked(check, "not loaded")
@@ -87,9 +87,9 @@ func checkConntrack() status.Check {
 	return status.Checked(check, fmt.Sprintf("%d of %d connections", used, size))
 }
 
-func (p *patient) checkAddresses() status.Check {
+func (n *nodeState) checkAddresses() status.Check {
 	var found, faults []string
-	for _, own := range p.Subnets {
+	for _, own := range n.Subnets {
 		found = append(found, own.Range.String()+" has "+own.Usage())
 		if nearlyFull(own.Used, own.Size) {
 			faults = append(faults, fmt.Sprintf("the range %s is nearly full (%d of %d addresses), and then no pod can start; "+
@@ -105,35 +105,35 @@ func routesTo(addr netip.Addr, link kernel.Interface) bool {
 }
 
 // checkBridge sees that the pods that the plugin attached can still be reached.
-func (p *patient) checkBridge() status.Check {
+func (n *nodeState) checkBridge() status.Check {
 	const check = "bridge"
 	records, _ := cnistate.Attachments() // What cannot be read cannot be checked.
 	pods := 0
 	for _, record := range records {
 		veth, err := netlink.LinkByIndex(record.HostIndex)
-		if err != nil || len(record.Addresses) == 0 || !p.isLocal(record.Addresses[0].Addr()) {
+		if err != nil || len(record.Addresses) == 0 || !n.IsLocal(record.Addresses[0].Addr()) {
 			continue
 		}
 		pods++
-		bridge, exists := p.host.Interface(record.Bridge)
+		bridge, exists := n.Host.Interface(record.Bridge)
 		if !exists || veth.Attrs().MasterIndex != bridge.Index {
 			return status.Failed(check, "the pod at %s is not on %s any more; restart it", record.Addresses[0].Addr(), record.Bridge)
 		}
 		for _, address := range record.Addresses {
 			if !routesTo(address.Addr(), bridge) {
-				return status.Failed(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentMends)
+				return status.Failed(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentRepairs)
 			}
 		}
 	}
 	return status.Checked(check, fmt.Sprintf("every pod is attached (%d)", pods))
 }
 
-func (p *patient) checkOverlap() status.Check {
+func (n *nodeState) checkOverlap() status.Check {
 	var faults []string
-	for _, u := range p.Underlay {
-		link, _ := p.host.Interface(u.Interface)
+	for _, u := range n.Underlay {
+		link, _ := n.Host.Interface(u.Interface)
 		for _, address := range link.Addresses {
-			for _, network := range p.Networks {
+			for _, network := range n.Networks {
 				if subnet.FamilyOf(address.Addr()) == u.Family && network.Overlaps(address) {
 					faults = append(faults, fmt.Sprintf("the pod network %s overlaps the underlay, %s on %s, so pods and machines hide each other; "+
 						"give the cluster a pod network apart from the nodes'", network, address.Masked(), link.Name))
@@ -146,47 +146,47 @@ func (p *patient) checkOverlap() status.Check {
 
 // checkPlugin looks at what a runtime needs to start a pod. A node with no
 // conflist for flannel is fine: Canal and Docker hosts have none.
-func (p *patient) checkPlugin() status.Check {
+func (n *nodeState) checkPlugin() status.Check {
 	const check = "plugin"
-	text, err := os.ReadFile(p.SubnetFile)
+	text, err := os.ReadFile(n.SubnetFile)
 	if err == nil {
 		_, err = subnet.ParseEnv(text)
 	}
 	if err != nil {
-		return status.Failed(check, "pods cannot start without a sound %s (%v); the agent writes it once the node has a lease", p.SubnetFile, err)
+		return status.Failed(check, "pods cannot start without a sound %s (%v); the agent writes it once the node has a lease", n.SubnetFile, err)
 	}
-	files, err := install.Configs(p.CNIConfDir)
+	files, err := install.Configs(n.CNIConfDir)
 	if err != nil {
 		return status.Failed(check, "%v; point --cni-conf-dir at the runtime's folder", err)
 	}
 	ours := slices.IndexFunc(files, func(file install.Config) bool { return file.Flannel })
 	switch {
-	case len(files) == 0 && p.Store == status.Kubernetes:
-		return status.Failed(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", p.CNIConfDir)
+	case len(files) == 0 && n.Store == status.Kubernetes:
+		return status.Failed(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", n.CNIConfDir)
 	case ours < 0:
-		return status.Checked(check, "no conflist in "+p.CNIConfDir+" calls the flannel plugin")
+		return status.Checked(check, "no conflist in "+n.CNIConfDir+" calls the flannel plugin")
 	case ours > 0 && !strings.Contains(filepath.Base(files[0].Path), "multus"): // Multus goes first by design.
 		return status.Failed(check, "the runtime takes the first CNI configuration by name, and %s comes before %s; remove it, and restart the pods that it attached",
 			files[0].Path, filepath.Base(files[ours].Path))
 	}
 	// The agent's container cannot see the folder of plugins.
-	if plugins, err := os.ReadDir(p.CNIBinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
-		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", p.CNIBinDir)
+	if plugins, err := os.ReadDir(n.CNIBinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
+		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", n.CNIBinDir)
 	}
 	return status.Checked(check, files[ours].Path+" is in use")
 }
 
-func (p *patient) checkFirewall() status.Check {
+func (n *nodeState) checkFirewall() status.Check {
 	const check = "firewall"
-	node := model.Node{Networks: p.Networks}
-	for _, own := range p.Subnets {
+	node := model.Node{Networks: n.Networks}
+	for _, own := range n.Subnets {
 		node.Subnets[subnet.FamilyOf(own.Range.Addr())] = own.Range
 	}
-	for _, u := range p.Underlay {
+	for _, u := range n.Underlay {
 		node.Underlay[u.Family] = u.Underlay
 	}
 	var sample subnet.Lease
-	for _, peer := range p.Peers {
+	for _, peer := range n.Peers {
 		if peer.State == status.Programmed {
 			sample.Endpoints[peer.Family].Subnet = peer.Subnet
 			sample.Endpoints[subnet.FamilyOf(peer.Address)].PublicIP = peer.Address
@@ -197,7 +197,7 @@ func (p *patient) checkFirewall() status.Check {
 		return status.Failed(check, "%v", err)
 	}
 	defer conn.Close()
-	obstacles, err := firewall.Obstacles(conn, node, p.Tunnels, sample)
+	obstacles, err := firewall.Obstacles(conn, node, n.Tunnels, sample)
 	var faults []string
 	for _, obstacle := range obstacles {
 		faults = append(faults, obstacle.String())

@@ -5,71 +5,83 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
-	"github.com/vishvananda/netlink"
-
-	"twill/internal/model"
+	"twill/internal/probe"
 	"twill/internal/status"
-	"twill/subnet"
 )
 
-// maxPeers keeps the pings' sequence numbers within 16 bits.
-const maxPeers = 20000
-
-// A path is the way to one peer's pods, with the pings that test it.
-type path struct {
-	status.Peer
-	// tunnel is nil if the peer is reached by plain routing.
-	tunnel *model.Tunnel
-	// small and full go the way of pods' packets, and bare to the node itself.
-	small, full, bare ping
-}
-
-func (p *patient) pathTo(peer status.Peer) path {
-	// A tunnel device holds its subnet's first address. Without one there is
-	// only the pods' gateway, which a node that has had no pod lacks.
-	inner := subnet.Gateway(peer.Subnet).Addr()
-	way := path{Peer: peer, bare: ping{peer.Address, smallPing}}
-	if routes, err := netlink.RouteGet(inner.AsSlice()); err == nil {
-		for i, tunnel := range p.Tunnels {
-			if device, _ := p.host.Interface(tunnel.Device); device.Index == routes[0].LinkIndex {
-				way.tunnel, inner = &p.Tunnels[i], peer.Subnet.Addr()
-			}
-		}
-	}
-	way.small, way.full = ping{inner, smallPing}, ping{inner, p.MTU}
-	if way.tunnel == nil {
-		way.full.to = peer.Address
-	}
-	return way
-}
-
-// passes reports whether small packets get to the peer and back. Its word that
-// the gateway is unreachable shows that as well as a reply would.
-func (way path) passes(got answers) bool {
-	return got.replied(way.small) || way.tunnel == nil && got[way.small] == way.Address
-}
-
-// checkPeers tells a blocked tunnel from an MTU black hole from a dead peer.
-func (p *patient) checkPeers(ctx context.Context) status.Check {
+// checkPeers pings at most limit peers, picked at random.
+func (n *nodeState) checkPeers(ctx context.Context, limit int) status.Check {
 	const check = "peers"
-	peers := slices.DeleteFunc(slices.Clone(p.Peers), func(peer status.Peer) bool {
+	peers := slices.DeleteFunc(slices.Clone(n.Peers), func(peer status.Peer) bool {
 		return peer.State != status.Programmed || !peer.Address.IsValid()
 	})
 	if len(peers) == 0 {
 		return status.Checked(check, "there are none")
 	}
-	if p.MaxPeers <= 0 {
+	if limit <= 0 {
 		return status.Checked(check, "none was pinged")
 	}
 	all := len(peers)
 	rand.Shuffle(all, func(i, j int) { peers[i], peers[j] = peers[j], peers[i] })
-	peers = peers[:min(all, p.MaxPeers, maxPeers)]
+	peers = peers[:min(all, limit, probe.MaxPaths)]
 	status.SortPeers(peers)
+	return n.testPeers(ctx, check, fmt.Sprintf("%d of %d pinged, and all answer, at up to %d bytes", len(peers), all, n.MTU), peers...)
+}
 
-	var paths []path
+// testPeers gives each fault once, however many peers and families have it.
+// The peers are sorted by name.
+func (n *nodeState) testPeers(ctx context.Context, check, found string, peers ...status.Peer) status.Check {
+	overlay := probe.NewOverlay(n.Host, n.Tunnels, n.MTU)
+	var paths []probe.Path
 	for _, peer := range peers {
-		paths = append(paths, p.pathTo(peer))
+		paths = append(paths, overlay.PathTo(peer.Subnet, peer.Address))
 	}
-	return p.testPaths(ctx, check, fmt.Sprintf("%d of %d pinged, and all answer, at up to %d bytes", len(peers), all, p.MTU), paths...)
+	faults, err := probe.Test(ctx, paths)
+	if err != nil {
+		return status.Failed(check, "%v", err)
+	}
+	affected := map[probe.Fault][]status.Peer{}
+	for i, fault := range faults {
+		affected[fault] = append(affected[fault], peers[i])
+	}
+	delete(affected, probe.Fault{})
+	if len(affected) == 0 {
+		return status.Checked(check, found)
+	}
+	result := status.Check{Check: check}
+	for i, fault := range faults {
+		if names := namesOf(affected[fault]); names != nil {
+			result.Faults = append(result.Faults, fault.Describe(status.Some(names))+n.detail(ctx, fault, paths[i]))
+			result.Peers = append(result.Peers, names)
+			delete(affected, fault)
+		}
+	}
+	return result
+}
+
+// detail returns what doctor can add to the description of a fault.
+func (n *nodeState) detail(ctx context.Context, fault probe.Fault, path probe.Path) string {
+	if fault.Kind == probe.BlackHole {
+		if mtu := path.MTU(ctx); mtu > 0 {
+			return fmt.Sprintf(" by %d bytes", fault.Size-mtu)
+		}
+	}
+	if fault.Kind == probe.Blocked && n.TunnelHint != "" {
+		return " (" + n.TunnelHint + ")"
+	}
+	return ""
+}
+
+// namesOf names each peer once, with its addresses.
+func namesOf(peers []status.Peer) (names []string) {
+	var addresses []string
+	for i, peer := range peers {
+		addresses = append(addresses, peer.Address.String())
+		if i+1 == len(peers) || peers[i+1].Name != peer.Name {
+			names, addresses = append(names, fmt.Sprintf("%s (%s)", peer.Name, strings.Join(slices.Compact(addresses), ", "))), nil
+		}
+	}
+	return names
 }

@@ -13,21 +13,19 @@ import (
 	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
-	"twill/internal/model"
+	"twill/internal/probe"
 	"twill/internal/status"
-	"twill/internal/subsystem/policy"
-	"twill/internal/subsystem/policy/enforcer"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
-// agentMends is the cure for an entry that the agent is responsible for.
-const agentMends = "a running agent puts it back at once, so see `twill status`"
+// agentRepairs is the remedy for an entry that the agent is responsible for.
+const agentRepairs = "a running agent puts it back at once, so see `twill status`"
 
 // A tracer follows one packet. Each step starts from what the last one found.
 type tracer struct {
-	*patient
+	*nodeState
 	source, dest netip.Addr
-	port         string
 
 	veth, bridge, out netlink.Link
 	nextHop           netip.Addr
@@ -39,16 +37,24 @@ type tracer struct {
 // Trace follows a packet from a local pod through the kernel's real tables, as
 // far as it gets. Port is for policy, in the form that `twill policy explain` takes.
 func Trace(ctx context.Context, options Options, source, dest netip.Addr, port string) (Report, error) {
-	p, err := admit(ctx, options)
+	n, err := readNode(ctx, options)
 	if err != nil {
 		return nil, err
 	}
-	if !p.isLocal(source) {
+	if !n.IsLocal(source) {
 		return nil, fmt.Errorf("%s is not in this node's pod subnet; run this on the pod's own node", source)
 	}
-	t := &tracer{patient: p, source: source, dest: dest, port: port}
+	t := &tracer{nodeState: n, source: source, dest: dest}
+	steps := []func(context.Context) status.Check{t.leavePod, t.crossBridge}
+	for _, s := range options.Subsystems {
+		if filter, ok := s.(subsystem.Tracer); ok {
+			steps = append(steps, func(ctx context.Context) status.Check {
+				return filter.Trace(ctx, &n.Examination, subsystem.Packet{Source: source, Dest: dest, Port: port})
+			})
+		}
+	}
 	var report Report
-	for _, step := range []func(context.Context) status.Check{t.leavePod, t.crossBridge, t.passPolicy, t.route, t.resolve, t.encapsulate, t.arrive} {
+	for _, step := range append(steps, t.route, t.resolve, t.encapsulate, t.arrive) {
 		if result := step(ctx); result.Check != "" {
 			report = append(report, result)
 		}
@@ -57,10 +63,6 @@ func Trace(ctx context.Context, options Options, source, dest netip.Addr, port s
 		}
 	}
 	return report, nil
-}
-
-func (p *patient) isLocal(addr netip.Addr) bool {
-	return slices.ContainsFunc(p.Subnets, func(own status.Subnet) bool { return own.Range.Contains(addr) })
 }
 
 func isUp(link netlink.Link) bool { return link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 }
@@ -97,7 +99,7 @@ func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, st
 		}
 	}
 	if index == 0 {
-		_, _ = pingAll(ctx, []ping{{pod, smallPing}})
+		probe.Touch(ctx, pod)
 		if entry, found := neighborOf(0, pod); found {
 			port, _ := fdbOf(0, entry.HardwareAddr)
 			index = port.LinkIndex
@@ -124,7 +126,7 @@ func (t *tracer) crossBridge(context.Context) status.Check {
 	if t.bridge, err = netlink.LinkByIndex(t.veth.Attrs().MasterIndex); err != nil {
 		return status.Failed(check, "%s is on no bridge; run `ip link set %[1]s master %s`, or restart the pod", t.veth.Attrs().Name, kernel.PodBridge)
 	}
-	bridge, _ := t.host.Interface(t.bridge.Attrs().Name)
+	bridge, _ := t.Host.Interface(t.bridge.Attrs().Name)
 	i := slices.IndexFunc(bridge.Addresses, func(gateway netip.Prefix) bool { return gateway.Contains(t.source) })
 	switch {
 	case !bridge.Up:
@@ -132,33 +134,15 @@ func (t *tracer) crossBridge(context.Context) status.Check {
 	case i < 0:
 		return status.Failed(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
 	case !routesTo(t.source, bridge):
-		return status.Failed(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentMends)
+		return status.Failed(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentRepairs)
 	}
 	return status.Checked(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
-}
-
-func (t *tracer) passPolicy(ctx context.Context) status.Check {
-	const check = "policy"
-	if t.absence != nil {
-		return status.Checked(check, "not checked: no agent answers")
-	}
-	answer, err := enforcer.ExplainEndpoint.Call(ctx, policy.Query{Source: t.source.String(), Destination: t.dest.String(), Port: t.port})
-	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)
-	switch {
-	case err != nil:
-		return status.Failed(check, "%v", err)
-	case answer.Allowed:
-		return status.Checked(check, "allowed ("+reasons+")")
-	case answer.Mode == string(model.Audit):
-		return status.Checked(check, "denied, but this node only audits ("+reasons+")")
-	}
-	return status.Failed(check, "denied (%s); add a rule that allows port %s", reasons, t.port)
 }
 
 func (t *tracer) route(context.Context) status.Check {
 	const check = "route"
 	forwarding := sysctl.Forwarding[subnet.FamilyOf(t.source)]
-	if on, err := readSysctl(forwarding); err == nil && on == 0 {
+	if on, err := sysctl.Proc.IsOn(forwarding); err == nil && !on {
 		return status.Failed(check, "%v", sysctl.SwitchedOff(forwarding))
 	}
 	routes, err := netlink.RouteGetWithOptions(t.dest.AsSlice(), &netlink.RouteGetOptions{IifIndex: t.bridge.Attrs().Index, SrcAddr: t.source.AsSlice()})
@@ -167,7 +151,7 @@ func (t *tracer) route(context.Context) status.Check {
 	}
 	switch {
 	case err != nil && t.Networks.Contains(t.dest):
-		return status.Failed(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentMends)
+		return status.Failed(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentRepairs)
 	case err != nil:
 		return status.Failed(check, "no route leads to %s (%v); give the node a default route", t.dest, err)
 	case routes[0].Type == unix.RTN_LOCAL:
@@ -186,17 +170,17 @@ func (t *tracer) route(context.Context) status.Check {
 
 func (t *tracer) resolve(ctx context.Context) status.Check {
 	const check = "neighbour"
-	if !t.nextHop.IsValid() || t.isLocal(t.dest) || t.out.Attrs().EncapType != "ether" {
+	if !t.nextHop.IsValid() || t.IsLocal(t.dest) || t.out.Attrs().EncapType != "ether" {
 		return status.Check{}
 	}
-	link, cure := t.out.Attrs().Name, agentMends
+	link, remedy := t.out.Attrs().Name, agentRepairs
 	if !kernel.IsOverlay(link) {
-		cure = "check that it is up, and on this link"
-		_, _ = pingAll(ctx, []ping{{t.nextHop, smallPing}}) // Makes the kernel ask for it.
+		remedy = "check that it is up, and on this link"
+		probe.Touch(ctx, t.nextHop)
 	}
 	entry, found := neighborOf(t.out.Attrs().Index, t.nextHop)
 	if !found {
-		return status.Failed(check, "%s has no MAC address on %s; %s", t.nextHop, link, cure)
+		return status.Failed(check, "%s has no MAC address on %s; %s", t.nextHop, link, remedy)
 	}
 	t.nextMAC = entry.HardwareAddr
 	return status.Checked(check, fmt.Sprintf("%s is at %s", t.nextHop, t.nextMAC))
@@ -210,7 +194,7 @@ func (t *tracer) encapsulate(context.Context) status.Check {
 	}
 	entry, found := fdbOf(vxlan.Index, t.nextMAC)
 	if !found {
-		return status.Failed(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentMends)
+		return status.Failed(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentRepairs)
 	}
 	t.remote = kernel.Addr(entry.IP)
 	return status.Checked(check, fmt.Sprintf("%s lives at %s, UDP port %d, VNI %d", t.nextMAC, t.remote, vxlan.Port, vxlan.VxlanId))
@@ -218,7 +202,7 @@ func (t *tracer) encapsulate(context.Context) status.Check {
 
 func (t *tracer) arrive(ctx context.Context) status.Check {
 	const check = "peer"
-	if t.isLocal(t.dest) && t.nextHop.IsValid() {
+	if t.IsLocal(t.dest) && t.nextHop.IsValid() {
 		_, found := vethOf(ctx, "destination", t.dest)
 		return found
 	}
@@ -230,5 +214,5 @@ func (t *tracer) arrive(ctx context.Context) status.Check {
 	if i >= 0 {
 		peer = t.Peers[i]
 	}
-	return t.testPaths(ctx, check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address), t.pathTo(peer))
+	return t.testPeers(ctx, check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address), peer)
 }
