@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"twill/internal/endpoints"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/leasecache"
@@ -43,6 +44,7 @@ type Agent struct {
 	// The rest belongs to the loop's goroutine.
 	kernel     *kernel.Kernel
 	peers      *peers.Table
+	endpoints  endpoints.Table
 	subsystems []subsystem.Subsystem
 	started    time.Time
 	view       subnet.View

@@ -100,6 +100,7 @@ func (a *Agent) apply() error {
 	}
 
 	pass.Links = a.kernel.TakeLinkChanges()
+	a.endpoints.Update(pass)
 	fault = cmp.Or(fault, a.syncSubsystems())
 	fault = cmp.Or(fault, a.report("saved lease", a.saveLease(pass)))
 	if pass.Replanned || len(pass.Changed) > 0 {

@@ -19,9 +19,11 @@ type Endpoint struct {
 	// Bridge and BridgeIndex are those of the bridge that the port is on.
 	Bridge      string
 	BridgeIndex int
-	// MAC and Addresses are those of the pod's end.
+	// MAC and Addresses are those of the pod's end. Addresses has the global ones,
+	// in the node's subnets or not, and Subnets the prefix that each was given with.
 	MAC       kernel.MAC
 	Addresses []netip.Addr
+	Subnets   []netip.Prefix
 	Pod       Pod
 	// Recorded says that twill's plugin attached it. Otherwise MAC and Addresses
 	// are what the pod's interface shows.

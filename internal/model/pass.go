@@ -47,8 +47,11 @@ type Pass struct {
 	// Links says which of the kernel's links have changed since the last pass, pods' veths included.
 	Links kernel.LinkChanges
 	// Endpoints returns the table of local pods. It is read only if someone asks,
-	// and again only after a change.
+	// and the pointer is the same until something changes. A job may call it too.
 	Endpoints func() (*Endpoints, error)
+	// RereadEndpoints has the next call look again at the ports with no record. The
+	// node gets no event when an address changes inside a pod.
+	RereadEndpoints func()
 	// HeldBy names the first subsystem of this pass under whose failure no pod should start.
 	HeldBy string
 	// Tick says that this pass is the heartbeat: the time for a
