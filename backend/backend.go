@@ -1,13 +1,11 @@
 // Package backend defines how packets get from one node's pods to another's.
-// Each subpackage is one way, and package catalog lists them.
+// Each subpackage is one backend, and package catalog lists them.
 package backend
 
 import (
-	"log/slog"
-
-	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -24,22 +22,39 @@ type Backend interface {
 
 // A Constructor makes a backend from its options. It reports bad ones through
 // options.Fail, and touches nothing.
-type Constructor func(options *subnet.Keys, env Env) Backend
-
-// Env is what a backend gets from the agent.
-type Env struct {
-	Log     *slog.Logger
-	Journal *journal.Journal
-	// StateDir outlives a reboot.
-	StateDir string
-	// AllowChange permits settings that cut the node off from its peers until
-	// they change too.
-	AllowChange bool
-}
+type Constructor func(options *subnet.Keys) Backend
 
 // Found is what an earlier agent left, so that a backend can keep its identity.
 type Found struct {
 	// Lease is the last that this node published, or zero.
 	Lease subnet.Lease
 	Host  *kernel.Host
+	// AllowChange permits settings that cut the node off from its peers until
+	// they change too.
+	AllowChange bool
+}
+
+// A Stateful backend has state that package kernel doesn't model, such as
+// WireGuard's peers or BGP's sessions, and keeps it as a subsystem.
+//
+// Start comes before the first PlanNode, and Sync between the devices and the
+// routes. Its jobs end when another backend takes its place. If that one is of
+// another type, Remove is called first.
+type Stateful interface {
+	Backend
+	subsystem.Subsystem
+}
+
+// A Learner is a Stateful backend whose routes do not all follow from leases.
+type Learner interface {
+	// Learned is called after each Sync, and returns the changes since the last call.
+	Learned(pass *model.Pass) Learned
+}
+
+// Learned is a change to the routes that a Learner adds to the plan.
+type Learned struct {
+	Added, Withdrawn []kernel.Route
+	// Incomplete says that more are expected, so no route may be pruned yet,
+	// and the node is not ready.
+	Incomplete bool
 }

@@ -11,7 +11,7 @@ import (
 type alloc struct{}
 
 // New returns the backend, which has no options.
-func New(*subnet.Keys, backend.Env) backend.Backend { return alloc{} }
+func New(*subnet.Keys) backend.Backend { return alloc{} }
 
 func (alloc) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	return Plan(node)

@@ -6,39 +6,41 @@ package bgp
 import (
 	"cmp"
 	"context"
-	"log/slog"
 	"net/netip"
 	"reflect"
 	"sync/atomic"
+	"time"
 
 	"twill/backend"
+	"twill/internal/backoff"
+	"twill/internal/job"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
-type driver struct {
-	log     *slog.Logger
+type bgp struct {
+	subsystem.Base
 	options options
-	// latest is what the loop wants spoken. A value in changed tells Run to look.
-	latest  atomic.Pointer[rib]
-	changed chan struct{}
-
-	// The rest belongs to the agent's loop.
+	env     subsystem.Env
+	speaker *job.Job
+	// latest has the setup that the speaker should run.
+	latest atomic.Pointer[rib]
 	routes routeTable
 }
 
 // New returns the backend. It connects to nothing before its first Sync.
-func New(keys *subnet.Keys, env backend.Env) backend.Backend {
-	return &driver{log: env.Log, options: readOptions(keys), changed: make(chan struct{}, 1), routes: newRouteTable()}
+func New(keys *subnet.Keys) backend.Backend {
+	return &bgp{options: readOptions(keys), routes: newRouteTable()}
 }
 
-func (*driver) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
+func (*bgp) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	mtu, err := node.PlainMTU()
 	return model.NodePlan{MTU: mtu, RoutedElsewhere: true}, err
 }
 
-func (*driver) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
+func (*bgp) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error) {
 	var plan model.PeerPlan
 	if _, err := backend.PublicIP(peer, family); err != nil {
 		return plan, err
@@ -50,58 +52,71 @@ func (*driver) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family
 	return plan, nil
 }
 
+func (*bgp) Name() string { return "bgp" }
+
+func (b *bgp) Start(env subsystem.Env) (bool, error) {
+	b.env, b.speaker = env, env.Jobs.New()
+	return true, nil
+}
+
 // Sync keeps the sessions that it has if the node's settings turn bad. The
 // password's file sends no events, so every pass works the setup out again.
-func (d *driver) Sync(pass *model.Pass) (backend.Learned, error) {
+//
+// Any change of setup is a graceful restart, so that it takes the path that an
+// upgrade takes, and loses as little.
+func (b *bgp) Sync(pass *model.Pass) error {
 	node := pass.Node
 	if pass.Unleased {
 		node.Subnets = [2]netip.Prefix{} // They may be another node's by now.
 	}
-	current := d.latest.Load()
-	wanted, err := d.options.setupFor(node)
+	current := b.latest.Load()
+	wanted, err := b.options.setupFor(node)
 	switch {
 	case err == nil:
 	case current == nil:
-		wanted = setup{restartTime: d.options.restartTime} // No sessions, but an end to the wait for them.
+		wanted = setup{restartTime: b.options.restartTime} // No sessions, but an end to the wait for them.
 	default:
 		wanted = current.setup.holding(node.Subnets)
 	}
 	if current == nil || !reflect.DeepEqual(wanted, current.setup) {
-		current = newRIB(wanted)
-		d.latest.Store(current)
-		select {
-		case d.changed <- struct{}{}:
-		default:
-		}
+		next := newRIB(wanted)
+		b.latest.Store(next)
+		b.speaker.Restart(func(ctx context.Context) error { return b.speak(ctx, next) })
 	}
-	return d.routes.follow(current, node.Segments, pass.Replanned), err
+	return cmp.Or(err, b.speaker.Err())
 }
 
-func (d *driver) Sessions() []backend.Session {
-	if current := d.latest.Load(); current != nil {
-		return current.sessions()
+func (b *bgp) Learned(pass *model.Pass) backend.Learned {
+	return b.routes.update(b.latest.Load(), pass.Node.Segments, pass.Replanned)
+}
+
+// Remove has a running speaker end its sessions for good, so that the routers
+// drop the node's routes at once.
+func (b *bgp) Remove(context.Context, *subsystem.Removal) error {
+	if b.speaker != nil {
+		b.latest.Store(newRIB(setup{}))
+		b.speaker.Cancel()
 	}
 	return nil
 }
 
-// Run keeps one speaker going. Any change of setup is a graceful restart, so
-// that it takes the path that an upgrade takes, and loses as little.
-func (d *driver) Run(ctx context.Context, wake func()) error {
-	var running *speaker
-	defer func() { running.stop() }()
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-d.changed:
-		}
-		next := d.latest.Load()
-		err := running.dismiss(ctx, next.setup)
-		running.stop()
-		var startErr error
-		running, startErr = startSpeaker(ctx, next, d.log, wake)
-		if err := cmp.Or(err, startErr); err != nil && ctx.Err() == nil {
-			return err
+// speak runs a speaker until ctx ends.
+func (b *bgp) speak(ctx context.Context, r *rib) error {
+	if len(r.setup.routers) == 0 {
+		return nil
+	}
+	s, err := startSpeaker(ctx, r, b.env.Log, b.env.Jobs.Wake)
+	if err != nil {
+		return err
+	}
+	defer s.stop()
+	b.speaker.Recovered()
+	// The node is ready without its routers, and GoBGP says nothing of a refused OPEN.
+	if backoff.Sleep(ctx, time.Until(r.deadline)); ctx.Err() == nil {
+		for _, router := range r.down() {
+			b.env.Log.Warn("no BGP session yet; check the router's entry for this node, both AS numbers and the password", "router", router)
 		}
 	}
+	<-ctx.Done()
+	return s.removeRouters(context.WithoutCancel(ctx), b.latest.Load().setup)
 }

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"time"
 
-	"twill/backend"
 	"twill/subnet"
 )
 
@@ -14,7 +13,7 @@ import (
 // must not keep the node unready, nor routes from before a restart alive.
 const longestWait = 20 * time.Second
 
-// A rib holds what one speaker has heard, for the agent's loop to take.
+// A rib holds what one speaker has received, for the agent's loop to take.
 type rib struct {
 	setup    setup
 	deadline time.Time
@@ -22,14 +21,14 @@ type rib struct {
 	mu      sync.Mutex
 	best    map[netip.Prefix]offer
 	changed map[netip.Prefix]struct{}
-	routers map[netip.Addr]*session
+	routers map[netip.Addr]*routerState
 }
 
 // An offer is a router's way to a prefix. The zero offer is none.
 type offer struct{ router, nextHop netip.Addr }
 
-type session struct {
-	backend.Session
+type routerState struct {
+	Session
 	// awaited says, by family, that End-of-RIB has yet to come.
 	awaited [2]bool
 }
@@ -37,11 +36,11 @@ type session struct {
 func newRIB(s setup) *rib {
 	r := &rib{
 		setup: s, deadline: time.Now().Add(min(longestWait, time.Duration(s.restartTime)*time.Second)),
-		best: map[netip.Prefix]offer{}, routers: map[netip.Addr]*session{},
+		best: map[netip.Prefix]offer{}, routers: map[netip.Addr]*routerState{},
 	}
 	for _, router := range s.routers {
-		r.routers[router.address] = &session{
-			Session: backend.Session{Address: router.address, ASN: router.asn, State: "idle"}, awaited: [2]bool{true, true},
+		r.routers[router.address] = &routerState{
+			Session: Session{Address: router.address, ASN: router.asn, State: "idle"}, awaited: [2]bool{true, true},
 		}
 	}
 	return r
@@ -114,10 +113,10 @@ func (r *rib) down() []netip.Addr {
 	return routers
 }
 
-func (r *rib) sessions() []backend.Session {
+func (r *rib) sessions() []Session {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	sessions := make([]backend.Session, len(r.setup.routers))
+	sessions := make([]Session, len(r.setup.routers))
 	for i, router := range r.setup.routers {
 		sessions[i] = r.routers[router.address].Session
 	}

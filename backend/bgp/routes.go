@@ -31,9 +31,9 @@ func newRouteTable() routeTable {
 	return routeTable{planned: map[netip.Prefix]kernel.Route{}}
 }
 
-// follow returns what changed since the last call. Replanned says that the
+// update returns what changed since the last call. Replanned says that the
 // node's links may have.
-func (t *routeTable) follow(source *rib, links model.Segments, replanned bool) backend.Learned {
+func (t *routeTable) update(source *rib, links model.Segments, replanned bool) backend.Learned {
 	if source != t.source {
 		t.source, t.stale = source, map[netip.Prefix]struct{}{}
 		for prefix := range t.planned {

@@ -42,12 +42,12 @@ func TestEveryCarriedFamilyMustEnd(t *testing.T) {
 	table, r := newRouteTable(), testRIB()
 	r.setState(testRouter, "established", true, [2]bool{true, true})
 	for _, family := range subnet.Families {
-		if !table.follow(r, testLinks, false).Incomplete {
+		if !table.update(r, testLinks, false).Incomplete {
 			t.Errorf("complete before End-of-RIB in %s", family)
 		}
 		r.endOfRIB(testRouter, family)
 	}
-	if table.follow(r, testLinks, false).Incomplete || table.follow(testRIB(), testLinks, false).Incomplete {
+	if table.update(r, testLinks, false).Incomplete || table.update(testRIB(), testLinks, false).Incomplete {
 		t.Error("incomplete after End-of-RIB, or after a change of settings")
 	}
 }
@@ -80,7 +80,7 @@ func TestRoutesFollowOffersAcrossRestarts(t *testing.T) {
 				maps.DeleteFunc(want, func(prefix netip.Prefix, _ kernel.Route) bool { return !fresh[prefix] })
 			},
 			"": func(t *rapid.T) {
-				learned := table.follow(r, testLinks, rapid.Bool().Draw(t, "replanned"))
+				learned := table.update(r, testLinks, rapid.Bool().Draw(t, "replanned"))
 				for _, route := range learned.Withdrawn {
 					delete(held, route.Dst)
 				}
@@ -108,7 +108,7 @@ func TestNoRouteDivertsALink(t *testing.T) {
 		table, r := newRouteTable(), testRIB()
 		r.setup.networks = subnet.Networks{netip.MustParsePrefix(test.network)}
 		r.setBest(netip.MustParsePrefix(test.prefix), offer{testRouter, testRouter})
-		if added := table.follow(r, testLinks, false).Added; len(added) > 0 != test.taken {
+		if added := table.update(r, testLinks, false).Added; len(added) > 0 != test.taken {
 			t.Errorf("%s in the pod network %s adds %v", test.prefix, test.network, added)
 		}
 	}
@@ -117,10 +117,10 @@ func TestNoRouteDivertsALink(t *testing.T) {
 func TestTheFirstRoutersAreAwaitedHoweverLateTheyAreNamed(t *testing.T) {
 	table, none := newRouteTable(), newRIB(setup{})
 	none.deadline = time.Time{}
-	if table.follow(none, testLinks, false).Incomplete {
+	if table.update(none, testLinks, false).Incomplete {
 		t.Error("the wait for no router has no end")
 	}
-	if !table.follow(testRIB(), testLinks, false).Incomplete {
+	if !table.update(testRIB(), testLinks, false).Incomplete {
 		t.Error("an earlier agent's routes may go before any router has spoken")
 	}
 }

@@ -2,6 +2,7 @@ package bgp
 
 import (
 	"cmp"
+	"context"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -11,8 +12,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/backend"
+	"twill/internal/job"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -101,14 +103,17 @@ func TestAPasswordIsReadWholeOrRefusedUnquoted(t *testing.T) {
 }
 
 func TestBadSettingsKeepNoLostSubnetAnnounced(t *testing.T) {
-	d := New(subnet.ReadKeys("Backend", []byte("{"+oneRouter+"}")), backend.Env{}).(*driver)
+	d := New(subnet.ReadKeys("Backend", []byte("{"+oneRouter+"}"))).(*bgp)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel() // No speaker is needed.
+	_, _ = d.Start(subsystem.Env{Jobs: job.NewRunner(ended, func() {})})
 	held := [2]netip.Prefix{netip.MustParsePrefix("10.244.1.0/24")}
 	for _, step := range []struct {
 		annotated string
 		unleased  bool
 		want      [2]netip.Prefix
 	}{{"", false, held}, {"rack 7", false, held}, {"rack 7", true, [2]netip.Prefix{}}} {
-		_, err := d.Sync(&model.Pass{Unleased: step.unleased, Node: model.Node{
+		err := d.Sync(&model.Pass{Unleased: step.unleased, Node: model.Node{
 			Underlay: [2]model.Underlay{{Address: netip.MustParseAddr("192.0.2.11")}},
 			Subnets:  held, Annotations: map[string]string{annotation: step.annotated},
 		}})

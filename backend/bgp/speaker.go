@@ -15,7 +15,6 @@ import (
 	packet "github.com/osrg/gobgp/v4/pkg/packet/bgp"
 	"github.com/osrg/gobgp/v4/pkg/server"
 
-	"twill/internal/backoff"
 	"twill/subnet"
 )
 
@@ -25,25 +24,22 @@ const retrySeconds = 2
 
 var unicast = [2]packet.Family{subnet.IPv4: packet.RF_IPv4_UC, subnet.IPv6: packet.RF_IPv6_UC}
 
-// floor is held by the speaker that is running. GoBGP keeps settings in
+// oneSpeaker is held by the speaker that is running. GoBGP keeps settings in
 // globals, and a backend's speaker may start while the last backend's ends.
-var floor sync.Mutex
+var oneSpeaker sync.Mutex
 
-// A speaker is a GoBGP server that runs one setup. Nil is one with no sessions.
+// A speaker is a GoBGP server that runs one setup.
 type speaker struct {
 	bgp   *server.BgpServer
 	setup setup
-	// deafen stops news from reaching the rib and the log.
-	deafen context.CancelFunc
+	// muteEvents stops events from reaching the rib and the log.
+	muteEvents context.CancelFunc
 }
 
 func startSpeaker(ctx context.Context, r *rib, log *slog.Logger, wake func()) (*speaker, error) {
-	if len(r.setup.routers) == 0 {
-		return nil, nil
-	}
-	floor.Lock()
-	ctx, deafen := context.WithCancel(ctx)
-	s := &speaker{setup: r.setup, deafen: deafen}
+	oneSpeaker.Lock()
+	ctx, muteEvents := context.WithCancel(ctx)
+	s := &speaker{setup: r.setup, muteEvents: muteEvents}
 	s.bgp = server.NewBgpServer(server.LoggerOption(slog.New(warnings{log.Handler(), ctx.Err}), new(slog.LevelVar)))
 	go s.bgp.Serve()
 	rerank := func(router netip.Addr) error { return s.rerank(ctx, router, r.down()) }
@@ -51,19 +47,7 @@ func startSpeaker(ctx context.Context, r *rib, log *slog.Logger, wake func()) (*
 		s.stop()
 		return nil, fmt.Errorf("start BGP: %w", err)
 	}
-	go warnOfSilence(ctx, r, log)
 	return s, nil
-}
-
-// warnOfSilence names the routers with no session when the wait for them ends.
-// The node is ready regardless, and GoBGP says nothing of a refused OPEN.
-func warnOfSilence(ctx context.Context, r *rib, log *slog.Logger) {
-	if backoff.Sleep(ctx, time.Until(r.deadline)); ctx.Err() != nil {
-		return
-	}
-	for _, router := range r.down() {
-		log.Warn("no BGP session yet; check the router's entry for this node, both AS numbers and the password", "router", router)
-	}
 }
 
 func (s *speaker) start(ctx context.Context, l listener) error {
@@ -94,7 +78,7 @@ func (s *speaker) start(ctx context.Context, l listener) error {
 	return nil
 }
 
-// rerank judges a router's routes again after its session came or went. GoBGP
+// rerank ranks a router's routes again after its session came or went. GoBGP
 // takes even a router that fell silent to be restarting, and would go on
 // preferring its routes to a live one's for minutes.
 func (s *speaker) rerank(ctx context.Context, router netip.Addr, down []netip.Addr) error {
@@ -154,13 +138,10 @@ func (s setup) neighbor(r router) *api.Peer {
 	return peer
 }
 
-// dismiss sends a NOTIFICATION to each router that the next setup lacks, so
+// removeRouters sends a NOTIFICATION to each router that the next setup lacks, so
 // that it drops the node's routes instead of waiting for the node to return.
-func (s *speaker) dismiss(ctx context.Context, next setup) error {
-	if s == nil {
-		return nil
-	}
-	s.deafen()
+func (s *speaker) removeRouters(ctx context.Context, next setup) error {
+	s.muteEvents()
 	for _, r := range s.setup.routers {
 		if !slices.Contains(next.routers, r) {
 			if err := s.bgp.DeletePeer(ctx, &api.DeletePeerRequest{Address: r.address.String()}); err != nil {
@@ -173,11 +154,8 @@ func (s *speaker) dismiss(ctx context.Context, next setup) error {
 
 // stop closes the sessions with no NOTIFICATION, so routers keep the node's routes.
 func (s *speaker) stop() {
-	if s == nil {
-		return
-	}
-	defer floor.Unlock()
-	s.deafen()
+	defer oneSpeaker.Unlock()
+	s.muteEvents()
 	// StopBgp fails only if the server never started. Stop alone would notify,
 	// but it is what ends the server's last goroutines.
 	_ = s.bgp.StopBgp(context.Background(), &api.StopBgpRequest{AllowGracefulRestart: true})

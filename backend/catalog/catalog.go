@@ -16,6 +16,7 @@ import (
 	"twill/backend/udp"
 	"twill/backend/vxlan"
 	"twill/backend/wireguard"
+	"twill/internal/subsystem"
 	"twill/internal/suggest"
 	"twill/subnet"
 )
@@ -53,9 +54,20 @@ var absent = map[string]string{
 // Names returns the backends' names, sorted.
 func Names() []string { return slices.Sorted(maps.Keys(constructors)) }
 
+// Subsystems returns each backend that has state of its own, with its default
+// options, for doctor and uninstall.
+func Subsystems() (all []subsystem.Subsystem) {
+	for _, name := range Names() {
+		if stateful, ok := constructors[name](subnet.ReadKeys("Backend", nil)).(backend.Stateful); ok {
+			all = append(all, stateful)
+		}
+	}
+	return all
+}
+
 // New makes the backend that a configuration asks for, and returns warnings
 // about its unknown keys. It touches nothing.
-func New(config *subnet.Config, env backend.Env) (backend.Backend, []string, error) {
+func New(config *subnet.Config) (backend.Backend, []string, error) {
 	construct, known := constructors[config.BackendType]
 	if !known {
 		advice, familiar := absent[config.BackendType]
@@ -66,7 +78,7 @@ func New(config *subnet.Config, env backend.Env) (backend.Backend, []string, err
 	}
 	options := subnet.ReadKeys("Backend", config.BackendOptions)
 	options.Ignore("Type")
-	made := construct(options, env)
+	made := construct(options)
 	if err := options.Err(); err != nil {
 		return nil, nil, fmt.Errorf("%s: %w", config.Source, err)
 	}

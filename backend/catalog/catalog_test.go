@@ -11,10 +11,12 @@ import (
 	"pgregory.net/rapid"
 
 	"twill/backend"
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -32,8 +34,14 @@ func build(t *testing.T, object string) (backend.Backend, []string, error) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	log := slog.New(slog.DiscardHandler)
-	return New(config, backend.Env{Log: log, Journal: journal.New(log), StateDir: t.TempDir()})
+	made, warnings, err := New(config)
+	if stateful, ok := made.(backend.Stateful); ok {
+		log := slog.New(slog.DiscardHandler)
+		_, err = stateful.Start(subsystem.Env{
+			Paths: subsystem.Paths{StateDir: t.TempDir()}, Log: log, Journal: journal.New(log), Jobs: job.NewRunner(t.Context(), func() {}),
+		})
+	}
+	return made, warnings, err
 }
 
 func mustBuild(t *testing.T, object string) backend.Backend {

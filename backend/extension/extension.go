@@ -1,82 +1,112 @@
 // Package extension leaves forwarding to the operator's shell commands: two
-// when the agent starts, and one as each peer comes or goes. They run off the
-// agent's loop.
+// when the agent starts, and one as each peer comes or goes. They run as the
+// agent's jobs.
 package extension
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"net/netip"
 	"path/filepath"
-	"sync"
+	"time"
 
 	"twill/backend"
 	"twill/backend/alloc"
+	"twill/internal/backoff"
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
-// RecordsDir is in the state folder.
-const RecordsDir = "extension"
+// recordsDir is in the state folder.
+const recordsDir = "extension"
 
 var errStarting = fmt.Errorf("%w for Backend.PreStartupCommand to finish", journal.ErrWaiting)
 
 type extension struct {
+	subsystem.Base
 	preStartup, postStartup, add, remove command
 
-	journal *journal.Journal
+	env     subsystem.Env
 	records records
-	// news tells Run that Sync has left it work.
-	news chan struct{}
-	// accepted holds each peer's accepted families. Only Sync touches it.
-	accepted map[string][2]*subnet.Lease
+	// slots bounds the commands that run at once.
+	slots chan struct{}
 
-	mu sync.Mutex
-	// data is what PreStartupCommand printed, unless preErr says why not.
-	data   string
-	preErr error
-	// wanted is the node as it is, and configured as PostStartupCommand last saw it.
-	wanted, configured subject
-	postErr            error
-	networks           subnet.Networks
-	listed             bool
+	preJob, postJob *job.Job
+	// data is what PreStartupCommand printed. It is preJob's until that succeeds.
+	data string
+	// node is the subject of the latest PostStartupCommand.
+	node subject
+
+	// accepted holds each peer's accepted families, by name.
+	accepted map[string][2]*subnet.Lease
 	// peers is keyed by subnet, so that when one changes hands its removal comes before its addition.
 	peers map[netip.Prefix]*peer
-	// due holds the peers to look at, and untried those still waiting for their first command.
-	due, untried map[netip.Prefix]bool
+	// due holds the peers that may need a command, and active those whose job is busy.
+	due, active map[netip.Prefix]*peer
 	// converged says that every peer known at the start has had its command.
 	converged bool
 }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, env backend.Env) backend.Backend {
-	e := &extension{
+func New(options *subnet.Keys) backend.Backend {
+	options.Ignore("ShutdownCommand") // It is in Flannel's examples, and Flannel never runs it.
+	return &extension{
 		preStartup:  readCommand(options, "PreStartupCommand"),
 		postStartup: readCommand(options, "PostStartupCommand"),
 		add:         readCommand(options, "SubnetAddCommand"),
 		remove:      readCommand(options, "SubnetRemoveCommand"),
-		journal:     env.Journal,
-		records:     records{dir: filepath.Join(env.StateDir, RecordsDir)},
-		news:        make(chan struct{}, 1),
+		slots:       make(chan struct{}, maxRunning),
 		accepted:    map[string][2]*subnet.Lease{},
 		peers:       map[netip.Prefix]*peer{},
-		due:         map[netip.Prefix]bool{},
-		untried:     map[netip.Prefix]bool{},
+		due:         map[netip.Prefix]*peer{},
+		active:      map[netip.Prefix]*peer{},
 	}
-	options.Ignore("ShutdownCommand") // It is in Flannel's examples, and Flannel never runs it.
+}
+
+func (*extension) Name() string { return "extension" }
+
+// Start reads what an earlier agent added, to remove the peers that have left
+// since. It also starts PreStartupCommand, whose output the plan needs.
+func (e *extension) Start(env subsystem.Env) (bool, error) {
+	e.env, e.records = env, records{dir: filepath.Join(env.StateDir, recordsDir)}
+	e.preJob, e.postJob = e.newJob(), e.newJob()
+	saved, err := e.records.load()
+	env.Journal.Report(recordsSubject, err)
+	for _, r := range saved {
+		e.want(r.Peer.key(), r.Name, subject{}).added = r.Peer
+	}
 	if e.preStartup.script != "" {
-		e.preErr = errStarting
+		e.preJob.Submit(e.runPreStartup)
 	}
-	return e
+	return true, nil
+}
+
+func (e *extension) newJob() *job.Job {
+	j := e.env.Jobs.New()
+	j.Backoff = backoff.Backoff{Min: 500 * time.Millisecond, Max: 30 * time.Second}
+	return j
+}
+
+func (e *extension) runPreStartup(ctx context.Context) error {
+	printed, err := e.preStartup.run(ctx, nil, subject{})
+	if err != nil {
+		return err
+	}
+	if printed.truncated {
+		return fmt.Errorf("Backend.PreStartupCommand printed more than %d bytes; print only what peers need", maxOutput)
+	}
+	e.data = printed.String()
+	return nil
 }
 
 func (e *extension) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.preErr != nil {
-		return model.NodePlan{}, e.preErr
+	if e.preJob.Busy() {
+		return model.NodePlan{}, cmp.Or(e.preJob.Err(), errStarting)
 	}
 	plan, err := alloc.Plan(node)
 	if e.preStartup.script != "" {
@@ -102,27 +132,46 @@ func leaseData(lease subnet.Lease) (string, error) {
 	return data, nil
 }
 
-func (e *extension) Sync(pass *model.Pass) (backend.Learned, error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if pass.Replanned || len(pass.Changed) > 0 || pass.Listed != e.listed {
-		e.networks, e.listed = pass.Node.Networks, pass.Listed
-		e.wanted = subject{Subnets: pass.Node.Subnets}
-		for family, underlay := range pass.Node.Underlay {
-			e.wanted.PublicIPs[family] = underlay.Public
-		}
-		e.follow(pass.Changed)
-		select {
-		case e.news <- struct{}{}:
-		default:
+func (e *extension) Sync(pass *model.Pass) error {
+	e.updatePeers(pass.Changed)
+	node := subject{Subnets: pass.Node.Subnets}
+	for family, underlay := range pass.Node.Underlay {
+		node.PublicIPs[family] = underlay.Public
+	}
+	if networks := pass.Node.Networks; node != e.node && e.postStartup.script != "" {
+		e.node = node
+		e.postJob.Submit(func(ctx context.Context) error {
+			_, err := e.postStartup.run(ctx, networks, node)
+			return err
+		})
+		// The command may make its device anew, without the peers.
+		for key, p := range e.peers {
+			p.submitted, e.due[key] = nil, p
 		}
 	}
-	e.converged = e.converged || e.listed && e.configured == e.wanted && len(e.untried) == 0
-	return backend.Learned{Incomplete: !e.converged}, e.postErr
+	if e.postJob.Busy() {
+		return e.postJob.Err()
+	}
+	e.submitDue(pass)
+	allTried := e.collectFinished()
+	e.converged = e.converged || pass.Listed && allTried
+	return nil
 }
 
-// follow turns changes, which come by family, into one subject for each peer.
-func (e *extension) follow(changes []model.PeerChange) {
+// Learned has no routes, since the commands write their own, but holds back
+// readiness until they have.
+func (e *extension) Learned(*model.Pass) backend.Learned {
+	return backend.Learned{Incomplete: !e.converged}
+}
+
+// Remove removes the records. What the commands made is unknown, and stays.
+func (*extension) Remove(_ context.Context, removal *subsystem.Removal) error {
+	removal.Files(filepath.Join(removal.StateDir, recordsDir))
+	return nil
+}
+
+// updatePeers turns changes, which come by family, into one subject for each peer.
+func (e *extension) updatePeers(changes []model.PeerChange) {
 	// Departures come first, because a subnet may move from one lease to another.
 	for _, change := range changes {
 		if before, found := describe(e.accepted[change.Name]); found {
@@ -157,24 +206,4 @@ func describe(leases [2]*subnet.Lease) (s subject, found bool) {
 		found = true
 	}
 	return s, found
-}
-
-func (e *extension) Run(ctx context.Context, wake func()) error {
-	e.recallPeers()
-	// Whatever the commands have done stays when the agent stops.
-	if e.runPreStartup(ctx, wake) != nil {
-		return nil //nolint:nilerr // It fails only when ctx has ended.
-	}
-	pool := newPool(wake)
-	defer pool.running.Wait()
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-e.news:
-		}
-		if e.runPostStartup(ctx, wake) == nil {
-			e.startWorkers(ctx, pool)
-		}
-	}
 }

@@ -10,13 +10,14 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"twill/backend"
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -24,7 +25,7 @@ import (
 type rig struct {
 	*testing.T
 	dir     string
-	backend backend.Driver
+	backend *extension
 	journal *journal.Journal
 	pass    model.Pass
 	stop    func()
@@ -41,7 +42,7 @@ func start(t *testing.T, dir string, scripts map[string]string) *rig {
 	}
 	text, _ := json.Marshal(options)
 	r := &rig{T: t, dir: dir, journal: journal.New(slog.New(slog.DiscardHandler))}
-	r.backend, _ = New(subnet.ReadKeys("Backend", text), backend.Env{Journal: r.journal, StateDir: dir}).(backend.Driver)
+	r.backend, _ = New(subnet.ReadKeys("Backend", text)).(*extension)
 	address := netip.MustParseAddr("192.0.2.1")
 	r.pass = model.Pass{Replanned: true, Listed: true, Node: model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
@@ -49,9 +50,9 @@ func start(t *testing.T, dir string, scripts map[string]string) *rig {
 		Underlay: [2]model.Underlay{{MTU: 1500, Address: address, Public: address}},
 	}}
 	ctx, cancel := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { _ = r.backend.Run(ctx, func() {}) })
-	r.stop = func() { cancel(); running.Wait() }
+	jobs := job.NewRunner(ctx, func() {})
+	_, _ = r.backend.Start(subsystem.Env{Paths: subsystem.Paths{StateDir: dir}, Journal: r.journal, Jobs: jobs})
+	r.stop = func() { cancel(); jobs.Wait() }
 	t.Cleanup(r.stop)
 	return r
 }
@@ -76,9 +77,9 @@ func goes(p *model.Peer) model.PeerChange {
 // sync makes a pass, and reports whether the backend is ready.
 func (r *rig) sync(changes ...model.PeerChange) bool {
 	r.pass.Changed = changes
-	learned, err := r.backend.Sync(&r.pass)
+	err := r.backend.Sync(&r.pass)
 	r.pass.Replanned = false
-	return err == nil && !learned.Incomplete
+	return err == nil && !r.backend.Learned(&r.pass).Incomplete
 }
 
 func (r *rig) log() string {
@@ -98,7 +99,7 @@ func (r *rig) await(what string, done func() bool) {
 func (r *rig) awaitLog(lines ...string) {
 	r.Helper()
 	want := strings.Join(lines, "\n") + "\n"
-	r.await("the log:\n"+want, func() bool { return r.log() == want })
+	r.await("the log:\n"+want, func() bool { r.sync(); return r.log() == want })
 }
 
 func (r *rig) awaitReady() { r.await("readiness", func() bool { return r.sync() }) }

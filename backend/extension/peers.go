@@ -4,8 +4,9 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"sync"
 
+	"twill/internal/job"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -15,17 +16,21 @@ const (
 	// peerAttempts is bounded, because a command such as `ip route add` fails
 	// for ever once its work is done.
 	peerAttempts = 5
+
+	// The subjects of problems in the journal.
+	peerSubject    = "commands for subnet "
+	recordsSubject = "extension records"
 )
 
 // A peer is one subnet's progress from what the commands were told to what is true.
 type peer struct {
 	name string
-	// wanted and added are zero for "absent".
-	wanted, added subject
-	// fresh says that the add command ran after the latest PostStartupCommand.
-	fresh bool
-	// busy says that a worker has the peer.
-	busy bool
+	job  *job.Job
+	// wanted is zero for "absent". Submitted is what the job was last given.
+	wanted    subject
+	submitted *subject
+	// added is what the add command last ran for. It is the job's.
+	added subject
 }
 
 // key returns the subject's first subnet.
@@ -36,140 +41,96 @@ func (s subject) key() netip.Prefix {
 	return s.Subnets[subnet.IPv6]
 }
 
-// peer finds or makes a subnet's entry, and marks it as due. The caller holds e.mu.
-func (e *extension) peer(key netip.Prefix) *peer {
+// want notes what a subnet's commands should be told.
+func (e *extension) want(key netip.Prefix, name string, wanted subject) *peer {
 	if e.peers[key] == nil {
-		e.peers[key] = &peer{}
+		e.peers[key] = &peer{job: e.newJob()}
 	}
-	e.due[key], e.untried[key] = true, true
-	return e.peers[key]
+	p := e.peers[key]
+	p.name, p.wanted, e.due[key] = name, wanted, p
+	return p
 }
 
-func (e *extension) want(key netip.Prefix, name string, wanted subject) {
-	p := e.peer(key)
-	p.name, p.wanted = name, wanted
-}
-
-// recallPeers notes what an earlier agent added, to remove the peers that have left since.
-func (e *extension) recallPeers() {
-	recalled, err := e.records.load()
-	e.journal.Report("extension records", err)
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for _, r := range recalled {
-		p := e.peer(r.Peer.key())
-		if p.added = r.Peer; p.name == "" {
-			p.name = r.Name
-		}
-	}
-}
-
-// A pool holds the workers, one for each peer that has commands to run.
-type pool struct {
-	running sync.WaitGroup
-	slots   chan struct{}
-	wake    func()
-}
-
-func newPool(wake func()) *pool { return &pool{slots: make(chan struct{}, maxRunning), wake: wake} }
-
-func (e *extension) startWorkers(ctx context.Context, workers *pool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	for key := range e.due {
-		p := e.peers[key]
-		if p.wanted == (subject{}) && !e.listed {
+func (e *extension) submitDue(pass *model.Pass) {
+	for key, p := range e.due {
+		if p.wanted == (subject{}) && !pass.Listed {
 			continue // It may yet be listed.
 		}
 		delete(e.due, key)
-		if !p.busy {
-			p.busy = true
-			workers.running.Go(func() {
-				for more := true; more && ctx.Err() == nil; {
-					more = e.step(ctx, workers, key, p)
-				}
-			})
+		if p.submitted == nil || *p.submitted != p.wanted {
+			p.submitted, e.active[key] = new(p.wanted), p
+			update := &update{extension: e, key: key, name: p.name, networks: pass.Node.Networks, wanted: p.wanted, added: &p.added}
+			p.job.Submit(update.run)
 		}
 	}
 }
 
-// step runs a peer's next command, and reports whether there was one. A peer
-// that has changed is removed as it was, then added as it is.
-func (e *extension) step(ctx context.Context, workers *pool, key netip.Prefix, p *peer) bool {
-	e.mu.Lock()
-	was := *p
-	present := was.added != subject{}
-	idle := was.wanted == was.added && (was.fresh || !present)
-	if idle {
-		p.busy = false
-		e.tried(key, workers)
-		if !present {
+// collectFinished drops the peers that are removed, and reports whether every
+// command has been tried at least once.
+func (e *extension) collectFinished() (allTried bool) {
+	allTried = true
+	for key, p := range e.active {
+		if p.job.Busy() {
+			allTried = allTried && p.job.Err() != nil
+			continue
+		}
+		if delete(e.active, key); p.wanted == (subject{}) && e.due[key] == nil {
 			delete(e.peers, key)
-			delete(e.due, key)
 		}
-	} else {
-		p.fresh = true
 	}
-	e.mu.Unlock()
+	return allTried
+}
 
-	var added subject
-	switch {
-	case idle:
-		return false
-	case present && was.added != was.wanted:
+// An update is a job's work for one subnet. A peer that has changed is removed
+// as it was, then added as it is.
+type update struct {
+	*extension
+	key      netip.Prefix
+	name     string
+	networks subnet.Networks
+	wanted   subject
+	added    *subject
+	failures int
+}
+
+func (u *update) run(ctx context.Context) error {
+	if *u.added != (subject{}) && *u.added != u.wanted {
+		if err := u.try(ctx, u.remove, *u.added); err != nil {
+			return err
+		}
+		*u.added = subject{}
 		// A peer that is gone can have no open problem: the journal has logged it.
-		if e.runForPeer(ctx, workers, e.remove, was.added, p); ctx.Err() != nil {
-			return false
-		}
-		e.journal.Report(problemSubject(key), nil)
-		e.journal.Report("extension records", e.records.forget(key))
-	default:
-		// The record comes first, so that no crash leaves a peer without one.
-		added = was.wanted
-		if !present && e.remove.script != "" {
-			e.journal.Report("extension records", e.records.save(record{Name: was.name, Peer: added}))
-		}
-		e.runForPeer(ctx, workers, e.add, added, p)
+		u.env.Journal.Report(u.problemSubject(), nil)
+		u.env.Journal.Report(recordsSubject, u.records.forget(u.key))
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	p.added = added
-	return true
-}
-
-// tried notes that a peer no longer holds up the node's readiness. The caller holds e.mu.
-func (e *extension) tried(key netip.Prefix, workers *pool) {
-	if delete(e.untried, key); len(e.untried) == 0 && !e.converged {
-		workers.wake()
+	if u.wanted == (subject{}) {
+		return nil
 	}
+	// The record comes first, so that no crash leaves a peer without one.
+	if *u.added == (subject{}) && u.remove.script != "" {
+		u.env.Journal.Report(recordsSubject, u.records.save(record{Name: u.name, Peer: u.wanted}))
+	}
+	*u.added = u.wanted
+	return u.try(ctx, u.add, u.wanted)
 }
 
-func problemSubject(key netip.Prefix) string { return "commands for subnet " + key.String() }
-
-// runForPeer retries a command until it works, or the peer changes again.
-func (e *extension) runForPeer(ctx context.Context, workers *pool, c command, about subject, p *peer) {
-	e.mu.Lock()
-	name, goal, networks := p.name, p.wanted, e.networks
-	e.mu.Unlock()
-	_ = persist(ctx, peerAttempts, func() error { // Each failure is reported below.
-		workers.slots <- struct{}{}
-		_, err := c.run(ctx, networks, about)
-		<-workers.slots
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-		if err != nil {
-			err = fmt.Errorf("peer %s: %w", name, err)
-		}
-		e.journal.Report(problemSubject(about.key()), err)
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		if err != nil {
-			e.tried(about.key(), workers)
-		}
-		if p.wanted != goal {
-			return nil
-		}
-		return err
-	})
+// try runs a command and reports how it went. It returns an error only if the
+// command is worth another try.
+func (u *update) try(ctx context.Context, c command, about subject) error {
+	u.slots <- struct{}{}
+	_, err := c.run(ctx, u.networks, about)
+	<-u.slots
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if err != nil {
+		err = fmt.Errorf("peer %s: %w", u.name, err)
+	}
+	u.env.Journal.Report(u.problemSubject(), err)
+	if u.failures++; err == nil || u.failures == peerAttempts {
+		u.failures, err = 0, nil
+	}
+	return err
 }
+
+func (u *update) problemSubject() string { return peerSubject + u.key.String() }

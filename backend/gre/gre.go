@@ -28,7 +28,7 @@ const (
 type gre struct{ directRouting bool }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, _ backend.Env) backend.Backend {
+func New(options *subnet.Keys) backend.Backend {
 	var g gre
 	subnet.Get(options, "DirectRouting", &g.directRouting)
 	return g

@@ -14,7 +14,7 @@ import (
 type hostGW struct{}
 
 // New returns the backend, which has no options.
-func New(*subnet.Keys, backend.Env) backend.Backend { return hostGW{} }
+func New(*subnet.Keys) backend.Backend { return hostGW{} }
 
 func (hostGW) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	for _, family := range node.Families() {

@@ -21,7 +21,7 @@ const deviceName = "flannel.ipip"
 type ipip struct{ directRouting bool }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, _ backend.Env) backend.Backend {
+func New(options *subnet.Keys) backend.Backend {
 	var i ipip
 	subnet.Get(options, "DirectRouting", &i.directRouting)
 	return i

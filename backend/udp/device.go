@@ -3,6 +3,8 @@ package udp
 import (
 	"fmt"
 
+	"twill/internal/journal"
+
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/tun"
@@ -27,6 +29,10 @@ func (device) Mismatch(existing netlink.Link) string {
 // attach opens the device with offloads on: the kernel hands over, and takes,
 // up to 64 KiB of a flow in one call.
 func attach() (tun.Device, error) {
+	// TUNSETIFF would make a device that is missing, which is the loop's job.
+	if _, err := netlink.LinkByName(deviceName); err != nil {
+		return nil, fmt.Errorf("%w for the device %s", journal.ErrWaiting, deviceName)
+	}
 	request, err := unix.NewIfreq(deviceName)
 	if err != nil {
 		return nil, err
@@ -37,7 +43,7 @@ func attach() (tun.Device, error) {
 		return nil, fmt.Errorf("opening /dev/net/tun: %w; give the agent's container that device", err)
 	}
 	if err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err == nil {
-		// The call above makes a device that is missing, and not to last.
+		// A device that Flannel made lasts only while it is open.
 		err = unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)
 	}
 	if err != nil {

@@ -3,12 +3,12 @@ package udp
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net/netip"
 	"slices"
-	"sync"
-	"sync/atomic"
 
+	"golang.org/x/sync/errgroup"
 	"golang.zx2c4.com/wireguard/tun"
 
 	"twill/subnet"
@@ -27,51 +27,31 @@ const (
 // A proxy moves packets between the device and the socket, with a goroutine
 // for each direction. Like any router, it drops what it cannot deliver.
 type proxy struct {
-	local  netip.AddrPort
 	device tun.Device
 	socket *socket
 	peers  *peerTable
-
-	failed  atomic.Bool
-	cancel  context.CancelFunc
-	running sync.WaitGroup
 }
 
-// startProxy runs a proxy until ctx ends. If it ends sooner, as when the device
-// is deleted, it says so on stopped.
-func startProxy(ctx context.Context, local netip.AddrPort, peers *peerTable, stopped chan<- struct{}) (*proxy, error) {
+// runProxy calls started once packets can pass, and returns when ctx ends or the
+// device is deleted. The device and the port are free by then.
+func runProxy(ctx context.Context, local netip.AddrPort, peers *peerTable, started func()) error {
 	socket, err := listen(local)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	device, err := attach()
 	if err != nil {
 		_ = socket.conn.Close()
-		return nil, err
+		return err
 	}
-	p := &proxy{local: local, device: device, socket: socket, peers: peers}
-	ctx, p.cancel = context.WithCancel(ctx)
-	p.running.Go(func() {
-		<-ctx.Done()
-		_, _ = device.Close(), socket.conn.Close()
-	})
-	for _, forward := range []func(){p.forwardToPeers, p.forwardToPods} {
-		p.running.Go(func() {
-			forward()
-			p.failed.Store(true)
-			select {
-			case stopped <- struct{}{}:
-			default:
-			}
-		})
-	}
-	return p, nil
-}
-
-// stop returns once the device and the port are free.
-func (p *proxy) stop() {
-	p.cancel()
-	p.running.Wait()
+	p := &proxy{device: device, socket: socket, peers: peers}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(p.forwardToPeers)
+	group.Go(p.forwardToPods)
+	started()
+	<-ctx.Done()
+	_, _ = device.Close(), socket.conn.Close()
+	return group.Wait()
 }
 
 // makeBuffers returns buffers that each hold the largest packet. Only the pages
@@ -81,7 +61,7 @@ func makeBuffers(count int) [][]byte {
 	return slices.Collect(slices.Chunk(make([]byte, count*size), size))
 }
 
-func (p *proxy) forwardToPeers() {
+func (p *proxy) forwardToPeers() error {
 	// Every read needs room for a whole batch of segments.
 	buffers := makeBuffers(gatherLimit + p.device.BatchSize())
 	sizes, packets := make([]int, len(buffers)), make([][]byte, len(buffers))
@@ -91,7 +71,7 @@ func (p *proxy) forwardToPeers() {
 		for count == 0 || count < gatherLimit && hasMore() {
 			read, err := p.device.Read(buffers[count:], sizes[count:], 0)
 			if deviceGone(err) {
-				return
+				return fmt.Errorf("reading from %s: %w", deviceName, err)
 			}
 			count += read
 		}
@@ -108,7 +88,7 @@ func (p *proxy) forwardToPeers() {
 	}
 }
 
-func (p *proxy) forwardToPods() {
+func (p *proxy) forwardToPods() error {
 	// Each packet gets a whole buffer, because the device appends to it the
 	// packets that follow it in its flow.
 	buffers := makeBuffers(p.device.BatchSize())
@@ -125,7 +105,10 @@ func (p *proxy) forwardToPods() {
 			flush()
 		}
 	}
-	for p.socket.receive(queue) == nil {
+	for {
+		if err := p.socket.receive(queue); err != nil {
+			return err
+		}
 		flush()
 	}
 }

@@ -11,12 +11,17 @@ import (
 	"math"
 	"net/netip"
 	"strconv"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"twill/backend"
+	"twill/internal/job"
+	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/status"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -29,28 +34,27 @@ const (
 	routeMetric = 1
 )
 
+var errStarting = fmt.Errorf("%w for the proxy to start", journal.ErrWaiting)
+
 type udp struct {
-	port        uint16
-	allowChange bool
-	peers       peerTable
-	// proxy is nil while none runs. Only Sync touches it.
-	proxy *proxy
-	// stopped hears of a proxy that ended by itself.
-	stopped chan struct{}
-	// lifetime ends with Run, and the proxies with it.
-	lifetime context.Context
-	end      context.CancelFunc
+	subsystem.Base
+	port  uint16
+	peers peerTable
+	proxy *job.Job
+	// wanted is where the proxy should run, and running where it does, if it does.
+	wanted  attachment
+	running atomic.Pointer[attachment]
+}
+
+// An attachment is the proxy's two ends.
+type attachment struct {
+	local       netip.AddrPort
+	deviceIndex int
 }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, env backend.Env) backend.Backend {
-	u := &udp{
-		port:        uint16(options.Int("Port", defaultPort, 1, math.MaxUint16)),
-		allowChange: env.AllowChange,
-		stopped:     make(chan struct{}, 1),
-	}
-	u.lifetime, u.end = context.WithCancel(context.Background())
-	return u
+func New(options *subnet.Keys) backend.Backend {
+	return &udp{port: uint16(options.Int("Port", defaultPort, 1, math.MaxUint16))}
 }
 
 // outerFamily is the datagrams' family. One tunnel carries both of the pods'.
@@ -67,7 +71,7 @@ func publishedPort(lease subnet.Lease, outer subnet.Family) uint16 {
 
 func (u *udp) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
 	outer := outerFamily(node)
-	if running := publishedPort(found.Lease, outer); running != 0 && running != u.port && !u.allowChange {
+	if running := publishedPort(found.Lease, outer); running != 0 && running != u.port && !found.AllowChange {
 		return model.NodePlan{}, backend.RefuseChange("Port", strconv.Itoa(int(running)), strconv.Itoa(int(u.port)))
 	}
 	mtu, err := node.MTU(outer, 0, outer.HeaderLen()+headerLen)
@@ -90,19 +94,14 @@ func (*udp) PlanPeer(node model.Node, peer subnet.Lease, _ subnet.Family) (model
 	return model.PeerPlan{}, err
 }
 
-func (u *udp) Run(ctx context.Context, wake func()) error {
-	defer u.end()
-	for {
-		select {
-		case <-u.stopped:
-			wake()
-		case <-ctx.Done():
-			return nil
-		}
-	}
+func (*udp) Name() string { return "udp" }
+
+func (u *udp) Start(env subsystem.Env) (bool, error) {
+	u.proxy = env.Jobs.New()
+	return true, nil
 }
 
-func (u *udp) Sync(pass *model.Pass) (backend.Learned, error) {
+func (u *udp) Sync(pass *model.Pass) error {
 	outer := outerFamily(pass.Node)
 	// Departures come first, because a subnet may move from one lease to another.
 	u.peers.mu.Lock()
@@ -119,18 +118,43 @@ func (u *udp) Sync(pass *model.Pass) (backend.Learned, error) {
 		}
 	}
 	u.peers.mu.Unlock()
-	return backend.Learned{}, u.ensureProxy(netip.AddrPortFrom(pass.Node.Underlay[outer].Address, u.port))
+
+	device, _ := pass.Host.Interface(deviceName)
+	if wanted := (attachment{netip.AddrPortFrom(pass.Node.Underlay[outer].Address, u.port), device.Index}); wanted != u.wanted {
+		u.wanted = wanted
+		u.proxy.Restart(func(ctx context.Context) error {
+			defer u.running.Store(nil)
+			return runProxy(ctx, wanted.local, &u.peers, func() { u.running.Store(&wanted); u.proxy.Recovered() })
+		})
+	}
+	if running := u.running.Load(); running == nil || *running != u.wanted {
+		return cmp.Or(u.proxy.Err(), errStarting)
+	}
+	return nil
 }
 
-// ensureProxy starts a proxy, unless a working one listens on local.
-func (u *udp) ensureProxy(local netip.AddrPort) error {
-	if u.proxy != nil {
-		if u.proxy.local == local && !u.proxy.failed.Load() {
-			return nil
-		}
-		u.proxy.stop()
+// listening is the address at which the proxy runs, if it does.
+const listening = status.Section[netip.AddrPort]("udpProxy")
+
+func (u *udp) Status() (status.Report, error) {
+	running := u.running.Load()
+	if running == nil {
+		return status.Report{Rows: []status.Row{{Text: "proxy\tstopped"}}}, nil
 	}
-	var err error
-	u.proxy, err = startProxy(u.lifetime, local, &u.peers, u.stopped)
-	return err
+	report, err := listening.Report(running.local)
+	report.Rows = []status.Row{{Text: "proxy\tlistening on " + running.local.String()}}
+	return report, err
+}
+
+// Check looks for the one way in which this backend differs: it needs the agent.
+func (*udp) Check(_ context.Context, node *subsystem.Examination) []status.Check {
+	const check = "UDP proxy"
+	device, exists := node.Host.Interface(deviceName)
+	switch local := listening.Of(node.Status); {
+	case local.IsValid():
+		return []status.Check{status.Checked(check, "listening on "+local.String())}
+	case exists && device.Link.Attrs().Alias == kernel.OwnerAlias:
+		return []status.Check{status.Failed(check, "it is not running, so no packet passes between this node's pods and others; start the agent, or see `twill status`")}
+	}
+	return nil
 }

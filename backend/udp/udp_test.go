@@ -2,6 +2,8 @@ package udp
 
 import (
 	"bytes"
+	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
@@ -10,9 +12,11 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/backend"
+	"twill/internal/job"
 	"twill/internal/lab/sandbox"
+	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -66,14 +70,16 @@ func TestEachPacketArrivesAsOneDatagram(t *testing.T) {
 
 func TestPacketsFollowASubnetsOwner(t *testing.T) {
 	sandbox.Isolate(t)
-	u, _ := New(subnet.ReadKeys("Backend", nil), backend.Env{}).(*udp)
-	defer u.end()
+	u, _ := New(subnet.ReadKeys("Backend", nil)).(*udp)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel() // No proxy is needed.
+	_, _ = u.Start(subsystem.Env{Jobs: job.NewRunner(ended, func() {})})
 	owner := func(address, data string) *model.Peer {
 		endpoint := subnet.Endpoint{Subnet: netip.MustParsePrefix("10.244.2.0/24"), PublicIP: netip.MustParseAddr(address), Data: data}
 		return &model.Peer{Lease: &subnet.Lease{Endpoints: [2]subnet.Endpoint{endpoint}}}
 	}
 	flannel, twill := owner("192.0.2.2", "null"), owner("192.0.2.3", `{"Port":7890}`)
-	pass := model.Pass{Node: model.Node{
+	pass := model.Pass{Host: &kernel.Host{}, Node: model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
 		Underlay: [2]model.Underlay{{Address: netip.MustParseAddr("127.0.0.1")}},
 	}}
@@ -87,7 +93,7 @@ func TestPacketsFollowASubnetsOwner(t *testing.T) {
 		{[]model.PeerChange{{Old: twill}}, netip.AddrPort{}.String()},
 	} {
 		pass.Changed = step.changes
-		if _, err := u.Sync(&pass); err != nil {
+		if err := u.Sync(&pass); !errors.Is(err, errStarting) {
 			t.Fatal(err)
 		}
 		if _, remote := u.peers.nextRun([][]byte{packet}); remote.String() != step.want {

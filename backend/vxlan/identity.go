@@ -51,7 +51,7 @@ func (v *vxlan) identity(family subnet.Family, found backend.Found) (kernel.MAC,
 	switch {
 	case err != nil:
 		return mac, nil // The node has published nothing that binds it.
-	case v.allowChange:
+	case found.AllowChange:
 	case published.VNI != 0 && published.VNI != v.vni:
 		return mac, backend.RefuseChange("VNI", fmt.Sprint(published.VNI), fmt.Sprint(v.vni))
 	case exists && link.Port != v.port:

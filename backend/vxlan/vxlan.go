@@ -26,20 +26,18 @@ const (
 type vxlan struct {
 	vni, port, mtu               int
 	gbp, learning, directRouting bool
-	allowChange                  bool
 	devices                      [2]string
 	// fresh holds the MACs for a node that has never had any.
 	fresh [2]kernel.MAC
 }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, env backend.Env) backend.Backend {
+func New(options *subnet.Keys) backend.Backend {
 	v := &vxlan{
-		vni:         options.Int("VNI", 1, 0, maxVNI),
-		port:        options.Int("Port", defaultPort, 1, math.MaxUint16),
-		mtu:         options.Int("MTU", 0, subnet.IPv4.MinMTU(), math.MaxUint16),
-		allowChange: env.AllowChange,
-		fresh:       [2]kernel.MAC{randomMAC(), randomMAC()},
+		vni:   options.Int("VNI", 1, 0, maxVNI),
+		port:  options.Int("Port", defaultPort, 1, math.MaxUint16),
+		mtu:   options.Int("MTU", 0, subnet.IPv4.MinMTU(), math.MaxUint16),
+		fresh: [2]kernel.MAC{randomMAC(), randomMAC()},
 	}
 	subnet.Get(options, "GBP", &v.gbp)
 	subnet.Get(options, "Learning", &v.learning)

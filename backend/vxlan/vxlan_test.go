@@ -26,10 +26,10 @@ var node = model.Node{
 	Segments: model.Segments{{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"}},
 }
 
-func configured(t *testing.T, options string, env backend.Env) backend.Backend {
+func configured(t *testing.T, options string) backend.Backend {
 	t.Helper()
 	keys := subnet.ReadKeys("Backend", []byte(options))
-	made := vxlan.New(keys, env)
+	made := vxlan.New(keys)
 	if keys.Err() != nil || len(keys.Warnings()) > 0 {
 		t.Fatal(keys.Err(), keys.Warnings())
 	}
@@ -38,12 +38,12 @@ func configured(t *testing.T, options string, env backend.Env) backend.Backend {
 
 func TestOverheadIs50BytesOverIPv4And70OverIPv6(t *testing.T) {
 	for options, want := range map[string]string{`{"MacPrefix": "0E-2A"}`: "1450 1430 1430", `{"MTU": 1400}`: "1350 1330 1330", `{"MTU": 9000}`: "1450 1430 1430"} {
-		plan, err := configured(t, options, backend.Env{}).PlanNode(node, backend.Found{Host: &kernel.Host{}})
+		plan, err := configured(t, options).PlanNode(node, backend.Found{Host: &kernel.Host{}})
 		if err != nil || fmt.Sprint(plan.Devices[0].MTU, plan.Devices[1].MTU, plan.MTU) != want {
 			t.Errorf("%s: got %+v, %v, want MTUs %s", options, plan, err, want)
 		}
 	}
-	if _, err := configured(t, `{"MTU": 1300}`, backend.Env{}).PlanNode(node, backend.Found{Host: &kernel.Host{}}); err == nil {
+	if _, err := configured(t, `{"MTU": 1300}`).PlanNode(node, backend.Found{Host: &kernel.Host{}}); err == nil {
 		t.Error("an MTU too small for IPv6 was accepted")
 	}
 }
@@ -64,8 +64,8 @@ func TestTheNodeKeepsWhatItsPeersKnow(t *testing.T) {
 		{`{"Port": 4789}`, published, false, "Backend.Port is 4789, but the running network uses 8472"},
 		{`{"VNI": 2}`, published, true, `{"VNI":2,"VtepMAC":"02:00:00:00:00:01"}`},
 	} {
-		found := backend.Found{Host: host, Lease: subnet.Lease{Endpoints: [2]subnet.Endpoint{{Data: c.lease}}}}
-		plan, err := configured(t, c.options, backend.Env{AllowChange: c.allowChange}).PlanNode(node, found)
+		found := backend.Found{Host: host, AllowChange: c.allowChange, Lease: subnet.Lease{Endpoints: [2]subnet.Endpoint{{Data: c.lease}}}}
+		plan, err := configured(t, c.options).PlanNode(node, found)
 		if got := fmt.Sprint(plan.Data[subnet.IPv4], err); !strings.Contains(got, c.want) {
 			t.Errorf("%+v: got %s", c, got)
 		}
@@ -80,7 +80,7 @@ func TestDirectRoutingSkipsTheTunnelOnlyOnTheLink(t *testing.T) {
 		peer := subnet.Lease{Endpoints: [2]subnet.Endpoint{{
 			Subnet: netip.MustParsePrefix("10.244.2.0/24"), PublicIP: netip.MustParseAddr(address), Data: `{"VtepMAC":"02:00:00:00:00:02"}`,
 		}}}
-		plan, err := configured(t, `{"DirectRouting": true}`, backend.Env{}).PlanPeer(node, peer, subnet.IPv4)
+		plan, err := configured(t, `{"DirectRouting": true}`).PlanPeer(node, peer, subnet.IPv4)
 		if got := fmt.Sprint(plan.Entries); err != nil || got != want {
 			t.Errorf("a peer at %s: got %s, %v", address, got, err)
 		}

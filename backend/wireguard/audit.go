@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	// repairKind is the journal's word for all that an audit mends.
+	// repairKind is the journal's word for all that an audit repairs.
 	repairKind = "wireguard"
 	// sessionLife is how long the keys of one handshake are good for.
 	sessionLife = 3 * time.Minute
@@ -46,7 +46,7 @@ func (d *device) audit(complete, wasRight bool) error {
 			peers.Peers = append(peers.Peers, d.peerConfig(f.peer))
 		}
 	}
-	for _, config := range slices.Concat([]wgtypes.Config{settings, peers}, d.greetings(faults)) {
+	for _, config := range slices.Concat([]wgtypes.Config{settings, peers}, d.forceHandshakes(faults)) {
 		if err := d.configure(config); err != nil {
 			return err
 		}
@@ -63,12 +63,12 @@ func (d *device) audit(complete, wasRight bool) error {
 	return nil
 }
 
-// greetings start a handshake with each peer that was just rewritten. The peer
+// forceHandshakes starts a handshake with each peer that was just rewritten. The peer
 // may still hold a session with a device that is gone, and would send into it
 // for 15 seconds. Turning keepalives on is the one way to ask for a handshake.
-func (d *device) greetings(faults []fault) []wgtypes.Config {
-	// A greeting that the peer refuses would hold up the next handshake for 5 seconds.
-	if !d.expected || d.keepalive != 0 {
+func (d *device) forceHandshakes(faults []fault) []wgtypes.Config {
+	// A handshake that the peer refuses would hold up the next for 5 seconds.
+	if !d.keyPublished || d.keepalive != 0 {
 		return nil
 	}
 	configs := make([]wgtypes.Config, 2)
@@ -99,6 +99,7 @@ func (d *device) compare(live *wgtypes.Device, complete bool, now time.Time) []f
 	for _, found := range live.Peers {
 		present[found.PublicKey] = true
 		if planned := d.peers[found.PublicKey]; planned != nil {
+			planned.lastHandshake = found.LastHandshakeTime
 			if what := d.comparePeer(planned, found, now); what != "" {
 				faults = append(faults, fault{found.PublicKey, what})
 			}

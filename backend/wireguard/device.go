@@ -45,18 +45,19 @@ type device struct {
 	journal      *journal.Journal
 
 	peers map[wgtypes.Key]*peer
-	// changed holds the peers, present or gone, that the kernel has yet to hear of.
+	// changed holds the peers, present or gone, that are not written to the kernel yet.
 	changed map[wgtypes.Key]bool
-	// settled is the situation in which the kernel last had all of this. While
-	// it lasts, a difference is damage.
-	settled situation
-	// expected says that the peers have had time to learn this node's key.
-	expected bool
+	// settled is the generation in which the kernel last had all of this. While
+	// it lasts, a difference counts as a repair.
+	settled generation
+	// keyPublished says that the peers have had time to learn this node's key.
+	keyPublished bool
 	// ticks counts the heartbeats since the last audit that left nothing wrong.
 	ticks int
 }
 
-type situation struct {
+// A generation is one device in the kernel, before or after the first list of peers.
+type generation struct {
 	known  bool
 	index  int
 	listed bool
@@ -64,22 +65,24 @@ type situation struct {
 
 // A peer is an entry of the device's table.
 type peer struct {
+	name     string
 	endpoint netip.AddrPort
 	subnets  [2]netip.Prefix
-	// roamedTo and received are from the last audit.
-	roamedTo netip.AddrPort
-	received int64
+	// The rest is from the last audit.
+	lastHandshake time.Time
+	roamedTo      netip.AddrPort
+	received      int64
 }
 
-func (d *device) forgetPeers() {
-	d.peers, d.changed, d.settled = map[wgtypes.Key]*peer{}, map[wgtypes.Key]bool{}, situation{}
+func (d *device) clearPeers() {
+	d.peers, d.changed, d.settled = map[wgtypes.Key]*peer{}, map[wgtypes.Key]bool{}, generation{}
 }
 
-func (d *device) allow(key wgtypes.Key, endpoint netip.AddrPort, podSubnet netip.Prefix) {
+func (d *device) allow(key wgtypes.Key, name string, endpoint netip.AddrPort, podSubnet netip.Prefix) {
 	if d.peers[key] == nil {
 		d.peers[key] = &peer{}
 	}
-	d.peers[key].endpoint = endpoint
+	d.peers[key].name, d.peers[key].endpoint = name, endpoint
 	d.peers[key].subnets[subnet.FamilyOf(podSubnet.Addr())] = podSubnet
 	d.changed[key] = true
 }
@@ -96,7 +99,7 @@ func (d *device) disallow(key wgtypes.Key, family subnet.Family) {
 // sync writes the changed peers, and audits the whole device when it is due.
 func (d *device) sync(pass *model.Pass) error {
 	link, _ := pass.Host.Interface(d.name)
-	now := situation{known: true, index: link.Index, listed: pass.Listed}
+	now := generation{known: true, index: link.Index, listed: pass.Listed}
 	if pass.Tick {
 		d.ticks++
 	}
@@ -110,9 +113,9 @@ func (d *device) sync(pass *model.Pass) error {
 	}
 	switch {
 	case err == nil:
-		d.settled, d.expected = now, d.expected || pass.Listed && pass.Tick
+		d.settled, d.keyPublished = now, d.keyPublished || pass.Listed && pass.Tick
 	case !errors.Is(err, journal.ErrBackingOff):
-		d.settled = situation{}
+		d.settled = generation{}
 		err = fmt.Errorf("setting up %s to listen on UDP port %d: %w; see that the kernel has WireGuard and that the port is free", d.name, d.port, err)
 	}
 	return err

@@ -34,11 +34,11 @@ func parseKey(text string) (wgtypes.Key, error) {
 	return key, nil
 }
 
-// KeyFile is in the state folder.
-const KeyFile = "wgkey"
+// keyFile is in the state folder.
+const keyFile = "wgkey"
 
 func keyPath(stateDir string) string {
-	return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), filepath.Join(stateDir, KeyFile))
+	return cmp.Or(os.Getenv("WIREGUARD_KEY_FILE"), filepath.Join(stateDir, keyFile))
 }
 
 // nodeKey is the node's key pair, and the file in which it outlives a reboot.

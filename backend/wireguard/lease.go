@@ -82,7 +82,7 @@ func prefersIPv6(node model.Node, peer subnet.Lease) bool {
 // refuseChange keeps the node on the ports, the devices and the preshared key
 // that its peers expect.
 func (w *wireGuard) refuseChange(node model.Node, found backend.Found) error {
-	if w.allowChange || w.planned {
+	if found.AllowChange || w.planned {
 		return nil
 	}
 	for _, family := range w.deviceFamilies(node) {

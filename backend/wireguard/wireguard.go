@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"twill/backend"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -44,11 +46,11 @@ const (
 )
 
 type wireGuard struct {
-	mode        mode
-	mtu         int
-	ports       [2]int
-	allowChange bool
-	key         nodeKey
+	subsystem.Base
+	mode  mode
+	mtu   int
+	ports [2]int
+	key   nodeKey
 	// presharedKey is zero where there is none, as in the kernel.
 	presharedKey wgtypes.Key
 	// devices is indexed by the pods' family. Both may be the same device.
@@ -58,19 +60,17 @@ type wireGuard struct {
 }
 
 // New reads the backend's options.
-func New(options *subnet.Keys, env backend.Env) backend.Backend {
+func New(options *subnet.Keys) backend.Backend {
 	w := &wireGuard{
 		mode:         readMode(options),
 		mtu:          options.Int("MTU", 0, subnet.IPv4.MinMTU(), math.MaxUint16),
-		allowChange:  env.AllowChange,
-		key:          nodeKey{path: keyPath(env.StateDir)},
 		presharedKey: readPresharedKey(options),
 	}
 	keepalive := time.Duration(options.Int("PersistentKeepaliveInterval", 0, 0, math.MaxUint16)) * time.Second
 	for _, family := range subnet.Families {
 		w.ports[family] = options.Int(portKeys[family], defaultPorts[family], 1, math.MaxUint16)
 		w.devices[family] = &device{
-			name: deviceNames[family], port: w.ports[family], journal: env.Journal,
+			name: deviceNames[family], port: w.ports[family],
 			key: &w.key, presharedKey: w.presharedKey, keepalive: keepalive,
 		}
 	}
@@ -145,7 +145,7 @@ func (w *wireGuard) PlanNode(node model.Node, found backend.Found) (model.NodePl
 	}
 	for _, family := range w.deviceFamilies(node) {
 		if data, err := w.published(found.Lease, family); err == nil && data.key == w.key.public && !w.planned {
-			w.devices[family].expected = true
+			w.devices[family].keyPublished = true
 		}
 		addresses := node.TunnelAddresses()
 		if w.mode == modeSeparate {
@@ -179,28 +179,43 @@ func (w *wireGuard) PlanPeer(node model.Node, lease subnet.Lease, family subnet.
 	return model.PeerPlan{Entries: kernel.Entries{Routes: []kernel.Route{route}}, Identity: "WireGuard key " + key.String()}, nil
 }
 
-// Run has nothing to watch, because WireGuard sends no events.
-func (*wireGuard) Run(context.Context, func()) error { return nil }
+func (*wireGuard) Name() string { return "wireguard" }
 
-func (w *wireGuard) Sync(pass *model.Pass) (backend.Learned, error) {
-	w.follow(pass)
+// Start starts no watch, because WireGuard sends no events.
+func (w *wireGuard) Start(env subsystem.Env) (bool, error) {
+	w.key.path = keyPath(env.StateDir)
+	for _, device := range w.devices {
+		device.journal = env.Journal
+	}
+	return true, nil
+}
+
+// Remove removes the key, unless WIREGUARD_KEY_FILE put it elsewhere. The
+// devices go with the plan.
+func (*wireGuard) Remove(_ context.Context, removal *subsystem.Removal) error {
+	removal.Files(filepath.Join(removal.StateDir, keyFile))
+	return nil
+}
+
+func (w *wireGuard) Sync(pass *model.Pass) error {
+	w.updatePeers(pass)
 	errs := []error{w.key.save()}
 	for _, family := range w.deviceFamilies(pass.Node) {
 		errs = append(errs, w.devices[family].sync(pass))
 	}
-	return backend.Learned{}, errors.Join(errs...)
+	return errors.Join(errs...)
 }
 
-// follow tells the devices which peers they should have.
-func (w *wireGuard) follow(pass *model.Pass) {
+// updatePeers tells the devices which peers they should have.
+func (w *wireGuard) updatePeers(pass *model.Pass) {
 	plan := func(peer *model.Peer, family subnet.Family) {
 		if key, endpoint, err := w.locate(pass.Node, *peer.Lease, family); err == nil {
-			w.devices[family].allow(key, endpoint, peer.Lease.Endpoints[family].Subnet)
+			w.devices[family].allow(key, peer.Lease.Name, endpoint, peer.Lease.Endpoints[family].Subnet)
 		}
 	}
 	if pass.Replanned {
 		for _, device := range w.devices {
-			device.forgetPeers()
+			device.clearPeers()
 		}
 		for name, peer := range pass.Peers {
 			plan(peer, name.Family)

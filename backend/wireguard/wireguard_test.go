@@ -28,8 +28,8 @@ var (
 	someKey = wgtypes.Key{1, 2, 3}
 )
 
-func build(options string, env backend.Env) *wireGuard {
-	w, _ := New(subnet.ReadKeys("Backend", []byte(options)), env).(*wireGuard)
+func build(options string) *wireGuard {
+	w, _ := New(subnet.ReadKeys("Backend", []byte(options))).(*wireGuard)
 	return w
 }
 
@@ -68,7 +68,7 @@ func TestModeChoosesTheEndpoint(t *testing.T) {
 		{"auto", flannelLease("203.0.113.2", "2001:db8::2"), "203.0.113.2:51820"},
 		{"auto", ipv6Only, "[fd01::2]:51820"},
 	} {
-		key, endpoint, err := build(`{"Mode":"`+c.mode+`"}`, backend.Env{}).locate(dualStackNode(), c.peer, subnet.IPv6)
+		key, endpoint, err := build(`{"Mode":"`+c.mode+`"}`).locate(dualStackNode(), c.peer, subnet.IPv6)
 		if err != nil || key != someKey || endpoint.String() != c.want {
 			t.Errorf("mode %s: IPv6 pods go to %s at %s, error %v; want %s", c.mode, key, endpoint, err, c.want)
 		}
@@ -91,11 +91,14 @@ func TestChangesThatCutTheNodeOffNeedPermission(t *testing.T) {
 		{`{}`, single, "Backend.Mode is separate"},
 	} {
 		found := backend.Found{Lease: flannelLease("192.168.0.1", "2001:db8::1"), Host: c.host}
-		_, err := build(c.options, backend.Env{StateDir: t.TempDir()}).PlanNode(dualStackNode(), found)
+		w := build(c.options)
+		w.key.path = keyPath(t.TempDir())
+		_, err := w.PlanNode(dualStackNode(), found)
 		if (err != nil) != (c.refused != "") || !strings.Contains(fmt.Sprint(err), c.refused) {
 			t.Errorf("%s: got the error %v, want %q", c.options, err, c.refused)
 		}
-		if _, err := build(c.options, backend.Env{StateDir: t.TempDir(), AllowChange: true}).PlanNode(dualStackNode(), found); err != nil {
+		found.AllowChange = true
+		if _, err := w.PlanNode(dualStackNode(), found); err != nil {
 			t.Errorf("%s, with permission: %v", c.options, err)
 		}
 	}

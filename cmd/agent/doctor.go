@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"twill/backend/catalog"
 	"twill/internal/ops/doctor"
 	"twill/internal/ops/install"
 	"twill/subnet"
@@ -15,7 +16,7 @@ import (
 
 func doctorCommand() *cobra.Command {
 	var (
-		options = doctor.Options{Subsystems: subsystems()}
+		options = doctor.Options{Subsystems: append(subsystems(), catalog.Subsystems()...)}
 		asJSON  bool
 	)
 	command := &cobra.Command{

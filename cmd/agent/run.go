@@ -12,10 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/agent"
-	"twill/internal/journal"
 	"twill/internal/subsystem"
 	"twill/subnet"
 )
@@ -132,7 +130,6 @@ func (f *agentFlags) run(ctx context.Context) error {
 // checkBackend finds what is wrong with a configuration's backend before
 // anything on the node is touched.
 func checkBackend(config *subnet.Config) error {
-	quiet := slog.New(slog.DiscardHandler)
-	_, _, err := catalog.New(config, backend.Env{Log: quiet, Journal: journal.New(quiet)})
+	_, _, err := catalog.New(config)
 	return err
 }

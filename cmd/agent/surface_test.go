@@ -11,6 +11,7 @@ import (
 	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/model"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -109,7 +110,10 @@ func TestEveryFlannelFlagAndVariable(t *testing.T) {
 func TestWireGuardKeyFileVariable(t *testing.T) {
 	folder := t.TempDir() // It is no key, so the backend stops there and names it.
 	t.Setenv("WIREGUARD_KEY_FILE", folder)
-	made, _, err := catalog.New(&subnet.Config{BackendType: "wireguard"}, backend.Env{StateDir: t.TempDir()})
+	made, _, err := catalog.New(&subnet.Config{BackendType: "wireguard"})
+	if err == nil {
+		_, err = made.(backend.Stateful).Start(subsystem.Env{Paths: subsystem.Paths{StateDir: t.TempDir()}})
+	}
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"twill/backend/catalog"
 	"twill/internal/kubeapi"
 	"twill/internal/leasecache"
 	"twill/internal/ops/install"
@@ -72,7 +73,7 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 				}
 				return found, nil
 			}
-			options.Subsystems = subsystems()
+			options.Subsystems = append(catalog.Subsystems(), subsystems()...)
 			var notes bytes.Buffer
 			options.Notes = io.MultiWriter(command.OutOrStdout(), &notes)
 			if err := uninstall.Run(command.Context(), options, command.OutOrStdout()); err != nil || notesFile == "" {

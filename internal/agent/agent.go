@@ -52,9 +52,9 @@ type Agent struct {
 	claimed subnet.Claim
 	leases  *leasecache.Cache
 	planner planner
-	driver  driver
-	// nextDriver is that of a backend whose plan is not in force yet.
-	nextDriver *driver
+	backend runningBackend
+	// nextBackend is one whose plan is not in force yet.
+	nextBackend *runningBackend
 	// pass holds the plan in force. Its Config is nil until there is one.
 	pass model.Pass
 	// refused holds the peers with an entry that the kernel refuses.

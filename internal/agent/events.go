@@ -13,7 +13,6 @@ import (
 	"twill/internal/journal"
 	"twill/internal/kubeapi"
 	"twill/internal/model"
-	"twill/internal/peers"
 )
 
 const (
@@ -36,7 +35,7 @@ func (a *Agent) postEvents(ctx context.Context, _ func()) error {
 	limit := rate.NewLimiter(rate.Every(eventInterval), eventBurst)
 	var posted []journal.Problem
 	for {
-		before := slices.DeleteFunc(a.journal.Problems(), func(p journal.Problem) bool { return peers.IsSubject(p.Subject) })
+		before := slices.DeleteFunc(a.journal.Problems(), func(p journal.Problem) bool { return model.IsPeerSubject(p.Subject) })
 		posted = slices.DeleteFunc(posted, func(p journal.Problem) bool { return !slices.Contains(before, p) })
 		if len(before) == len(posted) {
 			select {

@@ -10,7 +10,6 @@ import (
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
-	"twill/internal/peers"
 	"twill/subnet"
 )
 
@@ -92,7 +91,7 @@ func (a *Agent) apply() error {
 
 	fault := a.report("devices", a.kernel.SyncDevices(pass.Listed))
 	pass.Host = a.kernel.Host()
-	complete, err := a.syncDriver()
+	complete, err := a.syncBackend()
 	fault = cmp.Or(fault, a.report("backend", err))
 	fault = cmp.Or(fault, a.report("routes", a.syncEntries(pass.Listed && complete)))
 	if !complete {
@@ -125,12 +124,12 @@ func (a *Agent) reportRefusals() {
 	for key, peer := range a.pass.Peers {
 		if err := a.kernel.Check(peer.Plan.Entries); err != nil && !errors.Is(err, kernel.ErrPending) {
 			refused[key] = true
-			a.journal.Report(peers.Subject(key)+" entries", err)
+			a.journal.Report(key.Subject()+" entries", err)
 		}
 	}
 	for key := range a.refused {
 		if !refused[key] {
-			a.journal.Report(peers.Subject(key)+" entries", nil)
+			a.journal.Report(key.Subject()+" entries", nil)
 		}
 	}
 	a.refused = refused

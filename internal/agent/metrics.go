@@ -83,12 +83,6 @@ func nodeMetrics(s status.Status) []status.Metric {
 			status.Gauge("addresses_used", "Addresses that pods hold in the node's subnet.", own.Used, "family", family),
 			status.Gauge("addresses", "Addresses for pods in the node's subnet.", own.Size, "family", family))
 	}
-	for _, session := range s.Sessions {
-		router := session.Address.String()
-		samples = append(samples,
-			status.Bool("bgp_session_up", "Whether the session with a router is established.", session.Up, "router", router),
-			status.Gauge("bgp_routes_accepted", "Routes taken from a router.", session.Accepted, "router", router))
-	}
 	return append(samples,
 		status.Bool("ready", "Whether the node has converged.", s.Unready == ""),
 		status.Gauge("problems", "Open problems, which `twill status` lists.", len(s.Problems)),

@@ -98,7 +98,7 @@ func (a *Agent) replan() error {
 		Underlay: [2]model.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
 		Segments: model.SegmentsOf(inputs.host),
 	}
-	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host})
+	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host, AllowChange: a.options.AllowBackendChange})
 	if err != nil {
 		return fmt.Errorf("%s: %w", config.Source, err)
 	}
@@ -122,17 +122,17 @@ func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
 	if running := a.peers.RunningBackend(previous.Runs(config.BackendType), config.BackendType); running != config.BackendType && !a.options.AllowBackendChange {
 		return fmt.Errorf("%s: %w", config.Source, backend.RefuseChange("Type", running, config.BackendType))
 	}
-	made, warnings, err := catalog.New(config, backend.Env{
-		Log: a.options.Log, Journal: a.journal, StateDir: a.options.StateDir, AllowChange: a.options.AllowBackendChange,
-	})
+	made, warnings, err := catalog.New(config)
 	if err != nil {
 		return err
 	}
 	for _, warning := range slices.Concat(config.Warnings, warnings) {
 		a.options.Log.Warn(warning, "config", config.Source)
 	}
+	if err := a.startBackend(made); err != nil {
+		return err
+	}
 	p.config, p.backend = config, made
-	a.drive(made)
 	return nil
 }
 

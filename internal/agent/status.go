@@ -5,9 +5,9 @@ import (
 	"context"
 	"encoding/json"
 
-	"twill/backend"
 	"twill/internal/model"
 	"twill/internal/status"
+	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -22,7 +22,11 @@ func (a *Agent) status(ctx context.Context, request status.Request) (s status.St
 		if request.Peers {
 			a.describePeers(&s)
 		}
-		for _, part := range a.subsystems {
+		parts := a.subsystems
+		if a.backend.Stateful != nil {
+			parts = append([]subsystem.Subsystem{a.backend}, parts...)
+		}
+		for _, part := range parts {
 			report, failure := part.Status()
 			reports, err = append(reports, report), cmp.Or(err, failure)
 		}
@@ -61,9 +65,6 @@ func (a *Agent) describeNode(s *status.Status) {
 		if a.planner.claim.Endpoints[family].PublicIP.IsValid() {
 			s.Underlay = append(s.Underlay, status.Underlay{Family: family, Underlay: node.Underlay[family]})
 		}
-	}
-	if speaker, ok := a.planner.backend.(backend.Speaker); ok {
-		s.Sessions = speaker.Sessions()
 	}
 }
 

@@ -3,6 +3,8 @@
 package model
 
 import (
+	"strings"
+
 	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
@@ -12,6 +14,14 @@ type PeerKey struct {
 	Name   string
 	Family subnet.Family
 }
+
+// Subject is the name under which the journal holds the peer's problem.
+func (key PeerKey) Subject() string { return peerSubject + key.Name + " " + key.Family.String() }
+
+const peerSubject = "peer "
+
+// IsPeerSubject reports whether a problem's subject is a peer, rather than this node.
+func IsPeerSubject(subject string) bool { return strings.HasPrefix(subject, peerSubject) }
 
 // A Peer is a lease that was accepted, with its plan. It never changes.
 type Peer struct {

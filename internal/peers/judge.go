@@ -4,21 +4,25 @@ import (
 	"errors"
 	"fmt"
 
-	"twill/backend"
 	"twill/internal/model"
 	"twill/subnet"
 )
 
+// A Planner plans the way to one peer's subnet. Every backend is one.
+type Planner interface {
+	PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (model.PeerPlan, error)
+}
+
 // A judge checks one lease at a time against this node, and plans it.
 type judge struct {
-	backend backend.Backend
+	backend Planner
 	node    model.Node
 	own     subnet.Lease
 	// identities are this node's, by family, as its peers see them.
 	identities [2]string
 }
 
-func newJudge(b backend.Backend, node model.Node, own subnet.Lease) judge {
+func newJudge(b Planner, node model.Node, own subnet.Lease) judge {
 	j := judge{backend: b, node: node, own: own}
 	for _, family := range node.Families() {
 		if plan, err := b.PlanPeer(node, own, family); err == nil {

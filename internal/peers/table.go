@@ -7,9 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
-	"twill/backend"
 	"twill/internal/journal"
 	"twill/internal/model"
 	"twill/subnet"
@@ -39,14 +37,6 @@ func NewTable(j *journal.Journal) *Table {
 	}
 }
 
-// Subject is the name under which the journal holds a peer's problem.
-func Subject(key model.PeerKey) string { return subjectPrefix + key.Name + " " + key.Family.String() }
-
-const subjectPrefix = "peer "
-
-// IsSubject reports whether a problem's subject is a peer, rather than this node.
-func IsSubject(subject string) bool { return strings.HasPrefix(subject, subjectPrefix) }
-
 // Leases returns every lease by name, accepted or not. The caller must not change it.
 func (t *Table) Leases() map[string]*subnet.Lease { return t.leases }
 
@@ -67,7 +57,7 @@ func (t *Table) Record(changes subnet.Changes) {
 
 // Replan has every peer planned again, for a new backend or situation. Own is
 // what this node publishes.
-func (t *Table) Replan(b backend.Backend, node model.Node, own subnet.Lease) {
+func (t *Table) Replan(b Planner, node model.Node, own subnet.Lease) {
 	t.judge = newJudge(b, node, own)
 	for name := range t.leases {
 		t.dirty[name] = struct{}{}
@@ -113,7 +103,7 @@ func (t *Table) Settle() (map[model.PeerKey]*model.Peer, []model.PeerChange) {
 			t.skipped[key] = defect
 			peer, defect = nil, fmt.Errorf("skipped: %w", defect)
 		}
-		t.journal.Report(Subject(key), defect)
+		t.journal.Report(key.Subject(), defect)
 		if peer == nil {
 			delete(t.accepted, key)
 		} else {

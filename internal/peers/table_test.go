@@ -13,7 +13,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	"twill/backend"
 	"twill/backend/vxlan"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
@@ -35,7 +34,7 @@ func lease(name string, age, net, address, mac int) *subnet.Lease {
 func newTable(leases ...*subnet.Lease) (*peers.Table, *journal.Journal) {
 	j := journal.New(slog.New(slog.DiscardHandler))
 	table, own := peers.NewTable(j), lease("self", 9, 9, 9, 9)
-	table.Replan(vxlan.New(subnet.ReadKeys("", nil), backend.Env{}), model.Node{
+	table.Replan(vxlan.New(subnet.ReadKeys("", nil)), model.Node{
 		Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")}, Subnets: own.Subnets(),
 		Underlay: [2]model.Underlay{{Address: own.Endpoints[subnet.IPv4].PublicIP}},
 	}, *own)

@@ -8,9 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"twill/backend"
 	"twill/internal/journal"
-	"twill/internal/peers"
+	"twill/internal/model"
 )
 
 // How many of each list fit on one screen.
@@ -31,7 +30,9 @@ func (s Status) Print(w io.Writer, all bool) {
 
 	// The node's own come first: there may be thousands about peers.
 	problems := slices.Clone(s.Problems)
-	slices.SortStableFunc(problems, func(a, b journal.Problem) int { return order(peers.IsSubject(a.Subject), peers.IsSubject(b.Subject)) })
+	slices.SortStableFunc(problems, func(a, b journal.Problem) int {
+		return order(model.IsPeerSubject(a.Subject), model.IsPeerSubject(b.Subject))
+	})
 	section(w, "Problems", problems, shownProblems, all, func(p journal.Problem) string {
 		return fmt.Sprintf("%s, for %s: %s", p.Subject, since(p.Since), p.Message)
 	})
@@ -39,9 +40,6 @@ func (s Status) Print(w io.Writer, all bool) {
 		return
 	}
 	s.printNode(w)
-	section(w, "BGP sessions", s.Sessions, shownPeers, all, func(session backend.Session) string {
-		return fmt.Sprintf("%s\tAS %d\t%s\t%d routes", session.Address, session.ASN, session.State, session.Accepted)
-	})
 	listed := slices.DeleteFunc(slices.Clone(s.Rows), func(row Row) bool { return row.List == "" })
 	for len(listed) > 0 {
 		title := listed[0].List

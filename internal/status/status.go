@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 
-	"twill/backend"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/control"
 	"twill/internal/journal"
@@ -41,13 +40,12 @@ type Status struct {
 	// ProblemsRaised counts all that there have been.
 	ProblemsRaised uint64 `json:"problemsRaised"`
 
-	Networks subnet.Networks   `json:"networks"`
-	Subnets  []Subnet          `json:"subnets"`
-	Underlay []Underlay        `json:"underlay"`
-	Backend  string            `json:"backend"`
-	MTU      int               `json:"mtu"`
-	Tunnels  []model.Tunnel    `json:"tunnels"`
-	Sessions []backend.Session `json:"sessions,omitempty"`
+	Networks subnet.Networks `json:"networks"`
+	Subnets  []Subnet        `json:"subnets"`
+	Underlay []Underlay      `json:"underlay"`
+	Backend  string          `json:"backend"`
+	MTU      int             `json:"mtu"`
+	Tunnels  []model.Tunnel  `json:"tunnels"`
 
 	// Sections holds the subsystems' details, and Rows what they say to people.
 	Sections map[string]json.RawMessage `json:"-"`

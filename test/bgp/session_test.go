@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"twill/backend/bgp"
 	"twill/internal/lab"
 )
 
@@ -62,7 +63,7 @@ func TestAnAnnotationMovesARunningNode(t *testing.T) {
 	losingNothing(t, pod, []*lab.Host{c.Outside}, func() {
 		annotate(node, `{"Peers": [{"Address": "nowhere", "ASN": 1}]}`)
 		waitText(t, page(node, "/readyz"), "Peers[0].Address")
-		if sessions := statusOf(t, node).Sessions; len(sessions) != 1 || !sessions[0].Up {
+		if sessions := bgp.Sessions.Of(statusOf(t, node)); len(sessions) != 1 || !sessions[0].Up {
 			t.Errorf("a bad annotation left the sessions %+v", sessions)
 		}
 	})

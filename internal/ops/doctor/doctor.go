@@ -46,9 +46,6 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	if len(n.Subnets) > 0 {
 		report = append(report, n.checkBridge(), n.checkOverlap(), n.checkAddresses(), n.checkFirewall())
 	}
-	if len(n.Sessions) > 0 {
-		report = append(report, n.checkSessions())
-	}
 	if n.Backend != "" {
 		report = append(report, n.checkLeases(), n.checkPeers(ctx, options.MaxPeers))
 	}

@@ -19,7 +19,6 @@ import (
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
 	"twill/internal/ops/install"
-	"twill/internal/peers"
 	"twill/internal/status"
 	"twill/subnet"
 )
@@ -34,7 +33,7 @@ func (n *nodeState) checkAgent() status.Check {
 	}
 	var faults []string
 	for _, problem := range n.Problems {
-		if !peers.IsSubject(problem.Subject) {
+		if !model.IsPeerSubject(problem.Subject) {
 			faults = append(faults, problem.Message)
 		}
 	}
@@ -52,17 +51,6 @@ func (n *nodeState) checkLeases() status.Check {
 		}
 	}
 	return status.Checked("leases", "every peer is programmed", faults...)
-}
-
-func (n *nodeState) checkSessions() status.Check {
-	var faults []string
-	for _, session := range n.Sessions {
-		if !session.Up {
-			faults = append(faults, fmt.Sprintf("the session with %s (AS %d) is %s; check the router's neighbor entry for this node, "+
-				"both AS numbers, the password, and that TCP port 179 is open", session.Address, session.ASN, session.State))
-		}
-	}
-	return status.Checked("BGP", "every session is established", faults...)
 }
 
 func readNumber(name string) (int, error) {

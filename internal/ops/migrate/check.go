@@ -4,19 +4,16 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/version"
 
-	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/cni"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/flannel"
 	"twill/internal/cni/portmap"
-	"twill/internal/journal"
 	"twill/internal/ops/install"
 	"twill/subnet"
 )
@@ -33,8 +30,7 @@ var (
 )
 
 func (s *survey) checkBackend() {
-	quiet := slog.New(slog.DiscardHandler)
-	_, warnings, err := catalog.New(s.config, backend.Env{Log: quiet, Journal: journal.New(quiet)})
+	_, warnings, err := catalog.New(s.config)
 	if err != nil {
 		s.refuse("%v", err)
 	}

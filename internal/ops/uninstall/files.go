@@ -6,15 +6,13 @@ import (
 	"os"
 	"path/filepath"
 
-	"twill/backend/extension"
-	"twill/backend/wireguard"
 	"twill/internal/control"
 	"twill/internal/leasecache"
 )
 
-// stateFiles are the names of what the agent and its backends keep in the state
+// stateFiles are the names of what the agent keeps in the state
 // folder. An operator may have pointed --state-dir at one with other things in it.
-var stateFiles = []string{leasecache.File, wireguard.KeyFile, extension.RecordsDir}
+var stateFiles = []string{leasecache.File}
 
 func (u *uninstaller) removeState(context.Context) ([]string, error) {
 	paths := []string{control.SocketPath}
