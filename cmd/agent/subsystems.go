@@ -1,28 +1,37 @@
 package main
 
 import (
-	"twill/internal/firewall"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/fastpath"
+	"twill/internal/subsystem/firewall"
+	"twill/internal/subsystem/forward"
+	"twill/internal/subsystem/hostfirewall"
 	"twill/internal/subsystem/hostports"
+	"twill/internal/subsystem/masquerade"
 	"twill/internal/subsystem/podbridge"
 	"twill/internal/subsystem/policy/enforcer"
 	"twill/internal/subsystem/subnetenv"
 	"twill/internal/subsystem/sysctls"
+	"twill/internal/subsystem/tunnelfilter"
 )
 
 // subsystems lists the parts of the node in the order in which a pass syncs them.
 // Uninstall removes them in reverse. subnet.env comes last, so that no pod starts
 // before the filters are in place.
 func subsystems() []subsystem.Subsystem {
-	filter := new(firewall.Subsystem)
+	table := new(firewall.Table)
+	masquerading := masquerade.New(table)
 	return []subsystem.Subsystem{
 		sysctls.New(),
-		filter,
+		masquerading,
+		tunnelfilter.New(table),
+		table,
+		forward.New(),
+		hostfirewall.New(),
 		new(enforcer.Subsystem),
 		hostports.New(),
 		podbridge.New(),
 		fastpath.New(),
-		subnetenv.New(filter.Masquerades),
+		subnetenv.New(masquerading.Enabled),
 	}
 }

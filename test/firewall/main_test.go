@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"twill/internal/firewall"
 	"twill/internal/lab"
 	"twill/internal/linux/nft"
+	"twill/internal/subsystem/tunnelfilter"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -59,9 +59,9 @@ func onNode(node *lab.Node, use func(*nft.Conn) error) {
 	})
 }
 
-func readDrops(node *lab.Node) (drops firewall.Drops) {
+func readDrops(node *lab.Node) (drops tunnelfilter.Drops) {
 	onNode(node, func(conn *nft.Conn) (err error) {
-		drops, err = firewall.ReadDrops(conn)
+		drops, err = tunnelfilter.ReadDrops(conn)
 		return err
 	})
 	return drops

@@ -165,25 +165,56 @@ func TestDamageToTheTableHeals(t *testing.T) {
 
 func TestFlowThatBeganWithoutMasqueradingRecovers(t *testing.T) {
 	t.Parallel()
-	c := lab.New(t)
-	node := c.AddNode()
-	pod := node.AddPod()
-	wantEgress(t, c, pod)
-	// Another table keeps connection tracking on, as kube-proxy's does.
-	node.Sh("nft 'add table ip other; add chain ip other nat { type nat hook postrouting priority 100; }; add rule ip other nat mark 1 masquerade'")
+	for name, before := range map[string]string{
+		"seen": "true",
+		// More events than the agent's socket holds, so that it never hears of the deletion.
+		"events lost": `nft 'add table ip noise; add set ip noise s { type ipv4_addr; }'
+			awk 'BEGIN { printf "add element ip noise s { 10.0.0.0"; for (i = 1; i < 40000; i++) printf ", 10.0.%d.%d", i / 256, i % 256; print " }; flush set ip noise s" }' > /run/noise
+			until awk '$2 == 12 && $9 > 0 { found = 1 } END { exit !found }' /proc/net/netlink; do nft -f /run/noise; done`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t)
+			node := c.AddNode()
+			pod := node.AddPod()
+			wantEgress(t, c, pod)
+			// Another table keeps connection tracking on, as kube-proxy's does.
+			node.Sh("nft 'add table ip other; add chain ip other nat { type nat hook postrouting priority 100; }; add rule ip other nat mark 1 masquerade'")
 
-	node.Agent.Signal(syscall.SIGSTOP)
-	node.Sh("nft delete table inet twill")
-	server := listen(t, c.Outside, lab.IPv4)
-	flow := dial(t, pod.Host, server.addr)
-	if _, from := server.await(flow, "before"); from.Addr() != pod.IP(lab.IPv4) {
-		t.Fatalf("without the table, the flow came from %s", from)
+			node.Agent.Signal(syscall.SIGSTOP)
+			node.Sh("%s\nnft delete table inet twill", before)
+			server := listen(t, c.Outside, lab.IPv4)
+			flow := dial(t, pod.Host, server.addr)
+			if _, from := server.await(flow, "before"); from.Addr() != pod.IP(lab.IPv4) {
+				t.Fatalf("without the table, the flow came from %s", from)
+			}
+			node.Agent.Signal(syscall.SIGCONT)
+			lab.Eventually(t, func() error {
+				if _, from := server.await(flow, "after"); from.Addr() != node.IP(lab.IPv4) {
+					return errors.New("the flow is still not masqueraded")
+				}
+				return nil
+			})
+		})
 	}
-	node.Agent.Signal(syscall.SIGCONT)
-	lab.Eventually(t, func() error {
-		if _, from := server.await(flow, "after"); from.Addr() != node.IP(lab.IPv4) {
-			return errors.New("the flow is still not masqueraded")
-		}
-		return nil
-	})
+}
+
+func TestNoPodStartsWithoutTheTable(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	node := c.AddNode(lab.NodeOptions{Stopped: true})
+	// No other process can change a table that has an owner.
+	owner := node.Process("sh", "-c", "(echo 'add table inet twill { flags owner; }'; exec sleep 600) | nft -i")
+	owner.Launch()
+	waitOutput(t, node, "nft list tables", "inet twill", true)
+
+	node.Agent.Launch()
+	node.Agent.WaitLog("write the nftables table inet twill")
+	// The answer comes between passes, so the one that failed has ended.
+	if output, _ := node.Twill("status"); len(node.SubnetEnv()) > 0 {
+		t.Errorf("subnet.env was written:\n%s", output)
+	}
+	owner.Kill()
+	node.Agent.WaitReady()
+	wantEgress(t, c, node.AddPod())
 }

@@ -1,32 +1,19 @@
 package firewall_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
 
-	"twill/internal/firewall"
 	"twill/internal/lab"
 	"twill/internal/linux/nft"
+	"twill/internal/subsystem"
+	"twill/internal/subsystem/firewall"
+	"twill/internal/subsystem/forward"
 )
 
 const everyRule = "nft list ruleset; for p in iptables ip6tables; do $p-nft-save; $p-legacy-save; done"
-
-// layOutFlannel writes rules of the names and comments that Flannel uses.
-func layOutFlannel(c *lab.Cluster, node *lab.Node, flavor string) {
-	for family, program := range [...]string{"iptables-", "ip6tables-"} {
-		node.Sh(`rule() { table=$1 chain=$2 comment=$3; shift 3; %[1]s -w -t $table -A $chain -m comment --comment "flanneld $comment" "$@"; }
-			%[1]s -w -t nat -N FLANNEL-POSTRTG; %[1]s -w -N FLANNEL-FWD
-			rule nat FLANNEL-POSTRTG masq -d %[2]s -j RETURN
-			rule nat FLANNEL-POSTRTG masq -s %[2]s -j MASQUERADE
-			rule nat POSTROUTING masq -j FLANNEL-POSTRTG
-			rule filter FLANNEL-FWD forward -s %[2]s -j ACCEPT
-			rule filter FLANNEL-FWD forward -d %[2]s -j ACCEPT
-			rule filter FORWARD forward -j FLANNEL-FWD
-			%[1]s -w -A FORWARD -i cni0 -j DROP`, program+flavor, c.Network(lab.Family(family)))
-	}
-	node.Sh("nft 'add table ip flannel-ipv4; add table ip6 flannel-ipv6'")
-}
 
 func wantFlannelGone(t *testing.T, node *lab.Node) {
 	t.Helper()
@@ -46,16 +33,22 @@ func wantNoLoss(t *testing.T, streams ...*lab.Stream) {
 
 func TestFlannelsRulesGoOnceOursAreInPlace(t *testing.T) {
 	t.Parallel()
-	for _, flavor := range flavors {
-		t.Run(flavor, func(t *testing.T) {
+	for name, write := range flannels {
+		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := lab.New(t, lab.Options{Families: lab.DualStack})
 			node := c.AddNode()
 			pod := node.AddPod()
 			node.Agent.Stop()
 			node.Sh("nft delete table inet twill")
-			layOutFlannel(c, node, flavor)
-			node.Sh("iptables-%s -w -t nat -I POSTROUTING -d 172.20.0.0/16 -j ACCEPT", flavor)
+			if hasTakenOver(node) == nil {
+				t.Error("Flannel has no rules, but counts as having taken over")
+			}
+			write(c, node)
+			if err := hasTakenOver(node); err != nil {
+				t.Errorf("with Flannel's rules in place: %v", err)
+			}
+			node.Sh("iptables-nft -t nat -I POSTROUTING -d 172.20.0.0/16 -j ACCEPT")
 
 			streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), pod.Stream(c.Outside.Echo(lab.IPv6))}
 			node.Agent.Start()
@@ -111,7 +104,9 @@ func TestRemoveLeavesOnlyOthersRules(t *testing.T) {
 		want   int
 	}{{true, all}, {false, all}, {false, 0}} {
 		onNode(node, func(conn *nft.Conn) error {
-			found, err := firewall.Remove(conn, step.dryRun)
+			var found []string
+			removal := &subsystem.Removal{Nftables: conn, DryRun: step.dryRun, Removed: func(what string) { found = append(found, what) }}
+			err := errors.Join(new(firewall.Table).Remove(t.Context(), removal), forward.New().Remove(t.Context(), removal), removal.Finish())
 			if len(found) != step.want {
 				t.Errorf("%+v: found %q", step, found)
 			}

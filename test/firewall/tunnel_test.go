@@ -11,8 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"twill/internal/firewall"
 	"twill/internal/lab"
+	"twill/internal/subsystem/tunnelfilter"
 	"twill/subnet"
 )
 
@@ -51,7 +51,7 @@ func intrude(t *testing.T, host *lab.Host, pod *lab.Pod, from netip.Addr, to net
 func (i intruder) wantIn() { i.t.Helper(); i.await(i.flow, "let in") }
 
 // wantDropped sends until a node counts a drop, and checks that nothing arrived.
-func (i intruder) wantDropped(pod *lab.Pod, node *lab.Node, count func(firewall.Drops) uint64) {
+func (i intruder) wantDropped(pod *lab.Pod, node *lab.Node, count func(tunnelfilter.Drops) uint64) {
 	i.t.Helper()
 	before := count(readDrops(node))
 	lab.Eventually(i.t, func() error {
@@ -66,8 +66,8 @@ func (i intruder) wantDropped(pod *lab.Pod, node *lab.Node, count func(firewall.
 	}
 }
 
-func strangers(d firewall.Drops) uint64 { return d.Strangers.Packets }
-func pods(d firewall.Drops) uint64      { return d.Pods.Packets }
+func strangers(d tunnelfilter.Drops) uint64 { return d.Strangers.Packets }
+func pods(d tunnelfilter.Drops) uint64      { return d.Pods.Packets }
 
 func tunnelOf(addr netip.Addr) netip.AddrPort { return netip.AddrPortFrom(addr, vxlanPort) }
 

@@ -8,11 +8,13 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/coreos/go-iptables/iptables"
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/backoff"
 	"twill/internal/linux/nft"
 	"twill/internal/smallfile"
 	"twill/subnet"
@@ -20,6 +22,9 @@ import (
 
 // lockWait is how many seconds a legacy command waits for another program's.
 const lockWait = 5
+
+// RetryPace is the pace for a job that runs iptables. It is slow, since each try starts processes.
+var RetryPace = backoff.Backoff{Min: time.Second, Max: time.Minute}
 
 // ErrNoProgram says that the kernel has rules for which the host has no program.
 var ErrNoProgram = errors.New("is not installed")
@@ -126,4 +131,33 @@ func (p *Program) Reader(table string) Reader {
 		}
 		return chain, err
 	}
+}
+
+// EachProgram calls use for each flavour in which the host has a built-in chain.
+// It skips one whose program is missing, since no rules were written with that.
+func EachProgram(conn *nft.Conn, table, chain string, use func(*Program) error) error {
+	var errs error
+	for _, flavor := range Flavors {
+		exists, err := flavor.Has(conn, table, chain)
+		if exists {
+			var program *Program
+			if program, err = flavor.Open(); err == nil {
+				err = use(program)
+			}
+		}
+		if !errors.Is(err, ErrNoProgram) {
+			errs = errors.Join(errs, err)
+		}
+	}
+	return errs
+}
+
+// Families says in which families, of either flavour, a built-in chain has a rule that matches.
+func Families(conn *nft.Conn, table, chain string, matches func(Rule) bool) (present [2]bool, err error) {
+	err = EachProgram(conn, table, chain, func(program *Program) error {
+		found, err := program.Read(table, chain)
+		present[program.Family] = present[program.Family] || slices.ContainsFunc(found.Rules, matches)
+		return err
+	})
+	return present, err
 }

@@ -44,7 +44,7 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	}
 	report = append(report, n.checkPlugin(), checkConntrack())
 	if len(n.Subnets) > 0 {
-		report = append(report, n.checkBridge(), n.checkOverlap(), n.checkAddresses(), n.checkFirewall())
+		report = append(report, n.checkBridge(), n.checkOverlap(), n.checkAddresses())
 	}
 	if n.Backend != "" {
 		report = append(report, n.checkLeases(), n.checkPeers(ctx, options.MaxPeers))

@@ -13,9 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cnistate"
-	"twill/internal/firewall"
 	"twill/internal/linux/kernel"
-	"twill/internal/linux/nft"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
 	"twill/internal/ops/install"
@@ -162,36 +160,4 @@ func (n *nodeState) checkPlugin() status.Check {
 		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", n.CNIBinDir)
 	}
 	return status.Checked(check, files[ours].Path+" is in use")
-}
-
-func (n *nodeState) checkFirewall() status.Check {
-	const check = "firewall"
-	node := model.Node{Networks: n.Networks}
-	for _, own := range n.Subnets {
-		node.Subnets[subnet.FamilyOf(own.Range.Addr())] = own.Range
-	}
-	for _, u := range n.Underlay {
-		node.Underlay[u.Family] = u.Underlay
-	}
-	var sample subnet.Lease
-	for _, peer := range n.Peers {
-		if peer.State == status.Programmed {
-			sample.Endpoints[peer.Family].Subnet = peer.Subnet
-			sample.Endpoints[subnet.FamilyOf(peer.Address)].PublicIP = peer.Address
-		}
-	}
-	conn, err := nft.Open()
-	if err != nil {
-		return status.Failed(check, "%v", err)
-	}
-	defer conn.Close()
-	obstacles, err := firewall.Obstacles(conn, node, n.Tunnels, sample)
-	var faults []string
-	for _, obstacle := range obstacles {
-		faults = append(faults, obstacle.String())
-	}
-	if err != nil {
-		faults = append(faults, "part of the firewall could not be read: "+err.Error())
-	}
-	return status.Checked(check, "no other program's rule refuses pod or tunnel traffic", faults...)
 }

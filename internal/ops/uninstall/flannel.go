@@ -21,8 +21,9 @@ import (
 	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/firewall"
+	flannelrules "twill/internal/flannel"
 	"twill/internal/linux/kernel"
+	"twill/internal/subsystem/forward"
 	"twill/subnet"
 )
 
@@ -42,7 +43,11 @@ func (u *uninstaller) awaitFlannel(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", u.SubnetFile, err)
 		}
-		return firewall.FlannelHasTakenOver(u.nftables, env)
+		opened, err := forward.Opened(u.nftables)
+		if err != nil {
+			return err
+		}
+		return flannelrules.HasTakenOver(u.nftables, env, opened)
 	}, retry.Context(ctx), retry.Attempts(uint(flannelPatience/pause)), retry.Delay(pause), retry.DelayType(retry.FixedDelay), retry.LastErrorOnly(true))
 	if err != nil {
 		return fmt.Errorf("%w; check that Flannel runs on this node, or pass --force", err)

@@ -1,4 +1,4 @@
-package firewall
+package masquerade
 
 import (
 	"fmt"
@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"twill/internal/flannel"
 	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
@@ -38,7 +39,7 @@ func findExemptions(flavor xtables.Flavor, read xtables.Reader, networks, noMasq
 			}
 			if target == "ACCEPT" || target == "RETURN" && returnExempts {
 				dest := rangeOf(rule, "-d")
-				if !flannelMasquerade.owns(rule) && !networks.Covers(dest) && !noMasquerade.Covers(dest) && !dest.Addr().IsMulticast() {
+				if !flannel.Masquerade.Has(rule) && !networks.Covers(dest) && !noMasquerade.Covers(dest) && !dest.Addr().IsMulticast() {
 					found = append(found, Exemption{dest, fmt.Sprintf("%s -t nat -A %s %s", flavor, name, rule)})
 				}
 			} else if !slices.ContainsFunc(unrelatedChains, func(start string) bool { return strings.HasPrefix(target, start) }) {

@@ -1,7 +1,8 @@
-package firewall
+package masquerade
 
 import (
 	"errors"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -10,6 +11,8 @@ import (
 	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
+
+var prefix = netip.MustParsePrefix
 
 // listing reads chains from the lines of `iptables -S`.
 func listing(lines ...string) xtables.Reader {
@@ -24,37 +27,6 @@ func listing(lines ...string) xtables.Reader {
 			return xtables.Chain{}, errors.New("no such chain")
 		}
 		return xtables.ParseChain(own), nil
-	}
-}
-
-func TestWhereForwardIsOpened(t *testing.T) {
-	t.Parallel()
-	const (
-		from = `-A FORWARD -s 10.244.0.0/16 -m comment --comment "twill pod traffic" -j ACCEPT`
-		to   = `-A FORWARD -d 10.244.0.0/16 -m comment --comment "twill pod traffic" -j ACCEPT`
-		host = "-A FORWARD -d 10.244.3.0/24 -j DROP"
-	)
-	type counts struct{ Position, Inserted, Unreachable, Removed int }
-	for name, test := range map[string]struct {
-		lines []string
-		want  counts
-	}{
-		"after the host's rules":        {[]string{host}, counts{1, 2, 0, 0}},
-		"already open":                  {[]string{from, host, to}, counts{3, 0, 0, 0}},
-		"before a REJECT":               {[]string{host, `-A FORWARD -m comment --comment "-s" -j REJECT --reject-with icmp-host-prohibited`}, counts{1, 2, 0, 0}},
-		"before a closed chain":         {[]string{"-A FORWARD -j LOG", "-A FORWARD -g last", "-A last -p tcp -j ACCEPT", "-A last -j DROP"}, counts{1, 2, 0, 0}},
-		"after a chain that may return": {[]string{"-A FORWARD -j user", "-A user -i eth1 -j RETURN", "-A user -j DROP"}, counts{1, 2, 0, 0}},
-		"in Flannel's place":            {[]string{"-A FORWARD -j FLANNEL-FWD", host}, counts{0, 2, 0, 0}},
-		"from behind a DROP":            {[]string{from, "-A FORWARD -j DROP", to}, counts{1, 1, 1, 0}},
-		"once":                          {[]string{from, to, to}, counts{3, 0, 0, 1}},
-		"for a new network":             {[]string{strings.Replace(from, "244", "9", 1), to}, counts{2, 1, 0, 1}},
-	} {
-		read := listing(test.lines...)
-		chain, _ := read("FORWARD")
-		e := planOpening(chain, read, exampleNode.Networks)
-		if diff := cmp.Diff(test.want, counts{e.position, len(e.insert), len(e.unreachable), len(e.remove)}); diff != "" {
-			t.Errorf("%s (-want +got):\n%s", name, diff)
-		}
 	}
 }
 
@@ -80,7 +52,7 @@ func TestExemptions(t *testing.T) {
 		`-A FLANNEL-POSTRTG -m mark --mark 0x4000/0x4000 -m comment --comment "flanneld masq" -j RETURN`,
 		`-A FLANNEL-POSTRTG -s 10.244.0.0/16 -m comment --comment "flanneld masq" -j MASQUERADE`,
 	)
-	found, err := findExemptions(xtables.Flavor{}, read, exampleNode.Networks, subnet.Networks{prefix("192.168.0.0/16")})
+	found, err := findExemptions(xtables.Flavor{}, read, subnet.Networks{prefix("10.244.0.0/16")}, subnet.Networks{prefix("192.168.0.0/16")})
 	want := []Exemption{
 		{prefix("172.20.0.0/16"), "iptables-nft -t nat -A POSTROUTING -d 172.20.0.0/16 -j ACCEPT"},
 		{Rule: "iptables-nft -t nat -A POSTROUTING -o wg0 -j RETURN"},

@@ -1,8 +1,9 @@
-package firewall
+package forward
 
 import (
 	"slices"
 
+	"twill/internal/flannel"
 	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
@@ -17,10 +18,10 @@ type edit struct {
 	remove      []xtables.Rule
 }
 
-// planOpening puts twill's rules as late as they can work, so that the host's
+// planEdit puts twill's rules as late as they can work, so that the host's
 // own rules for pod traffic still hold: where Flannel's are, or else before the
 // first rule that refuses everything, or else last.
-func planOpening(chain xtables.Chain, read xtables.Reader, networks subnet.Networks) edit {
+func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks) edit {
 	var e edit
 	for _, network := range networks {
 		for _, side := range []string{"-s", "-d"} {
@@ -31,11 +32,11 @@ func planOpening(chain xtables.Chain, read xtables.Reader, networks subnet.Netwo
 	if end < 0 {
 		end = len(chain.Rules)
 	}
-	if e.position = slices.IndexFunc(chain.Rules[:end], flannelForward.owns); e.position < 0 {
+	if e.position = slices.IndexFunc(chain.Rules[:end], flannel.Forward.Has); e.position < 0 {
 		e.position = end
 	}
 	for position, rule := range chain.Rules {
-		if rule.Comment() != ownComment {
+		if !isOwn(rule) {
 			continue
 		}
 		i := slices.IndexFunc(e.insert, func(wanted xtables.Rule) bool { return slices.Equal(wanted, rule) })

@@ -1,4 +1,4 @@
-package firewall
+package tunnelfilter
 
 import (
 	"iter"
@@ -9,17 +9,17 @@ import (
 	"twill/subnet"
 )
 
-// PeerAddresses follows the addresses that peers may send tunnel packets from:
+// peerAddresses follows the addresses that peers may send tunnel packets from:
 // those that they publish, and their Nodes'. With Config.TunnelSources, they
 // are all that the tunnel's filter lets in. The zero value is ready for use.
-type PeerAddresses struct {
+type peerAddresses struct {
 	// holders counts the peers that have each address: several may share a NAT.
 	holders map[netip.Addr]int
 }
 
-// Update takes in a pass, and returns the addresses that came and went with
+// update takes in a pass, and returns the addresses that came and went with
 // it. It must see every pass, and costs as much as the pass has changes.
-func (p *PeerAddresses) Update(pass *model.Pass) (added, removed []netip.Addr) {
+func (p *peerAddresses) update(pass *model.Pass) (added, removed []netip.Addr) {
 	if !pass.Replanned && len(pass.Changed) == 0 {
 		return nil, nil
 	}
@@ -51,7 +51,7 @@ func (p *PeerAddresses) Update(pass *model.Pass) (added, removed []netip.Addr) {
 	return p.apply(change)
 }
 
-func (p *PeerAddresses) apply(change map[netip.Addr]int) (added, removed []netip.Addr) {
+func (p *peerAddresses) apply(change map[netip.Addr]int) (added, removed []netip.Addr) {
 	if p.holders == nil {
 		p.holders = make(map[netip.Addr]int, len(change))
 	}
@@ -69,8 +69,8 @@ func (p *PeerAddresses) apply(change map[netip.Addr]int) (added, removed []netip
 	return added, removed
 }
 
-// All yields every address once.
-func (p *PeerAddresses) All() iter.Seq[netip.Addr] { return maps.Keys(p.holders) }
+// all yields every address once.
+func (p *peerAddresses) all() iter.Seq[netip.Addr] { return maps.Keys(p.holders) }
 
 func addressesOf(lease *subnet.Lease) iter.Seq[netip.Addr] {
 	return func(yield func(netip.Addr) bool) {

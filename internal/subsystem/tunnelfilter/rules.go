@@ -1,7 +1,8 @@
-package firewall
+package tunnelfilter
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -9,11 +10,20 @@ import (
 
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
+	"twill/internal/linux/priority"
 	"twill/internal/model"
+	"twill/internal/subsystem/firewall"
 	"twill/subnet"
 )
 
-// The table's counters.
+// The sets. Each exists once for each family that needs it.
+const (
+	peersSet     = "peers"
+	sourcesSet   = "tunnel-sources"
+	strangersSet = "strangers"
+)
+
+// The counters.
 const (
 	strangersDropped = "strangers-dropped"
 	strangersAudited = "strangers-audited"
@@ -22,24 +32,38 @@ const (
 
 const (
 	// The table remembers so many senders from outside the cluster, for so long.
-	maxStrangers   = 256
-	strangerMemory = time.Hour
+	maxStrangers    = 256
+	strangerTimeout = time.Hour
 )
 
 var (
-	// IPVS, at 98, may have just turned a Service's port into the tunnel's.
-	inputHook   = nft.Filter(nft.Input, 99)
-	forwardHook = nft.Filter(nft.Forward, -10)
+	inputHook   = nft.Filter(nft.Input, priority.TunnelInput)
+	forwardHook = nft.Filter(nft.Forward, priority.TunnelForward)
+	natHook     = nft.NAT(nft.Postrouting, priority.TunnelNAT)
 
 	// vniField is in the VXLAN header, after UDP's.
 	vniField = nft.Transport(12, 3)
 )
 
-func hasTunnel(tunnels []model.Tunnel, family subnet.Family) bool {
-	return slices.ContainsFunc(tunnels, func(t model.Tunnel) bool { return t.Family == family })
+// A plan is all that the rules depend on.
+type plan struct {
+	mode    model.Mode
+	sources subnet.Networks
+	node    model.Node
+	tunnels []model.Tunnel
+	peers   []netip.Addr
 }
 
-func (p plan) guardTunnels(b builder) {
+func elementsOf(addresses []netip.Addr, family subnet.Family) (elements []nft.Element) {
+	for _, addr := range addresses {
+		if subnet.FamilyOf(addr) == family {
+			elements = append(elements, nft.Key(nft.Addr(addr)))
+		}
+	}
+	return elements
+}
+
+func (p plan) describe(b firewall.Builder) {
 	guarded := map[string]bool{}
 	for _, tunnel := range p.tunnels {
 		// Several devices may share one kind of outer packet.
@@ -55,7 +79,7 @@ func (p plan) guardTunnels(b builder) {
 // A guard plans the rules for one tunnel.
 type guard struct {
 	plan
-	builder
+	firewall.Builder
 	tunnel       model.Tunnel
 	name         string
 	source, dest nft.Field
@@ -63,23 +87,17 @@ type guard struct {
 	pods, nodes string
 }
 
-func (p plan) newGuard(b builder, tunnel model.Tunnel) guard {
+func (p plan) newGuard(b firewall.Builder, tunnel model.Tunnel) guard {
 	family := tunnel.Family
 	g := guard{
-		plan: p, builder: b, tunnel: tunnel, name: named(fmt.Sprintf("protocol-%d", tunnel.Protocol), family),
+		plan: p, Builder: b, tunnel: tunnel, name: firewall.Named(fmt.Sprintf("protocol-%d", tunnel.Protocol), family),
 		source: nft.Source(family), dest: nft.Dest(family),
-		pods: b.ranges(podsSet, family, p.node.Networks), nodes: named(peersSet, family),
+		pods: b.Pods(family, p.node.Networks), nodes: firewall.Named(peersSet, family),
 	}
 	if tunnel.Protocol == unix.IPPROTO_UDP {
-		g.name = named(fmt.Sprintf("udp-%d", tunnel.Port), family)
+		g.name = firewall.Named(fmt.Sprintf("udp-%d", tunnel.Port), family)
 	}
-	peers := nft.Set{Key: g.source}
-	for _, addr := range p.peers {
-		if subnet.FamilyOf(addr) == family {
-			peers.Elements = append(peers.Elements, nft.Key(nft.Addr(addr)))
-		}
-	}
-	b.Sets[g.nodes] = peers
+	b.Sets[g.nodes] = nft.Set{Key: g.source, Elements: elementsOf(p.peers, family)}
 	return g
 }
 
@@ -150,10 +168,10 @@ func (g guard) guardInput() {
 	}
 	// Peers' packets take this one rule.
 	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Valid() {
-		g.add("input", inputHook, g.outer(nft.InIndex.Is(nft.Number(uint32(underlay.Index))),
+		g.Append("input", inputHook, g.outer(nft.InIndex.Is(nft.Number(uint32(underlay.Index))),
 			g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated), nft.Accept))
 	}
-	g.add("input", inputHook, g.outer(g.jump("input-"+g.name, rules...)))
+	g.Append("input", inputHook, g.outer(g.Jump("input-"+g.name, rules...)))
 }
 
 // guardForward keeps others from sending into a peer's end of the tunnel, where
@@ -171,7 +189,7 @@ func (g guard) guardForward() {
 		// A VXLAN device listens on all its node's addresses, known to us or not.
 		podRules = append(podRules, g.ours(nft.Count(podsDropped), nft.Drop))
 	}
-	checkPod := g.jump("pod-"+g.name, podRules...)
+	checkPod := g.Jump("pod-"+g.name, podRules...)
 
 	rules := g.fromPods(checkPod)
 	if g.filtersStrangers() {
@@ -181,32 +199,32 @@ func (g guard) guardForward() {
 	if g.canBeRedirected() {
 		rules = append(rules, g.redirected(checkPod))
 	}
-	g.add("forward", forwardHook, g.outer(g.jump("forward-"+g.name, rules...)))
+	g.Append("forward", forwardHook, g.outer(g.Jump("forward-"+g.name, rules...)))
 	// What IPVS passes on skips the forward hook.
-	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.isPod(g.source, checkPod)...))
+	g.Append("tunnel-nat", natHook, g.outer(g.isPod(g.source, checkPod)...))
 }
 
 // keepOuterSource sees that nobody masquerades the tunnel's own packets, which
 // inherit the inner packet's mark. Unlike NOTRACK, it costs nothing after a
 // flow's first packet, and a host firewall that goes by state still works.
 func (g guard) keepOuterSource() {
-	g.add("tunnel-nat", beforeKubeProxy, g.outer(g.dest.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated),
+	g.Append("tunnel-nat", natHook, g.outer(g.dest.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated),
 		nft.SourceType.Is(nft.Local), nft.KeepSource(g.tunnel.Family)))
 }
 
-func (g guard) filtersStrangers() bool { return g.Filter != model.Off && !g.tunnel.Authenticated }
+func (g guard) filtersStrangers() bool { return g.mode != model.Off && !g.tunnel.Authenticated }
 
 // jumpToStranger returns the way for a tunnel packet that is not a peer's.
 func (g guard) jumpToStranger() nft.Verdict {
 	family := g.tunnel.Family
-	strangers := named(strangersSet, family)
-	g.Sets[strangers] = nft.Set{Key: g.source, Counters: true, Timeout: strangerMemory, Size: maxStrangers}
+	strangers := firewall.Named(strangersSet, family)
+	g.Sets[strangers] = nft.Set{Key: g.source, Counters: true, Timeout: strangerTimeout, Size: maxStrangers}
 	verdict := nft.Rule{nft.Count(strangersDropped), nft.Drop}
-	if g.Filter == model.Audit {
+	if g.mode == model.Audit {
 		verdict = nft.Rule{nft.Count(strangersAudited)}
 	}
-	return g.jump(named("stranger", family),
-		nft.Rule{g.source.In(g.ranges(sourcesSet, family, g.config.TunnelSources)), nft.Return},
+	return g.Jump(firewall.Named("stranger", family),
+		nft.Rule{g.source.In(g.Ranges(sourcesSet, family, g.sources)), nft.Return},
 		nft.Rule{g.source.Record(strangers)},
 		verdict,
 	)

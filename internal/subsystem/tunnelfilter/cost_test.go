@@ -1,4 +1,4 @@
-package firewall
+package tunnelfilter
 
 import (
 	"log/slog"
@@ -10,7 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/journal"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/priority"
 	"twill/internal/model"
+	"twill/internal/subsystem/firewall"
 	"twill/subnet"
 )
 
@@ -19,7 +22,7 @@ import (
 func BenchmarkTunnelPacket(b *testing.B) {
 	ns, conn := isolate(b)
 	ns.Sh("ip addr add 192.168.0.1/32 dev lo; ip addr add 192.168.0.2/32 dev lo")
-	p := plan{Options: Options{Masquerade: true, Filter: model.Enforce}, config: &subnet.Config{Masquerade: [2]bool{true}}, node: exampleNode}
+	p := plan{mode: model.Enforce, node: exampleNode}
 	p.node.Underlay[subnet.IPv4].Index = 1
 	for n := range 5000 {
 		p.peers = append(p.peers, netip.AddrFrom4([4]byte{192, 168, byte(n >> 8), byte(n)}))
@@ -36,11 +39,14 @@ func BenchmarkTunnelPacket(b *testing.B) {
 	}
 	defer client.Close()
 
+	tracked := func(b firewall.Builder) {
+		b.Append("tracked", nft.NAT(nft.Postrouting, priority.Masquerade), nft.Rule{nft.Mark.Has(1), nft.Masquerade(false)})
+	}
 	const packets = 2000
-	table, packet := conn.Table(Table, journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
+	table, packet := conn.Table(firewall.ID, journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
 	round := func(tunnels ...model.Tunnel) float64 {
 		p.tunnels = tunnels
-		table.Replace(p.ruleset())
+		table.Replace(firewall.Build(p.describe, tracked))
 		if err := table.Commit(); err != nil {
 			b.Fatal(err)
 		}

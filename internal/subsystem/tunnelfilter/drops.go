@@ -1,4 +1,4 @@
-package firewall
+package tunnelfilter
 
 import (
 	"cmp"
@@ -6,10 +6,11 @@ import (
 	"slices"
 
 	"twill/internal/linux/nft"
+	"twill/internal/subsystem/firewall"
 	"twill/subnet"
 )
 
-// Drops is what the tunnel's guard has counted. The counts outlast a restart of
+// Drops is what the filter has counted. The counts outlast a restart of
 // the agent, but not the loss of its table.
 type Drops struct {
 	// Strangers came from outside the cluster. Audited ones were let in.
@@ -29,13 +30,13 @@ type Sender struct {
 
 // ReadDrops reads the kernel's counts. It needs no running agent.
 func ReadDrops(conn *nft.Conn) (Drops, error) {
-	counters, err := conn.Counters(Table)
+	counters, err := conn.Counters(firewall.ID)
 	if err != nil {
 		return Drops{}, err
 	}
 	drops := Drops{Strangers: counters[strangersDropped], Audited: counters[strangersAudited], Pods: counters[podsDropped]}
 	for _, family := range subnet.Families {
-		strangers, err := conn.Elements(Table, named(strangersSet, family))
+		strangers, err := conn.Elements(firewall.ID, firewall.Named(strangersSet, family))
 		if err != nil {
 			return Drops{}, err
 		}

@@ -1,4 +1,4 @@
-package firewall
+package tunnelfilter
 
 import (
 	"fmt"
@@ -14,26 +14,24 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
+	"twill/internal/subsystem"
+	"twill/internal/subsystem/firewall"
 	"twill/subnet"
 )
 
 func TestRuleset(t *testing.T) {
 	t.Parallel()
 	p := plan{
-		Options: Options{Masquerade: true, RandomPorts: true, Filter: model.Enforce},
-		config:  &subnet.Config{Masquerade: [2]bool{true, true}, NoMasquerade: subnet.Networks{prefix("172.16.0.0/12")}},
-		node:    exampleNode, tunnels: []model.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
+		mode: model.Enforce,
+		node: exampleNode, tunnels: []model.Tunnel{vxlan, vxlan}, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
 	}
-	const want = `set no-masquerade-ipv4 {
-	type ipv4_addr; flags interval
-	elements = { 172.16.0.0/12, 224.0.0.0/4 }
-}
-set peers-ipv4 {
+	const want = `set peers-ipv4 {
 	type ipv4_addr
 	elements = { 192.168.0.2 }
 }
@@ -71,12 +69,6 @@ chain input-udp-8472-ipv4 {
 	@th,96,24 0x000001 ip saddr != @peers-ipv4 jump stranger-ipv4
 	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 counter name "pods-dropped" drop
 }
-chain masquerading {
-	type nat hook postrouting priority 110;
-	meta mark & 0x4000 != 0 return
-	ip saddr @pod-networks-ipv4 ip daddr != @pod-networks-ipv4 ip daddr != @no-masquerade-ipv4 masquerade fully-random
-	ip saddr != @pod-networks-ipv4 ip daddr @pod-networks-ipv4 ip daddr != 10.244.1.0/24 masquerade fully-random
-}
 chain pod-udp-8472-ipv4 {
 	ip daddr @pod-networks-ipv4 ip daddr != @peers-ipv4 return
 	ip daddr @peers-ipv4 counter name "pods-dropped" drop
@@ -93,12 +85,12 @@ chain tunnel-nat {
 	meta l4proto udp th dport 8472 meta nfproto ipv4 ip daddr @peers-ipv4 ct status & dnat == 0 fib saddr type local snat ip to ip saddr
 }
 `
-	if diff := cmp.Diff(want, p.ruleset().String()); diff != "" {
+	if diff := cmp.Diff(want, firewall.Build(p.describe).String()); diff != "" {
 		t.Errorf("ruleset (-want +got):\n%s", diff)
 	}
 
-	p.Masquerade, p.tunnels = false, nil
-	if got := p.ruleset().String(); got != "" {
+	p.tunnels = nil
+	if got := firewall.Build(p.describe).String(); got != "" {
 		t.Errorf("with nothing to do, packets pass:\n%s", got)
 	}
 }
@@ -110,16 +102,15 @@ func TestOlderKernelTakesEveryRule(t *testing.T) {
 	}
 	_, conn := isolate(t)
 	p := plan{
-		Options: Options{Masquerade: true, RandomPorts: true, Filter: model.Enforce},
-		config:  &subnet.Config{Masquerade: [2]bool{true, true}},
-		node:    exampleNode, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
+		mode: model.Enforce,
+		node: exampleNode, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
 		tunnels: []model.Tunnel{vxlan, {Family: subnet.IPv6, Protocol: unix.IPPROTO_UDP, Port: 51821, Authenticated: true}},
 	}
 	p.node.Networks = append(subnet.Networks{prefix("fd00:244::/48")}, p.node.Networks...)
 	p.node.Subnets[subnet.IPv6] = prefix("fd00:244:0:1::/64")
 	for _, run := range []string{"first start", "restart"} {
-		table := conn.Table(Table, journal.New(slog.New(slog.DiscardHandler)))
-		table.Replace(p.ruleset())
+		table := conn.Table(firewall.ID, journal.New(slog.New(slog.DiscardHandler)))
+		table.Replace(firewall.Build(p.describe))
 		if err := table.Commit(); err != nil {
 			t.Fatalf("%s: %v", run, err)
 		}
@@ -130,7 +121,7 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 	t.Parallel()
 	pool := rapid.SampledFrom([]netip.Addr{{}, addr("192.168.0.2"), addr("192.168.0.3"), addr("fd00::2"), addr("10.244.2.1")})
 	rapid.Check(t, func(t *rapid.T) {
-		var addresses PeerAddresses
+		var addresses peerAddresses
 		followed := map[netip.Addr]bool{}
 		pass := &model.Pass{Node: exampleNode, Peers: map[model.PeerKey]*model.Peer{}}
 		t.Repeat(map[string]func(*rapid.T){"pass": func(t *rapid.T) {
@@ -146,7 +137,7 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 				}
 				pass.Changed = append(pass.Changed, change)
 			}
-			added, removed := addresses.Update(pass)
+			added, removed := addresses.update(pass)
 			for _, a := range slices.Concat(added, removed) {
 				if followed[a] = !followed[a]; followed[a] != slices.Contains(added, a) {
 					t.Fatalf("%s came or went twice", a)
@@ -162,19 +153,25 @@ func TestPeerAddressesFollowChanges(t *testing.T) {
 			}
 			delete(want, netip.Addr{})
 			delete(want, addr("10.244.2.1"))
-			if all := slices.Collect(addresses.All()); !maps.Equal(followed, want) || len(all) != len(want) {
+			if all := slices.Collect(addresses.all()); !maps.Equal(followed, want) || len(all) != len(want) {
 				t.Fatalf("followed %v, all %v, want %v", followed, all, want)
 			}
 		}})
 	})
 }
 
-// start makes a firewall as a new agent would, and hands it a first pass.
-func start(t *testing.T, conn *nft.Conn, tunnel model.Tunnel, listed bool, leases ...subnet.Lease) (*Firewall, *model.Pass) {
+// An agent is as much of one as the filter needs.
+type agent []subsystem.Subsystem
+
+// start makes a filter as a new agent would, and hands it a first pass.
+func start(t *testing.T, conn *nft.Conn, tunnel model.Tunnel, listed bool, leases ...subnet.Lease) (agent, *model.Pass) {
 	t.Helper()
-	f, err := New(conn, Options{Filter: model.Enforce}, journal.New(slog.New(slog.DiscardHandler)))
-	if err != nil {
-		t.Fatal(err)
+	table := new(firewall.Table)
+	f := agent{New(table), table}
+	for _, s := range f {
+		if _, err := s.Start(subsystem.Env{Nftables: conn, Journal: journal.New(slog.New(slog.DiscardHandler)), Jobs: job.NewRunner(t.Context(), func() {})}); err != nil {
+			t.Fatal(err)
+		}
 	}
 	pass := &model.Pass{
 		Config: &subnet.Config{}, Node: exampleNode, Plan: model.NodePlan{Tunnels: []model.Tunnel{tunnel}},
@@ -187,10 +184,12 @@ func start(t *testing.T, conn *nft.Conn, tunnel model.Tunnel, listed bool, lease
 	return f, pass
 }
 
-func syncTable(t *testing.T, f *Firewall, pass *model.Pass) {
+func syncTable(t *testing.T, f agent, pass *model.Pass) {
 	t.Helper()
-	if err := f.syncTable(pass); err != nil {
-		t.Fatal(err)
+	for _, s := range f {
+		if err := s.Sync(pass); err != nil {
+			t.Fatal(err)
+		}
 	}
 	pass.Replanned, pass.Changed = false, nil
 }

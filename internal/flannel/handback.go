@@ -1,4 +1,4 @@
-package firewall
+package flannel
 
 import (
 	"errors"
@@ -11,20 +11,19 @@ import (
 	"twill/subnet"
 )
 
-// FlannelHasTakenOver returns nil if Flannel has rules in place of those that
-// Remove would take away, and otherwise says which it lacks.
-func FlannelHasTakenOver(conn *nft.Conn, env subnet.Env) error {
-	masquerades, masqueradeErr := flannelMasquerade.families(conn)
-	forwards, forwardErr := flannelForward.families(conn)
-	opened, openedErr := ownForward.families(conn)
-	if err := errors.Join(masqueradeErr, forwardErr, openedErr); err != nil {
+// HasTakenOver returns nil if Flannel has rules in place of twill's, and otherwise
+// says which it lacks. Opened says in which families twill has rules in FORWARD.
+func HasTakenOver(conn *nft.Conn, env subnet.Env, opened [2]bool) error {
+	masquerades, masqueradeErr := Masquerade.families(conn)
+	forwards, forwardErr := Forward.families(conn)
+	if err := errors.Join(masqueradeErr, forwardErr); err != nil {
 		return err
 	}
 	for _, family := range subnet.Families {
 		if !env.Gateways[family].IsValid() {
 			continue
 		}
-		inNFTables, err := flannelUsesNFTables(conn, family, env.Masquerade)
+		inNFTables, err := usesNFTables(conn, family, env.Masquerade)
 		switch {
 		case err != nil:
 			return err
@@ -38,10 +37,10 @@ func FlannelHasTakenOver(conn *nft.Conn, env subnet.Env) error {
 	return nil
 }
 
-// flannelUsesNFTables reports whether Flannel's table is there, with its chain
+// usesNFTables reports whether Flannel's table is there, with its chain
 // for masquerading if it is to have one. Flannel fills a chain as it makes it.
-func flannelUsesNFTables(conn *nft.Conn, family subnet.Family, masquerades bool) (found bool, err error) {
-	table := flannelTables[family]
+func usesNFTables(conn *nft.Conn, family subnet.Family, masquerades bool) (found bool, err error) {
+	table := tables[family]
 	if !masquerades {
 		return conn.Exists(table)
 	}

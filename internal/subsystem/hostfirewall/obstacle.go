@@ -1,4 +1,4 @@
-package firewall
+package hostfirewall
 
 import (
 	"errors"
@@ -9,6 +9,7 @@ import (
 	"twill/internal/linux/verdict"
 	"twill/internal/linux/xtables"
 	"twill/internal/model"
+	"twill/internal/subsystem/firewall"
 	"twill/subnet"
 )
 
@@ -24,15 +25,15 @@ func (o Obstacle) String() string {
 	return fmt.Sprintf("%s refuses %s; %s", o.Refusal, o.Traffic, o.Cure)
 }
 
-// Obstacles follows sample packets, on paper, through the host's nftables
+// findObstacles simulates sample packets' way through the host's nftables
 // tables and iptables' filter tables. Peer is any other node, or zero if there
 // is none. It starts processes, so keep it off the loop.
-func Obstacles(conn *nft.Conn, node model.Node, tunnels []model.Tunnel, peer subnet.Lease) ([]Obstacle, error) {
-	j := judge{conn: conn, readers: map[xtables.Flavor]xtables.Reader{}}
+func findObstacles(conn *nft.Conn, node model.Node, tunnels []model.Tunnel, peer subnet.Lease) ([]Obstacle, error) {
+	sim := simulator{conn: conn, readers: map[xtables.Flavor]xtables.Reader{}}
 	var obstacles []Obstacle
 	var errs error
 	for _, s := range append(podSamples(node, tunnels, peer), tunnelSamples(node, tunnels, peer)...) {
-		refusals, err := j.refusals(s.packet)
+		refusals, err := sim.refusals(s.packet)
 		errs = errors.Join(errs, err)
 		for _, refusal := range refusals {
 			cure := "accept " + s.accept + " there"
@@ -45,18 +46,18 @@ func Obstacles(conn *nft.Conn, node model.Node, tunnels []model.Tunnel, peer sub
 	return obstacles, errs
 }
 
-type judge struct {
+type simulator struct {
 	conn    *nft.Conn
 	readers map[xtables.Flavor]xtables.Reader
 }
 
-func (j judge) refusals(packet verdict.Packet) ([]verdict.Refusal, error) {
+func (sim simulator) refusals(packet verdict.Packet) ([]verdict.Refusal, error) {
 	var refusals []verdict.Refusal
 	var errs error
 	builtin, readByProgram := verdict.BuiltinChain(packet.Point), nft.ID{}
 	for _, legacy := range []bool{false, true} {
 		flavor := xtables.Flavor{Family: subnet.FamilyOf(packet.Source.Addr()), Legacy: legacy}
-		refusal, err := j.inIptables(flavor, builtin, packet)
+		refusal, err := sim.inIptables(flavor, builtin, packet)
 		switch {
 		case refusal != nil:
 			refusals = append(refusals, *refusal)
@@ -68,22 +69,22 @@ func (j judge) refusals(packet verdict.Packet) ([]verdict.Refusal, error) {
 			readByProgram = flavor.Table("filter")
 		}
 	}
-	native, err := verdict.InNftables(j.conn, packet, func(table nft.ID, chain string) bool {
-		return strings.HasPrefix(table.Name, Table.Name) || table == readByProgram && chain == builtin
+	native, err := verdict.InNftables(sim.conn, packet, func(table nft.ID, chain string) bool {
+		return strings.HasPrefix(table.Name, firewall.ID.Name) || table == readByProgram && chain == builtin
 	})
 	return append(refusals, native...), errors.Join(errs, err)
 }
 
-func (j judge) inIptables(flavor xtables.Flavor, builtin string, packet verdict.Packet) (*verdict.Refusal, error) {
-	if exists, err := flavor.Has(j.conn, "filter", builtin); !exists {
+func (sim simulator) inIptables(flavor xtables.Flavor, builtin string, packet verdict.Packet) (*verdict.Refusal, error) {
+	if exists, err := flavor.Has(sim.conn, "filter", builtin); !exists {
 		return nil, err
 	}
-	if j.readers[flavor] == nil {
+	if sim.readers[flavor] == nil {
 		program, err := flavor.Open()
 		if err != nil {
 			return nil, err
 		}
-		j.readers[flavor] = program.Reader("filter")
+		sim.readers[flavor] = program.Reader("filter")
 	}
-	return verdict.InIptables(flavor, j.readers[flavor], packet)
+	return verdict.InIptables(flavor, sim.readers[flavor], packet)
 }

@@ -1,4 +1,4 @@
-package firewall
+package hostfirewall
 
 import (
 	"cmp"

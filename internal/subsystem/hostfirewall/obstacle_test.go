@@ -1,13 +1,46 @@
-package firewall
+package hostfirewall
 
 import (
+	"net/netip"
 	"strings"
 	"testing"
 
 	"twill/internal/model"
 
 	"github.com/google/go-cmp/cmp"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/lab/sandbox"
+	"twill/internal/linux/nft"
+	"twill/subnet"
 )
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+var (
+	addr   = netip.MustParseAddr
+	prefix = netip.MustParsePrefix
+
+	exampleNode = model.Node{
+		Networks: subnet.Networks{prefix("10.244.0.0/16")},
+		Subnets:  [2]netip.Prefix{prefix("10.244.1.0/24")},
+		Underlay: [2]model.Underlay{{Interface: "eth0", Index: 2, Address: addr("192.168.0.1"), Public: addr("192.168.0.1")}},
+	}
+	examplePeer = subnet.Lease{Name: "peer", Endpoints: [2]subnet.Endpoint{{Subnet: prefix("10.244.2.0/24"), PublicIP: addr("192.168.0.2")}}}
+	vxlan       = model.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
+)
+
+// isolate moves the test into a network namespace of its own.
+func isolate(t testing.TB) (*sandbox.Namespace, *nft.Conn) {
+	t.Helper()
+	ns := sandbox.Isolate(t)
+	conn, err := nft.Open()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return ns, conn
+}
 
 // firewalld has the shape of that program's table, with room for a test's changes.
 const firewalld = `nft -f - <<END
@@ -78,7 +111,7 @@ func TestObstacles(t *testing.T) {
 			t.Parallel()
 			ns, conn := isolate(t)
 			ns.Sh("%s", test.setup)
-			obstacles, err := Obstacles(conn, exampleNode, []model.Tunnel{vxlan}, examplePeer)
+			obstacles, err := findObstacles(conn, exampleNode, []model.Tunnel{vxlan}, examplePeer)
 			if err != nil {
 				t.Fatal(err)
 			}

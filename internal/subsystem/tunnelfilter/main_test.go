@@ -1,4 +1,4 @@
-package firewall
+package tunnelfilter
 
 import (
 	"net/netip"
