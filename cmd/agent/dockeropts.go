@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/google/renameio/v2"
 	"github.com/spf13/cobra"
 
+	"twill/internal/atomicfile"
 	"twill/internal/ops/dockeropts"
 	"twill/subnet"
 )
@@ -41,7 +41,7 @@ systemd's EnvironmentFile or a shell. The flags are those of mk-docker-opts.sh.`
 			if info, err := os.Lstat(target); err == nil && !info.Mode().IsRegular() {
 				return os.WriteFile(target, text, 0o644)
 			}
-			if err := renameio.WriteFile(target, text, 0o644); err != nil {
+			if err := atomicfile.Write(target, text, 0o644); err != nil {
 				return fmt.Errorf("write %s: %w; point -d into a folder that exists and is writable", target, err)
 			}
 			return nil

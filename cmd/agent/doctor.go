@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/backend/catalog"
+	"twill/internal/cnistate"
 	"twill/internal/ops/doctor"
-	"twill/internal/ops/install"
 	"twill/subnet"
 )
 
@@ -49,8 +49,8 @@ kernel's tables, and marks the step that is missing. PORT is for policy: 80,
 	flags.BoolVar(&asJSON, "json", false, "print JSON")
 	flags.IntVar(&options.MaxPeers, "peers", 256, "ping at most this `many` peers, picked at random")
 	flags.StringVar(&options.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "the agent's subnet `file`")
-	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", install.DefaultConfDir, "the runtime's `folder` of CNI configurations")
-	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", install.DefaultBinDir, "the runtime's `folder` of CNI plugins")
+	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", cnistate.DefaultConfDir, "the runtime's `folder` of CNI configurations")
+	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", cnistate.DefaultBinDir, "the runtime's `folder` of CNI plugins")
 	return command
 }
 

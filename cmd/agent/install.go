@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"twill/internal/cnistate"
 	"twill/internal/ops/install"
 )
 
@@ -27,10 +28,10 @@ func installCommand() *cobra.Command {
 	}
 	flags := command.Flags()
 	flags.StringVar(&o.plugin, "plugin", "", "the plugin's `file` (default: twill-cni, beside this program)")
-	flags.StringVar(&o.binDir, "cni-bin-dir", install.DefaultBinDir, "the `folder` for plugins")
+	flags.StringVar(&o.binDir, "cni-bin-dir", cnistate.DefaultBinDir, "the `folder` for plugins")
 	flags.StringVar(&o.conflist, "conflist", "", "the conflist's `file` (default: built in)")
-	flags.StringVar(&o.confDir, "cni-conf-dir", install.DefaultConfDir, "the `folder` for the conflist")
-	flags.StringVar(&o.conflistName, "conflist-name", install.DefaultConflistName, "the `name` to give the conflist")
+	flags.StringVar(&o.confDir, "cni-conf-dir", cnistate.DefaultConfDir, "the `folder` for the conflist")
+	flags.StringVar(&o.conflistName, "conflist-name", cnistate.DefaultConflistName, "the `name` to give the conflist")
 	flags.BoolVar(&o.skipPlugin, "skip-plugin", false, "install only the conflist")
 	flags.BoolVar(&o.skipConflist, "skip-conflist", false, "install only the plugin")
 	command.MarkFlagsMutuallyExclusive("skip-plugin", "skip-conflist")

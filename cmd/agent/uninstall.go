@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/backend/catalog"
+	"twill/internal/cnistate"
 	"twill/internal/kubeapi"
 	"twill/internal/leasecache"
-	"twill/internal/ops/install"
 	"twill/internal/ops/migrate"
 	"twill/internal/ops/uninstall"
 	"twill/subnet/kube"
@@ -93,8 +93,8 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 	cluster.bind(flags)
 	command.MarkFlagsMutuallyExclusive("cluster", "to-flannel")
 	command.MarkFlagsMutuallyExclusive("cluster", "keep-lease")
-	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", install.DefaultBinDir, "the `folder` of plugins")
-	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", install.DefaultConfDir, "the `folder` of conflists")
+	flags.StringVar(&options.CNIBinDir, "cni-bin-dir", cnistate.DefaultBinDir, "the `folder` of plugins")
+	flags.StringVar(&options.CNIConfDir, "cni-conf-dir", cnistate.DefaultConfDir, "the `folder` of conflists")
 	bindPaths(flags, &options.Paths)
 	store.bind(flags)
 	return command

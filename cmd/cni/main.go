@@ -14,27 +14,28 @@ import (
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/tuning"
+	"twill/internal/cnistate"
 )
 
 // version is set by the linker.
 var version = "devel"
 
 var plugins = map[string]cni.Plugin{
-	flannel.Name:   flannel.Plugin{},
-	bridge.Name:    bridge.Plugin{},
-	bridge.OwnName: bridge.Plugin{},
-	hostlocal.Name: hostlocal.Plugin{},
-	portmap.Name:   portmap.Plugin{},
-	macvlan.Name:   macvlan.Plugin{},
-	tuning.Name:    tuning.Plugin{},
-	loopback.Name:  loopback.Plugin{},
+	cnistate.PluginFlannel:   flannel.Plugin{},
+	cnistate.PluginBridge:    bridge.Plugin{},
+	cnistate.PluginOwnBridge: bridge.Plugin{},
+	cnistate.PluginHostLocal: hostlocal.Plugin{},
+	cnistate.PluginPortmap:   portmap.Plugin{},
+	cnistate.PluginMacvlan:   macvlan.Plugin{},
+	cnistate.PluginTuning:    tuning.Plugin{},
+	cnistate.PluginLoopback:  loopback.Plugin{},
 }
 
 func main() {
 	growStack(false)
 	name := filepath.Base(os.Args[0])
 	if plugins[name] == nil {
-		name = flannel.Name
+		name = cnistate.PluginFlannel
 	}
 	cni.Serve(plugins[name], "CNI plugin "+name+" from twill "+version)
 }

@@ -1,5 +1,3 @@
-// Package cnistate names a pod's interfaces, and keeps a record of each one
-// that the bridge plugin made, for the agent to read.
 package cnistate
 
 import (
@@ -10,7 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/cnistate/statefile"
+	"twill/internal/atomicfile"
+	"twill/internal/smallfile"
 )
 
 // AttachmentDir holds one file for each attachment; files come by rename and go by
@@ -80,16 +79,21 @@ func (id ID) path() string { return filepath.Join(AttachmentDir, id.Digest()+".j
 // SaveAttachment writes a record.
 func SaveAttachment(record Attachment) error {
 	record.Version = formatVersion
-	return statefile.WriteJSON(record.path(), record)
+	return atomicfile.WriteJSONUnsynced(record.path(), record)
 }
 
 // LoadAttachment reads the record of an attachment.
 func LoadAttachment(id ID) (record Attachment, found bool, err error) {
-	return statefile.ReadJSON[Attachment](id.path())
+	return ReadAttachment(id.path())
+}
+
+// ReadAttachment reads a file of AttachmentDir. One that is absent or damaged is not found.
+func ReadAttachment(path string) (record Attachment, found bool, err error) {
+	return smallfile.ReadJSON[Attachment](path)
 }
 
 // RemoveAttachment deletes the record of an attachment, if it has one.
-func RemoveAttachment(id ID) error { return statefile.Remove(id.path()) }
+func RemoveAttachment(id ID) error { return atomicfile.Remove(id.path()) }
 
 // Attachments returns the records of the attachments that are complete.
 func Attachments() ([]Attachment, error) {
@@ -99,5 +103,5 @@ func Attachments() ([]Attachment, error) {
 
 // BegunAttachments returns every record, with those whose ADD has not finished.
 func BegunAttachments() ([]Attachment, error) {
-	return statefile.ReadAllJSON[Attachment](AttachmentDir)
+	return smallfile.ReadAllJSON[Attachment](AttachmentDir)
 }

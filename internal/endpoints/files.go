@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/smallfile"
 )
 
 // pluginFiles reads the CNI plugin's files for one refresh. It lists a folder at most once.
@@ -20,13 +20,13 @@ func (f *pluginFiles) record(port string) (record cnistate.Attachment, err error
 		return record, nil
 	}
 	if f.records == nil {
-		if f.records, err = statefile.List(cnistate.AttachmentDir); err != nil {
+		if f.records, err = smallfile.List(cnistate.AttachmentDir); err != nil {
 			return record, err
 		}
 	}
 	digest := strings.TrimPrefix(port, "veth")
 	if i := slices.IndexFunc(f.records, func(path string) bool { return strings.HasPrefix(filepath.Base(path), digest) }); i >= 0 {
-		record, _, err = statefile.ReadJSON[cnistate.Attachment](f.records[i])
+		record, _, err = cnistate.ReadAttachment(f.records[i])
 	}
 	return record, err
 }

@@ -1,4 +1,4 @@
-// Package smallfile reads and writes files without offering them to Go's poller,
+// Package smallfile reads and locks files without offering them to Go's poller,
 // as os.OpenFile does. That is five system calls and a woken thread: most of what
 // a small file costs, for each pod and on each heartbeat.
 package smallfile
@@ -46,9 +46,9 @@ func Read(path string) (data []byte, err error) {
 	return data, err
 }
 
-// WriteAt is os.WriteFile for a path that starts from an open folder.
+// WriteAt sets a sysctl, whose path starts from an open folder.
 func WriteAt(dir int, path string, data []byte) error {
-	return withFile(dir, path, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, func(file *os.File) error {
+	return withFile(dir, path, unix.O_WRONLY, func(file *os.File) error {
 		_, err := file.Write(data)
 		return err
 	})

@@ -8,10 +8,9 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"os"
 	"slices"
 
-	"twill/internal/cni/hostlocal"
+	"twill/internal/cnistate"
 	"twill/internal/control"
 	"twill/internal/journal"
 	"twill/internal/model"
@@ -118,13 +117,6 @@ func SortPeers(list []Peer) {
 
 // SubnetOf counts the addresses that pods hold in a subnet, on any CNI network.
 func SubnetOf(own netip.Prefix) Subnet {
-	// A node with no pods has no records, and an unreadable one counts for nothing.
-	s := Subnet{Range: own}
-	_, s.Size, _ = hostlocal.Usage("", "cbr0", own)
-	networks, _ := os.ReadDir(hostlocal.DefaultDataDir)
-	for _, network := range networks {
-		used, _, _ := hostlocal.Usage("", network.Name(), own)
-		s.Used += used
-	}
-	return s
+	used, size := cnistate.Usage(own)
+	return Subnet{Range: own, Used: used, Size: size}
 }

@@ -8,7 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"twill/internal/cni/rules"
+	"twill/internal/cnistate"
 	"twill/internal/lab"
 )
 
@@ -91,7 +91,7 @@ func TestAgentDoesNotGoOverThePluginsWork(t *testing.T) {
 	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
 	n.AddPod(withHostPort(8080))
 	// Only a replay would notice this, and it would end the port.
-	n.Sh("rm %s/*.ports.json", rules.Dir)
+	n.Sh("rm %s/*.ports.json", cnistate.RuleDir)
 	n.AddPod(withHostPort(8081))
 
 	// The agent hears of changes in order, so by a second repair it has acted on the plugin's.

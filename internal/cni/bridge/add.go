@@ -15,10 +15,10 @@ import (
 	"twill/internal/cni"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/ipam"
-	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 	"twill/subnet"
 )
 
@@ -28,8 +28,8 @@ const podIndex = 2
 // addrGenModeNone is IN6_ADDR_GEN_MODE_NONE.
 const addrGenModeNone = 1
 
-// An addition is an ADD under way.
-type addition struct {
+// An adder is an ADD under way.
+type adder struct {
 	Plugin
 	call   *cni.Call
 	config *Config
@@ -42,7 +42,7 @@ type addition struct {
 
 // Add implements cni.Plugin.
 func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
-	a := &addition{Plugin: p, call: call}
+	a := &adder{Plugin: p, call: call}
 	if a.config, err = readConfig(call); err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 		return nil, err
 	}
 	defer a.pod.Close()
-	if a.node, err = sandbox.Node(); err != nil {
+	if a.node, err = kernel.Netlink(); err != nil {
 		return nil, err
 	}
 	defer a.node.Close()
@@ -63,7 +63,7 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 	if err := a.pod.RequireFree(call.IfName); err != nil {
 		return nil, err
 	}
-	if port, err := sandbox.FindLink(a.node, call.HostVeth()); err != nil {
+	if port, err := kernel.FindLink(a.node, call.HostVeth()); err != nil {
 		return nil, err
 	} else if port != nil {
 		return nil, fmt.Errorf("interface %s of container %s is already attached, by %s; DEL it first", call.IfName, call.Container, call.HostVeth())
@@ -79,7 +79,7 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 
 // attach takes the steps in an order such that, wherever it is killed, the
 // records lead GC to all that was made.
-func (a *addition) attach() error {
+func (a *adder) attach() error {
 	if err := cnistate.SaveAttachment(cnistate.Attachment{ID: a.call.ID}); err != nil {
 		return err
 	}
@@ -100,7 +100,7 @@ func (a *addition) attach() error {
 	if err := a.record(inner); err != nil {
 		return err
 	}
-	if err := rules.Add(a.rulesOf(a.call, a.config, a.result)); err != nil {
+	if err := podrules.Add(a.rulesOf(a.call, a.config, a.result)); err != nil {
 		return err
 	}
 	if a.config.DisableInterface {
@@ -132,7 +132,7 @@ func newVeth(name, peerName string, mtu int) *netlink.Veth {
 	return veth
 }
 
-func (a *addition) createPort() error {
+func (a *adder) createPort() error {
 	a.port = newVeth(a.call.HostVeth(), a.call.IfName, a.config.MTU)
 	a.port.PeerNamespace, a.port.MasterIndex = a.pod.Fd(), a.bridge.Index
 	if a.config.mac != nil {
@@ -163,10 +163,10 @@ func (a *addition) createPort() error {
 }
 
 // takeAddresses calls the address plugin, and builds the result around its answer.
-func (a *addition) takeAddresses(inner netlink.Link) error {
+func (a *adder) takeAddresses(inner netlink.Link) error {
 	addresses, err := ipam.Of(a.call, hostlocal.Plugin{
 		HostLink: a.port.Name,
-		Census:   func() (map[netip.Addr]bool, bool, error) { return census(a.node, a.bridge) },
+		Scan:     func() (map[netip.Addr]bool, bool, error) { return scanAddresses(a.node, a.bridge) },
 	})
 	if err != nil {
 		return err
@@ -208,7 +208,7 @@ func gatewaysOf(addresses []*current.IPConfig) []netip.Prefix {
 	return gateways
 }
 
-func (a *addition) serveAsGateway() (err error) {
+func (a *adder) serveAsGateway() (err error) {
 	if !a.config.IsGateway || len(a.result.IPs) == 0 {
 		return nil
 	}
@@ -222,7 +222,7 @@ func (a *addition) serveAsGateway() (err error) {
 	return a.ensureGateways(a.node, link, gatewaysOf(a.result.IPs), a.config.ForceAddress)
 }
 
-func (a *addition) record(inner netlink.Link) error {
+func (a *adder) record(inner netlink.Link) error {
 	args := a.call.Args
 	return cnistate.SaveAttachment(cnistate.Attachment{
 		ID:        a.call.ID,
@@ -238,7 +238,7 @@ func (a *addition) record(inner netlink.Link) error {
 
 // awaitPort returns once the port forwards. The kernel acts on a carrier in the
 // background, or at once when asked about the link.
-func (a *addition) awaitPort() error {
+func (a *adder) awaitPort() error {
 	err := sandbox.Await("the carrier of "+a.port.Name, func() (bool, error) {
 		port, err := a.node.LinkByIndex(a.port.Index)
 		return err == nil && port.Attrs().OperState == netlink.OperUp, err

@@ -9,20 +9,14 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 
+	"twill/internal/atomicfile"
 	"twill/internal/cni"
 	"twill/internal/cni/ipam"
 	"twill/internal/cni/reference"
-	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
-)
-
-const (
-	// Name is the plugin's type in a configuration.
-	Name = "bridge"
-	// OwnName is a name for the plugin that no other program takes.
-	OwnName = "twill-bridge"
+	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 )
 
 // Plugin is the bridge plugin. Its fields are for a caller in the same process.
@@ -36,8 +30,8 @@ type Plugin struct {
 }
 
 // rulesOf returns the firewall's share of an attachment.
-func (p Plugin) rulesOf(call *cni.Call, c *Config, result *current.Result) rules.Entry {
-	entry := rules.Entry{ID: call.ID, Kind: rules.Bridge, HostLink: call.HostVeth()}
+func (p Plugin) rulesOf(call *cni.Call, c *Config, result *current.Result) cnistate.RuleEntry {
+	entry := cnistate.RuleEntry{ID: call.ID, Kind: cnistate.BridgeRules, HostLink: call.HostVeth()}
 	inner, addresses := call.PodInterface(result)
 	if c.MACSpoofCheck {
 		entry.OnlyMAC = inner.Mac
@@ -53,7 +47,7 @@ func (p Plugin) rulesOf(call *cni.Call, c *Config, result *current.Result) rules
 func (Plugin) Del(call *cni.Call) error {
 	// Deleting rules and deleting a link each wait for the kernel, and can do so together.
 	rulesRemoved := make(chan error, 1)
-	go func() { rulesRemoved <- rules.Remove(call.ID, rules.Bridge, rules.HostPorts) }()
+	go func() { rulesRemoved <- podrules.Remove(call.ID, cnistate.BridgeRules, cnistate.HostPortRules) }()
 	err := detach(call)
 	if err := errors.Join(err, <-rulesRemoved); err != nil {
 		return err
@@ -66,17 +60,17 @@ func (Plugin) Del(call *cni.Call) error {
 }
 
 func detach(call *cni.Call) error {
-	node, err := sandbox.Node()
+	node, err := kernel.Netlink()
 	if err != nil {
 		return err
 	}
 	defer node.Close()
-	port, err := sandbox.FindLink(node, call.HostVeth())
+	port, err := kernel.FindLink(node, call.HostVeth())
 	if err != nil {
 		return err
 	}
 	if port != nil {
-		return sandbox.DeleteLink(node, port)
+		return kernel.DeleteLink(node, port)
 	}
 	if _, ours, err := cnistate.LoadAttachment(call.ID); ours || err != nil {
 		return err
@@ -102,20 +96,20 @@ func detachForeign(call *cni.Call, node *netlink.Handle) error {
 		if inner.Type() != "veth" || port != nil && cnistate.IsHostVeth(port.Attrs().Name) {
 			return nil
 		}
-		return sandbox.DeleteLink(pod.Handle, inner)
+		return kernel.DeleteLink(pod.Handle, inner)
 	})
 }
 
 // GC implements cni.Plugin.
 func (p Plugin) GC(call *cni.Call) error {
 	records, err := cnistate.BegunAttachments()
-	errs := []error{err, statefile.Sweep(cnistate.AttachmentDir)}
+	errs := []error{err, atomicfile.Sweep(cnistate.AttachmentDir)}
 	for _, record := range records {
 		if call.Stale(record.ID) {
 			errs = append(errs, p.Del(call.For(record.ID)))
 		}
 	}
-	errs = append(errs, rules.RemoveWhere(func(e rules.Entry) bool { return call.Stale(e.ID) }))
+	errs = append(errs, podrules.RemoveWhere(func(e cnistate.RuleEntry) bool { return call.Stale(e.ID) }))
 	// An address must stay reserved while a link that could not be deleted has it.
 	if err := errors.Join(errs...); err != nil {
 		return err

@@ -9,8 +9,9 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/ipam"
-	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
+	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 )
 
 // Check implements cni.Plugin.
@@ -24,7 +25,7 @@ func (p Plugin) Check(call *cni.Call) error {
 		return err
 	}
 	defer pod.Close()
-	node, err := sandbox.Node()
+	node, err := kernel.Netlink()
 	if err != nil {
 		return err
 	}
@@ -44,7 +45,7 @@ func (p Plugin) Check(call *cni.Call) error {
 	if port.Attrs().Name != call.HostVeth() {
 		return nil // The reference plugin made the pod, and its rules.
 	}
-	return rules.Check(p.rulesOf(call, c, call.Previous))
+	return podrules.Check(p.rulesOf(call, c, call.Previous))
 }
 
 func checkPort(node *netlink.Handle, c *Config, result *current.Result, port netlink.Link) error {
@@ -77,7 +78,7 @@ func checkPort(node *netlink.Handle, c *Config, result *current.Result, port net
 	if err != nil {
 		return err
 	}
-	flags, err := sandbox.Dump(func() (netlink.Protinfo, error) { return node.LinkGetProtinfo(port) })
+	flags, err := kernel.Dump(func() (netlink.Protinfo, error) { return node.LinkGetProtinfo(port) })
 	switch {
 	case err != nil:
 		return fmt.Errorf("read the settings of port %s: %w", name, err)

@@ -17,15 +17,15 @@ import (
 	"twill/internal/cni"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
 // lockDevices makes the first pods of a node take turns at setting up what they share.
 func lockDevices() (func(), error) {
-	return statefile.Lock(filepath.Join(cnistate.AttachmentDir, ".lock"))
+	return smallfile.Lock(filepath.Join(cnistate.AttachmentDir, ".lock"))
 }
 
 // randomMAC returns a locally administered unicast address.
@@ -36,7 +36,7 @@ func randomMAC() net.HardwareAddr {
 }
 
 func findBridge(node *netlink.Handle, name string) (*netlink.Bridge, error) {
-	link, err := sandbox.FindLink(node, name)
+	link, err := kernel.FindLink(node, name)
 	if link == nil {
 		return nil, err
 	}
@@ -57,7 +57,7 @@ func (p Plugin) ensureBridge(node *netlink.Handle, c *Config) (*netlink.Bridge, 
 	if err != nil {
 		return nil, err
 	}
-	if bridge != nil && sandbox.IsUp(bridge) && (!p.OwnsBridge || c.MTU == 0 || bridge.MTU == c.MTU) &&
+	if bridge != nil && kernel.IsUp(bridge) && (!p.OwnsBridge || c.MTU == 0 || bridge.MTU == c.MTU) &&
 		(!c.PromiscMode || bridge.Promisc != 0) && (!c.filtering() || isFiltering(bridge)) {
 		return bridge, nil
 	}
@@ -106,11 +106,11 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 			errs = append(errs, fmt.Errorf("turn on VLAN filtering, which needs a kernel with CONFIG_BRIDGE_VLAN_FILTERING: %w", err))
 		}
 	}
-	if !sandbox.IsUp(bridge) {
+	if !kernel.IsUp(bridge) {
 		// A pod must not become the node's router. And until its link-local address
 		// has passed DAD, a bridge cannot find pods for the packets that it forwards.
 		for _, key := range []string{"accept_ra", "accept_dad"} {
-			errs = append(errs, statefile.IgnoreAbsent(sandbox.Sysctl("net/ipv6/conf/"+c.Bridge+"/"+key, "0")))
+			errs = append(errs, smallfile.IgnoreAbsent(sandbox.Sysctl("net/ipv6/conf/"+c.Bridge+"/"+key, "0")))
 		}
 	}
 	if err := errors.Join(errs...); err != nil {
@@ -121,7 +121,7 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 
 // ensureGateways gives a link the gateways' addresses, and has the node forward.
 func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways []netip.Prefix, force bool) error {
-	held, err := addressesOf(link.Attrs().Index)
+	held, err := kernel.AddressesOf(link.Attrs().Index)
 	if err != nil {
 		return fmt.Errorf("list the addresses of %s: %w", link.Attrs().Name, err)
 	}
@@ -143,7 +143,7 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 		if len(rivals) > 0 && !force && !p.OwnsBridge {
 			return cni.Invalid("forceAddress", "%s already has the address %s, not %s; set this key to replace it", link.Attrs().Name, rivals[0], gateway)
 		}
-		if err := cmp.Or(pinMAC(node, link), Readdress(node, link, rivals, gateway)); err != nil {
+		if err := cmp.Or(pinMAC(node, link), kernel.Readdress(node, link, rivals, gateway)); err != nil {
 			return err
 		}
 	}
@@ -159,26 +159,6 @@ func pinMAC(node *netlink.Handle, gateway netlink.Link) error {
 	}
 	if err != nil {
 		return fmt.Errorf("fix the MAC of %s: %w", gateway.Attrs().Name, err)
-	}
-	return nil
-}
-
-// Readdress takes the old addresses from a link and gives it the gateway's.
-// Others may be doing the same at the same time.
-func Readdress(node *netlink.Handle, link netlink.Link, old []netip.Prefix, gateway netip.Prefix) error {
-	name := link.Attrs().Name
-	// The old go first: IPv4 would take along a new address in the same subnet.
-	for _, address := range old {
-		if err := node.AddrDel(link, &netlink.Addr{IPNet: kernel.IPNet(address)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
-			return fmt.Errorf("remove %s from %s: %w", address, name, err)
-		}
-	}
-	address := &netlink.Addr{IPNet: kernel.IPNet(gateway)}
-	if gateway.Addr().Is6() {
-		address.Flags = unix.IFA_F_NODAD
-	}
-	if err := node.AddrAdd(link, address); err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("add %s to %s: %w", gateway, name, err)
 	}
 	return nil
 }

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/sandbox"
+	"twill/internal/linux/kernel"
 )
 
 const (
@@ -98,13 +98,13 @@ func ensureVLANGateway(node *netlink.Handle, bridge *netlink.Bridge, c *Config) 
 		return nil, err
 	}
 	defer unlock()
-	gateway, err := sandbox.FindLink(node, name)
-	if err != nil || gateway != nil && sandbox.IsUp(gateway) {
+	gateway, err := kernel.FindLink(node, name)
+	if err != nil || gateway != nil && kernel.IsUp(gateway) {
 		return gateway, err
 	}
 	// It comes up last, so one that is down may be half made.
 	if gateway != nil {
-		if err := sandbox.DeleteLink(node, gateway); err != nil {
+		if err := kernel.DeleteLink(node, gateway); err != nil {
 			return nil, err
 		}
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"twill/internal/cni"
-	"twill/internal/cni/bridge"
 	"twill/internal/cni/hostlocal"
+	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
 	"twill/subnet"
@@ -30,7 +30,7 @@ type Config struct {
 
 func readConfig(call *cni.Call) (*Config, error) {
 	c, err := cni.Decode[Config](call)
-	c.SubnetFile, c.DataDir = cmp.Or(c.SubnetFile, subnet.DefaultEnvPath), cmp.Or(c.DataDir, DefaultDataDir)
+	c.SubnetFile, c.DataDir = cmp.Or(c.SubnetFile, subnet.DefaultEnvPath), cmp.Or(c.DataDir, cnistate.DelegateDir)
 	return &c, err
 }
 
@@ -69,8 +69,8 @@ func (c *Config) baseDelegate(call *cni.Call) (delegate, ipam cni.Object) {
 	maps.Copy(delegate, c.Delegate)
 	maps.Copy(ipam, c.IPAM)
 	cni.Set(delegate, "name", call.Network)
-	cni.SetDefault(delegate, "type", bridge.Name)
-	cni.SetDefault(ipam, "type", hostlocal.Name)
+	cni.SetDefault(delegate, "type", cnistate.PluginBridge)
+	cni.SetDefault(ipam, "type", cnistate.PluginHostLocal)
 	cni.Set(delegate, "ipam", ipam)
 	if call.Version != "" {
 		cni.Set(delegate, "cniVersion", call.Version)
@@ -116,7 +116,4 @@ func (c *Config) render(call *cni.Call, env subnet.Env) (cni.Object, error) {
 	return delegate, nil
 }
 
-func isBridge(delegate cni.Object) bool {
-	kind := delegate.Text("type")
-	return kind == bridge.Name || kind == bridge.OwnName
-}
+func isBridge(delegate cni.Object) bool { return cnistate.IsBridgePlugin(delegate.Text("type")) }

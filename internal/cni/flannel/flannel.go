@@ -11,20 +11,17 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
+	"twill/internal/atomicfile"
 	"twill/internal/cni"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/reference"
-	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
 	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 	"twill/subnet"
 )
-
-// Name is the plugin's type in a configuration.
-const Name = "flannel"
 
 // Plugin is the flannel plugin.
 type Plugin struct{}
@@ -62,31 +59,31 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := placeFor(c.DataDir, call.ID)
+	s, err := cnistate.PlaceDelegate(c.DataDir, call.ID)
 	if err != nil {
 		return nil, err
 	}
 	// A repeated ADD will fail, and must leave the live pod its file.
-	fresh := s.delegate == nil
+	fresh := s.Config == nil
 	toSave := forSaving(call, delegate, len(ports.Mappings) > 0)
 	if fresh {
-		if err := statefile.Write(s.path, toSave); err != nil {
+		if err := s.Save(toSave); err != nil {
 			return nil, err
 		}
 	}
 
 	plugin, inner := delegation(call, delegate, env.Networks)
 	inner.Previous = nil
-	inner.OnReclaim = func(ids []cnistate.ID) error { return forgetSaved(c.DataDir, ids) }
+	inner.OnReclaim = func(ids []cnistate.ID) error { return cnistate.RemoveDelegates(c.DataDir, ids) }
 	result, err := plugin.Add(inner)
 	if err != nil {
 		if fresh {
-			return nil, errors.Join(err, abandon(plugin, inner, s))
+			return nil, errors.Join(err, undoAdd(plugin, inner, s))
 		}
 		return nil, err
 	}
 	if !fresh {
-		err = statefile.Write(s.path, toSave)
+		err = s.Save(toSave)
 	}
 	if err == nil {
 		err = ports.Map(call, result)
@@ -97,33 +94,33 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	return call.Extend(result), nil
 }
 
-// abandon cleans up after a delegate's ADD failed. Other programs leave that to a DEL.
-func abandon(plugin cni.Plugin, call *cni.Call, s saved) error {
+// undoAdd cleans up after a delegate's ADD failed. Other programs leave that to a DEL.
+func undoAdd(plugin cni.Plugin, call *cni.Call, s cnistate.Delegate) error {
 	if external, ok := plugin.(cni.External); ok {
 		_ = external.Del(call) // It may well fail as ADD did; the runtime's own DEL tries again.
 	}
-	return statefile.Remove(s.path)
+	return s.Remove()
 }
 
 // forSaving returns the file that DEL will read. If a rollback has put Flannel's
 // plugin in place by then, it will run whichever delegate the file names, and
 // the reference bridge would leave twill's rules behind.
-func forSaving(call *cni.Call, delegate cni.Object, hostPorts bool) []byte {
+func forSaving(call *cni.Call, delegate cni.Object, hostPorts bool) cni.Object {
 	file := maps.Clone(delegate)
-	cni.Set(file, ifNameKey, call.IfName)
+	cni.Set(file, cnistate.IfNameKey, call.IfName)
 	isSet := func(key string) bool { return string(file[file.Key(key)]) == "true" }
 	if isBridge(file) && (hostPorts || isSet("ipMasq") || isSet("macspoofchk")) {
-		if _, err := cni.External(bridge.OwnName).Path(); err == nil {
-			cni.Set(file, "type", bridge.OwnName)
+		if _, err := cni.External(cnistate.PluginOwnBridge).Path(); err == nil {
+			cni.Set(file, "type", cnistate.PluginOwnBridge)
 		}
 	}
-	return file.Bytes()
+	return file
 }
 
-// recall returns the delegate's configuration as ADD had it, or as near as can be known.
-func (c *Config) recall(call *cni.Call, s saved) cni.Object {
-	if s.delegate != nil {
-		return s.delegate
+// savedOrRendered returns the delegate's configuration as ADD had it, or as near as can be known.
+func (c *Config) savedOrRendered(call *cni.Call, s cnistate.Delegate) cni.Object {
+	if s.Config != nil {
+		return s.Config
 	}
 	if env, err := c.readEnv(types.ErrTryAgainLater); err == nil {
 		if delegate, err := c.render(call, env); err == nil {
@@ -140,36 +137,36 @@ func (Plugin) Del(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	s, err := findSaved(c.DataDir, call.ID)
+	s, err := cnistate.FindDelegate(c.DataDir, call.ID)
 	if err != nil {
 		return err
 	}
 	return c.del(call, s)
 }
 
-func (c *Config) del(call *cni.Call, s saved) error {
+func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 	// Under an earlier configuration, the reference portmap may have mapped the pod's ports.
-	if s.foreign() || portmap.MappedElsewhere(call) {
+	if s.Foreign() || portmap.MappedElsewhere(call) {
 		if err := reference.RemoveRules(call.ID); err != nil {
 			return err
 		}
 	}
-	delegate := c.recall(call, s)
+	delegate := c.savedOrRendered(call, s)
 	plugin, inner := delegation(call, delegate, nil)
 	if isBridge(delegate) {
 		if err := plugin.Del(inner); err != nil {
 			return err
 		}
-		return statefile.Remove(s.path)
+		return s.Remove()
 	}
-	if err := rules.Remove(call.ID, rules.HostPorts); err != nil {
+	if err := podrules.Remove(call.ID, cnistate.HostPortRules); err != nil {
 		return err
 	}
 	// With nothing saved the configuration is a guess, which the delegate may refuse for ever.
-	if err := plugin.Del(inner); err != nil && s.delegate != nil {
+	if err := plugin.Del(inner); err != nil && s.Config != nil {
 		return err
 	}
-	return statefile.Remove(s.path)
+	return s.Remove()
 }
 
 // Check implements cni.Plugin.
@@ -178,26 +175,26 @@ func (Plugin) Check(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	s, err := findSaved(c.DataDir, call.ID)
+	s, err := cnistate.FindDelegate(c.DataDir, call.ID)
 	if err != nil {
 		return err
 	}
-	if s.delegate == nil {
-		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.path)
+	if s.Config == nil {
+		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.Path)
 	}
 	previous, err := withNextHops(call)
 	if err != nil {
 		return err
 	}
-	cni.Set(s.delegate, "cniVersion", call.Version)
-	cni.Set(s.delegate, "prevResult", previous)
-	plugin, inner := delegation(call, s.delegate, nil)
+	cni.Set(s.Config, "cniVersion", call.Version)
+	cni.Set(s.Config, "prevResult", previous)
+	plugin, inner := delegation(call, s.Config, nil)
 	if err := plugin.Check(inner); err != nil {
 		return err
 	}
 	// The ports of a pod from before twill are in the reference plugin's rules.
 	ports, err := portmap.Requested(call)
-	if err != nil || s.foreign() {
+	if err != nil || s.Foreign() {
 		return err
 	}
 	return ports.Check(call)
@@ -224,12 +221,12 @@ func (Plugin) GC(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	all, err := listSaved(c.DataDir)
-	errs := []error{err, statefile.Sweep(c.DataDir)}
-	var unowned []saved
+	all, err := cnistate.Delegates(c.DataDir)
+	errs := []error{err, atomicfile.Sweep(c.DataDir)}
+	var unowned []cnistate.Delegate
 	for _, s := range all {
-		id := s.owner()
-		if s.delegate == nil {
+		id := s.ID
+		if s.Config == nil {
 			id.Network = call.Network
 		}
 		switch {
@@ -241,14 +238,14 @@ func (Plugin) GC(call *cni.Call) error {
 		}
 	}
 	// Files that name no interface are no use to DEL; the delegate's GC frees their addresses.
-	delegate := c.recall(call, saved{})
+	delegate := c.savedOrRendered(call, cnistate.Delegate{})
 	cni.Set(delegate, "cni.dev/valid-attachments", call.Valid)
 	plugin, inner := delegation(call, delegate, nil)
 	if err := errors.Join(append(errs, portmap.Plugin{}.GC(call), plugin.GC(inner))...); err != nil {
 		return err
 	}
 	for _, s := range unowned {
-		if err := statefile.Remove(s.path); err != nil {
+		if err := s.Remove(); err != nil {
 			return err
 		}
 	}

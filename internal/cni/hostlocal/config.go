@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"twill/internal/cni"
+	"twill/internal/cnistate"
 	"twill/subnet"
 )
 
@@ -104,15 +105,15 @@ func (r *request) want(text string) error {
 	return nil
 }
 
-// storeOf finds a call's store. It reads no other key, so that a pod can be
+// storeOf finds a call's cnistate.AddressStore. It reads no other key, so that a pod can be
 // deleted under a configuration that would refuse a new one.
-func storeOf(call *cni.Call) (store, error) {
+func storeOf(call *cni.Call) (cnistate.AddressStore, error) {
 	config, err := cni.DecodeSome[struct {
 		IPAM struct {
 			DataDir string `json:"dataDir"`
 		} `json:"ipam"`
 	}](call)
-	return newStore(config.IPAM.DataDir, call.Network), err
+	return cnistate.NewAddressStore(config.IPAM.DataDir, call.Network), err
 }
 
 func readResolvConf(path string) (types.DNS, error) {

@@ -8,15 +8,14 @@ import (
 	"slices"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
+	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
 	"twill/internal/cni/sandbox"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
+	"twill/internal/smallfile"
 )
-
-// Name is the plugin's type in a configuration.
-const Name = "host-local"
 
 // Plugin is the host-local plugin. A main plugin in the same process may fill
 // in its fields, to help it tell live pods from those that are gone.
@@ -24,9 +23,9 @@ type Plugin struct {
 	// HostLink names a link on the node that lasts as long as the attachment,
 	// and that the caller has just made.
 	HostLink string
-	// Census returns every address in use by pods that another plugin attached.
+	// Scan returns every address in use by pods that another plugin attached.
 	// If it cannot be sure of having found them all, complete is false.
-	Census func() (inUse map[netip.Addr]bool, complete bool, err error)
+	Scan func() (inUse map[netip.Addr]bool, complete bool, err error)
 }
 
 // Add implements cni.Plugin.
@@ -39,10 +38,10 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	if result.DNS, err = readResolvConf(r.ResolvConf); err != nil {
 		return nil, err
 	}
-	c := claim{ID: call.ID, evidence: gatherEvidence(call.Netns, p.HostLink)}
+	c := cnistate.Claim{ID: call.ID, Liveness: livenessOf(call.Netns, p.HostLink)}
 
-	s := newStore(r.DataDir, call.Network)
-	unlock, err := s.lock()
+	s := cnistate.NewAddressStore(r.DataDir, call.Network)
+	unlock, err := s.Lock()
 	if err != nil {
 		return nil, err
 	}
@@ -62,26 +61,26 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 			Gateway: from.Gateway.AsSlice(),
 		})
 	}
-	return result, s.reserve(c)
+	return result, s.Reserve(c)
 }
 
 // releaseEarlier frees what an earlier attachment of the same name holds, if
 // that one is gone.
-func (p Plugin) releaseEarlier(s store, call *cni.Call) error {
-	earlier, err := s.claimed(call.ID)
+func (p Plugin) releaseEarlier(s cnistate.AddressStore, call *cni.Call) error {
+	earlier, err := s.Claim(call.ID)
 	if err != nil || len(earlier.Addresses) == 0 {
 		return err
 	}
 	// The caller could not have made its link if the earlier one were there.
-	if remade := p.HostLink != "" && p.HostLink == earlier.HostLink; !remade && !earlier.gone() {
+	if remade := p.HostLink != "" && p.HostLink == earlier.HostLink; !remade && !gone(earlier.Liveness) {
 		return fmt.Errorf("interface %s of container %s already has %s; DEL it first", call.IfName, call.Container, earlier.Addresses)
 	}
-	return s.release(call.ID, earlier.Addresses)
+	return s.Release(call.ID, earlier.Addresses)
 }
 
 // pick chooses the address from one range set, reclaiming if there is none free.
-func (p Plugin) pick(s store, call *cni.Call, r *request, set int) (netip.Addr, error) {
-	candidates, wanted := r.sets[set].after(s.last(set)), r.wanted[set]
+func (p Plugin) pick(s cnistate.AddressStore, call *cni.Call, r *request, set int) (netip.Addr, error) {
+	candidates, wanted := r.sets[set].after(s.Last(set)), r.wanted[set]
 	if wanted.IsValid() {
 		candidates = slices.Values([]netip.Addr{wanted})
 	}
@@ -92,24 +91,24 @@ func (p Plugin) pick(s store, call *cni.Call, r *request, set int) (netip.Addr, 
 			}
 		}
 		for addr := range candidates {
-			if !statefile.Exists(s.addressPath(addr)) {
+			if !smallfile.Exists(s.Path(addr)) {
 				return addr, nil
 			}
 		}
 	}
 	if wanted.IsValid() {
-		return netip.Addr{}, fmt.Errorf("the requested address %s is taken; %s names its owner", wanted, s.addressPath(wanted))
+		return netip.Addr{}, fmt.Errorf("the requested address %s is taken; %s names its owner", wanted, s.Path(wanted))
 	}
-	return netip.Addr{}, fmt.Errorf("no IP addresses available in range set %s: each belongs to a pod that may be alive (see %s); run fewer pods on the node, or give it a larger subnet", r.sets[set], s.dir)
+	return netip.Addr{}, fmt.Errorf("no IP addresses available in range set %s: each belongs to a pod that may be alive (see %s); run fewer pods on the node, or give it a larger subnet", r.sets[set], s.Dir)
 }
 
-// withStore runs work under the lock of a call's store, unless there is no store.
-func withStore(call *cni.Call, work func(store) error) error {
+// withStore runs work under the lock of a call's cnistate.AddressStore, unless there is no store.
+func withStore(call *cni.Call, work func(cnistate.AddressStore) error) error {
 	s, err := storeOf(call)
-	if err != nil || !statefile.Exists(s.dir) {
+	if err != nil || !smallfile.Exists(s.Dir) {
 		return err
 	}
-	unlock, err := s.lock()
+	unlock, err := s.Lock()
 	if err != nil {
 		return err
 	}
@@ -117,14 +116,41 @@ func withStore(call *cni.Call, work func(store) error) error {
 	return work(s)
 }
 
+// heldBy returns an attachment's addresses, with those whose files were cut short.
+// Netns is its pod's namespace, if that is known.
+func heldBy(s cnistate.AddressStore, id cnistate.ID, netns string) ([]netip.Addr, error) {
+	c, err := s.Claim(id)
+	if err != nil || len(c.Addresses) > 0 {
+		return c.Addresses, err
+	}
+	owners, err := s.Owners()
+	var held []netip.Addr
+	for addr, o := range owners {
+		if named := o.ID(s.Network); o.MayBe(id) && (named == id || named.IfName == "" || !attached(s, named, netns)) {
+			held = append(held, addr)
+		}
+	}
+	return held, err
+}
+
+// attached tells a container's "eth1" from its "eth10" cut short.
+func attached(s cnistate.AddressStore, id cnistate.ID, netns string) bool {
+	found := s.HasClaim(id)
+	err := sandbox.WithLinkIfPresent(netns, id.IfName, func(*sandbox.Sandbox, netlink.Link) error {
+		found = true
+		return nil
+	})
+	return found || err != nil
+}
+
 // Del implements cni.Plugin.
 func (Plugin) Del(call *cni.Call) error {
-	return withStore(call, func(s store) error {
-		held, err := s.held(call.ID, call.Netns)
+	return withStore(call, func(s cnistate.AddressStore) error {
+		held, err := heldBy(s, call.ID, call.Netns)
 		if err != nil {
 			return err
 		}
-		return s.release(call.ID, held)
+		return s.Release(call.ID, held)
 	})
 }
 
@@ -135,8 +161,8 @@ func (Plugin) Check(call *cni.Call) error {
 		return err
 	}
 	var held []netip.Addr
-	err = withStore(call, func(s store) (err error) {
-		held, err = s.held(call.ID, call.Netns)
+	err = withStore(call, func(s cnistate.AddressStore) (err error) {
+		held, err = heldBy(s, call.ID, call.Netns)
 		return err
 	})
 	if err != nil {
@@ -160,12 +186,12 @@ func inAny(sets []RangeSet, addr netip.Addr) bool {
 
 // GC implements cni.Plugin.
 func (Plugin) GC(call *cni.Call) error {
-	return withStore(call, func(s store) error {
-		owners, err := s.owners()
+	return withStore(call, func(s cnistate.AddressStore) error {
+		owners, err := s.Owners()
 		if err != nil {
 			return err
 		}
-		return s.releaseWhere(call, owners, func(_ netip.Addr, o owner) (bool, error) { return call.Stale(o.id(s.network)), nil })
+		return releaseWhere(s, call, owners, func(_ netip.Addr, o cnistate.Owner) (bool, error) { return call.Stale(o.ID(s.Network)), nil })
 	})
 }
 

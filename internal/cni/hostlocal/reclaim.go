@@ -12,42 +12,31 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/reference"
-	"twill/internal/cni/rules"
-	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 	"twill/internal/smallfile"
 )
-
-// evidence is what ADD notes so that a later call can prove the pod gone.
-// Whatever cannot be proved counts as alive.
-type evidence struct {
-	Boot  string `json:"boot,omitempty"`
-	Netns string `json:"netns,omitempty"`
-	// NetnsInode is zero if Netns was not a namespace.
-	NetnsInode uint64 `json:"netnsInode,omitempty"`
-	HostLink   string `json:"hostLink,omitempty"`
-}
 
 var bootID = sync.OnceValue(func() string {
 	text, _ := smallfile.Read("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(text))
 })
 
-func gatherEvidence(netns, hostLink string) evidence {
+func livenessOf(netns, hostLink string) cnistate.Liveness {
 	inode, _ := namespaceInode(netns) // Callers that want only an address name no real namespace.
-	return evidence{Boot: bootID(), Netns: netns, NetnsInode: inode, HostLink: hostLink}
+	return cnistate.Liveness{Boot: bootID(), Netns: netns, NetnsInode: inode, HostLink: hostLink}
 }
 
 // namespaceInode identifies the namespace at path. It is zero if there is none.
 func namespaceInode(path string) (uint64, error) {
 	var fsInfo unix.Statfs_t
 	if err := unix.Statfs(path, &fsInfo); err != nil || fsInfo.Type != unix.NSFS_MAGIC {
-		return 0, statefile.IgnoreAbsent(err)
+		return 0, smallfile.IgnoreAbsent(err)
 	}
 	var info unix.Stat_t
 	err := unix.Stat(path, &info)
-	return info.Ino, statefile.IgnoreAbsent(err)
+	return info.Ino, smallfile.IgnoreAbsent(err)
 }
 
 // namespacesInUse holds the network namespace of every process.
@@ -61,7 +50,8 @@ var namespacesInUse = sync.OnceValue(func() map[uint64]bool {
 	return inUse
 })
 
-func (e evidence) gone() bool {
+// gone reports whether a pod is provably gone. Whatever cannot be proved counts as alive.
+func gone(e cnistate.Liveness) bool {
 	if e.NetnsInode == 0 {
 		// The address may be for something that outlives even a reboot.
 		return false
@@ -80,54 +70,54 @@ func (e evidence) gone() bool {
 }
 
 func linkGone(name string) bool {
-	node, err := sandbox.Node()
+	node, err := kernel.Netlink()
 	if err != nil {
 		return false
 	}
 	defer node.Close()
-	link, err := sandbox.FindLink(node, name)
+	link, err := kernel.FindLink(node, name)
 	return link == nil && err == nil
 }
 
 // reclaim frees the addresses whose pods are provably gone.
-func (p Plugin) reclaim(s store, call *cni.Call, sets []RangeSet) error {
-	owners, err := s.owners()
+func (p Plugin) reclaim(s cnistate.AddressStore, call *cni.Call, sets []RangeSet) error {
+	owners, err := s.Owners()
 	if err != nil {
 		return err
 	}
-	absent, err := p.absentFromCensus(owners)
+	absent, err := p.absentFromScan(owners)
 	if err != nil {
 		return err
 	}
-	return s.releaseWhere(call, owners, func(addr netip.Addr, o owner) (bool, error) {
+	return releaseWhere(s, call, owners, func(addr netip.Addr, o cnistate.Owner) (bool, error) {
 		if o == "" {
 			// Both plugins write under the lock, so its writer died.
 			return true, nil
 		}
-		id := o.id(s.network)
-		c, err := s.claimed(id)
+		id := o.ID(s.Network)
+		c, err := s.Claim(id)
 		if err != nil {
 			return false, err
 		}
 		if slices.Contains(c.Addresses, addr) {
-			return c.gone(), nil
+			return gone(c.Liveness), nil
 		}
 		// A file that names no interface may be an operator's reservation. And the
-		// census passes over twill's own pods, of which this may be one without its claim.
+		// scan passes over twill's own pods, of which this may be one without its claim.
 		return absent[o] && id.IfName != "" && inAny(sets, addr) && linkGone(id.HostVeth()), nil
 	})
 }
 
-// absentFromCensus returns the owners of whose addresses none is in use, if that can be known.
-func (p Plugin) absentFromCensus(owners map[netip.Addr]owner) (map[owner]bool, error) {
-	if p.Census == nil {
+// absentFromScan returns the owners of whose addresses none is in use, if that can be known.
+func (p Plugin) absentFromScan(owners map[netip.Addr]cnistate.Owner) (map[cnistate.Owner]bool, error) {
+	if p.Scan == nil {
 		return nil, nil
 	}
-	inUse, complete, err := p.Census()
+	inUse, complete, err := p.Scan()
 	if !complete {
 		return nil, err
 	}
-	absent := map[owner]bool{}
+	absent := map[cnistate.Owner]bool{}
 	for _, o := range owners {
 		absent[o] = true
 	}
@@ -137,39 +127,34 @@ func (p Plugin) absentFromCensus(owners map[netip.Addr]owner) (map[owner]bool, e
 	return absent, err
 }
 
-// releaseWhere frees each address that is doomed. It first removes what else
+// releaseWhere frees each address that stale selects. It first removes what else
 // their owners left, so that no host port leads to the next pod at an address.
-func (s store) releaseWhere(call *cni.Call, owners map[netip.Addr]owner, doomed func(netip.Addr, owner) (bool, error)) error {
+func releaseWhere(s cnistate.AddressStore, call *cni.Call, owners map[netip.Addr]cnistate.Owner, stale func(netip.Addr, cnistate.Owner) (bool, error)) error {
 	var addresses []netip.Addr
 	var ids []cnistate.ID
 	for addr, o := range owners {
-		if ok, err := doomed(addr, o); err != nil {
+		if ok, err := stale(addr, o); err != nil {
 			return err
 		} else if !ok {
 			continue
 		}
 		addresses = append(addresses, addr)
 		// The caller's own name on an old file must not cost it the state that it is building.
-		if id := o.id(s.network); id.Container != "" && id != call.ID && !slices.Contains(ids, id) {
+		if id := o.ID(s.Network); id.Container != "" && id != call.ID && !slices.Contains(ids, id) {
 			ids = append(ids, id)
 		}
 	}
-	if err := forget(call, ids); err != nil {
+	if err := removeLeftovers(call, ids); err != nil {
 		return err
 	}
-	for _, addr := range addresses {
-		if err := statefile.Remove(s.addressPath(addr)); err != nil {
-			return err
-		}
-	}
-	return s.pruneClaims()
+	return s.Prune(addresses)
 }
 
-func forget(call *cni.Call, ids []cnistate.ID) error {
+func removeLeftovers(call *cni.Call, ids []cnistate.ID) error {
 	if len(ids) == 0 {
 		return nil
 	}
-	errs := []error{rules.RemoveWhere(func(e rules.Entry) bool { return slices.Contains(ids, e.ID) }), reference.RemoveRules(ids...)}
+	errs := []error{podrules.RemoveWhere(func(e cnistate.RuleEntry) bool { return slices.Contains(ids, e.ID) }), reference.RemoveRules(ids...)}
 	for _, id := range ids {
 		errs = append(errs, cnistate.RemoveAttachment(id))
 	}

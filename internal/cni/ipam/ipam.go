@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/hostlocal"
+	"twill/internal/cnistate"
 )
 
 // Of returns a call's address plugin. Local is what host-local means. With no
@@ -23,7 +24,7 @@ func Of(call *cni.Call, local hostlocal.Plugin) (cni.Plugin, error) {
 	switch config.IPAM.Type {
 	case "":
 		return None{}, err
-	case hostlocal.Name:
+	case cnistate.PluginHostLocal:
 		return local, err
 	default:
 		return external{cni.External(config.IPAM.Type)}, err

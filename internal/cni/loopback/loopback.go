@@ -12,9 +12,6 @@ import (
 	"twill/internal/linux/kernel"
 )
 
-// Name is the plugin's type in a configuration.
-const Name = "loopback"
-
 // device is the interface to work on, whatever CNI_IFNAME says.
 const device = "lo"
 
@@ -34,7 +31,7 @@ func (Plugin) Add(call *cni.Call) (*current.Result, error) {
 		if err := pod.LinkSetUp(lo); err != nil {
 			return fmt.Errorf("bring up the pod's %s: %w", device, err)
 		}
-		addresses, err := sandbox.Addresses(pod.Handle, lo)
+		addresses, err := kernel.Addresses(pod.Handle, lo)
 		for _, address := range addresses {
 			if address.Addr().IsLoopback() {
 				result.IPs = append(result.IPs, &current.IPConfig{Interface: current.Int(0), Address: *kernel.IPNet(address)})

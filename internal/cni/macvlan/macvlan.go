@@ -18,8 +18,7 @@ import (
 	"twill/internal/linux/kernel"
 )
 
-// Name is the plugin's type in a configuration, and the kind of link that it makes.
-const Name = "macvlan"
+const linkKind = "macvlan"
 
 var modes = map[string]netlink.MacvlanMode{
 	"":         netlink.MACVLAN_MODE_BRIDGE,
@@ -66,7 +65,7 @@ func readConfig(call *cni.Call) (*Config, error) {
 func (c *Config) withMaster(pod *sandbox.Sandbox, work func(*netlink.Handle, netlink.Link) error) (err error) {
 	handle := pod.Handle
 	if !c.MasterInPod {
-		if handle, err = sandbox.Node(); err != nil {
+		if handle, err = kernel.Netlink(); err != nil {
 			return err
 		}
 		defer handle.Close()
@@ -80,13 +79,13 @@ func (c *Config) withMaster(pod *sandbox.Sandbox, work func(*netlink.Handle, net
 
 func (c *Config) findMaster(handle *netlink.Handle) (netlink.Link, error) {
 	if c.Master != "" {
-		master, err := sandbox.FindLink(handle, c.Master)
+		master, err := kernel.FindLink(handle, c.Master)
 		if master == nil && err == nil {
 			err = cni.Invalid("master", "there is no interface %q", c.Master)
 		}
 		return master, err
 	}
-	routes, err := sandbox.Dump(func() ([]netlink.Route, error) { return handle.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return handle.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("look for the default route: %w", err)
 	}
@@ -137,7 +136,7 @@ func (c *Config) create(call *cni.Call, pod *sandbox.Sandbox) error {
 			return cni.Invalid("mtu", "%d is out of range; the master %s carries at most %d", c.MTU, master.Attrs().Name, limit)
 		}
 		attrs := netlink.NewLinkAttrs()
-		attrs.Name, attrs.MTU, attrs.HardwareAddr = draftName(call), c.MTU, c.mac
+		attrs.Name, attrs.MTU, attrs.HardwareAddr = tempName(call), c.MTU, c.mac
 		attrs.ParentIndex, attrs.Namespace = master.Attrs().Index, pod.Fd()
 		if err := handle.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: modes[c.Mode], BCQueueLen: c.BroadcastQueue}); err != nil {
 			return fmt.Errorf("create a macvlan interface on %s: %w", master.Attrs().Name, err)
@@ -147,7 +146,7 @@ func (c *Config) create(call *cni.Call, pod *sandbox.Sandbox) error {
 	if err != nil {
 		return err
 	}
-	link, err := pod.Link(draftName(call))
+	link, err := pod.Link(tempName(call))
 	if err != nil {
 		return err
 	}
@@ -157,7 +156,7 @@ func (c *Config) create(call *cni.Call, pod *sandbox.Sandbox) error {
 	return nil
 }
 
-func draftName(call *cni.Call) string { return "macv" + call.Digest()[:11] }
+func tempName(call *cni.Call) string { return "macv" + call.Digest()[:11] }
 
 func (c *Config) configure(call *cni.Call, pod *sandbox.Sandbox, result *current.Result) error {
 	link, err := pod.Link(call.IfName)
@@ -184,12 +183,12 @@ func (c *Config) configure(call *cni.Call, pod *sandbox.Sandbox, result *current
 
 func removeLink(call *cni.Call) error {
 	remove := func(pod *sandbox.Sandbox, link netlink.Link) error {
-		if link.Type() != Name {
+		if link.Type() != linkKind {
 			return nil // ADD failed because another network had this name in the pod.
 		}
-		return sandbox.DeleteLink(pod.Handle, link)
+		return kernel.DeleteLink(pod.Handle, link)
 	}
-	return errors.Join(sandbox.WithLinkIfPresent(call.Netns, call.IfName, remove), sandbox.WithLinkIfPresent(call.Netns, draftName(call), remove))
+	return errors.Join(sandbox.WithLinkIfPresent(call.Netns, call.IfName, remove), sandbox.WithLinkIfPresent(call.Netns, tempName(call), remove))
 }
 
 // Del implements cni.Plugin.
@@ -212,7 +211,7 @@ func (Plugin) Check(call *cni.Call) error {
 		return err
 	}
 	defer pod.Close()
-	link, err := pod.Verify(call, Name)
+	link, err := pod.Verify(call, linkKind)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/cni/rules"
+	"twill/internal/podrules"
 )
 
 // Config is the portmap plugin's configuration.
@@ -28,7 +28,7 @@ type Config struct {
 
 func (c Config) validate() error {
 	switch {
-	case c.MarkMasqBit != nil && *c.MarkMasqBit != rules.MasqueradeBit:
+	case c.MarkMasqBit != nil && *c.MarkMasqBit != podrules.MasqueradeBit:
 		return cni.Unsupported("markMasqBit", "remove the key to use bit 13")
 	case c.ExternalSetMarkChain != "":
 		return cni.Unsupported("externalSetMarkChain", "remove the key to have twill masquerade by itself")

@@ -11,20 +11,19 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/reference"
-	"twill/internal/cni/rules"
 	"twill/internal/cni/sandbox"
+	"twill/internal/cnistate"
+	"twill/internal/linux/kernel"
+	"twill/internal/podrules"
 	"twill/subnet"
 )
-
-// Name is the plugin's type in a configuration.
-const Name = "portmap"
 
 // Plugin is the portmap plugin.
 type Plugin struct{ cni.Stateless }
 
 // entry plans the mappings to the pod's first address in each family.
-func (r Request) entry(call *cni.Call, result *current.Result) rules.Entry {
-	entry := rules.Entry{ID: call.ID, Kind: rules.HostPorts, HostLink: hostVeth(call, result)}
+func (r Request) entry(call *cni.Call, result *current.Result) cnistate.RuleEntry {
+	entry := cnistate.RuleEntry{ID: call.ID, Kind: cnistate.HostPortRules, HostLink: hostVeth(call, result)}
 	_, addresses := call.PodInterface(result)
 	var done [2]bool
 	for _, pod := range sandbox.Prefixes(addresses) {
@@ -39,7 +38,7 @@ func (r Request) entry(call *cni.Call, result *current.Result) rules.Entry {
 				host = everywhere(pod).Addr()
 			}
 			if subnet.FamilyOf(host) == family {
-				entry.Ports = append(entry.Ports, rules.Port{
+				entry.Ports = append(entry.Ports, cnistate.HostPort{
 					Protocol:    m.protocol,
 					Host:        netip.AddrPortFrom(host, uint16(m.HostPort)),
 					Pod:         netip.AddrPortFrom(pod.Addr(), uint16(m.ContainerPort)),
@@ -62,7 +61,7 @@ func (r Request) masqueraded(pod netip.Prefix) []netip.Prefix {
 	case r.masqAll:
 		return []netip.Prefix{everywhere(pod)}
 	case pod.Addr().Is4():
-		return []netip.Prefix{pod.Masked(), rules.Loopback4}
+		return []netip.Prefix{pod.Masked(), podrules.Loopback4}
 	default:
 		return []netip.Prefix{pod.Masked()}
 	}
@@ -94,16 +93,16 @@ func (r Request) Map(call *cni.Call, result *current.Result) error {
 		if link, err := linkToward(port.Pod.Addr()); err != nil {
 			return err
 		} else if link != "" {
-			return rules.AddWithLocalhost(entry, link)
+			return podrules.AddWithLocalhost(entry, link)
 		}
 		break
 	}
-	return rules.Add(entry)
+	return podrules.Add(entry)
 }
 
 // linkToward names the link on which the node reaches a pod directly, if there is one.
 func linkToward(pod netip.Addr) (string, error) {
-	node, err := sandbox.Node()
+	node, err := kernel.Netlink()
 	if err != nil {
 		return "", err
 	}
@@ -127,7 +126,7 @@ func (Plugin) Add(call *cni.Call) (*current.Result, error) {
 		return nil, err
 	}
 	if err := r.Map(call, call.Previous); err != nil {
-		return nil, errors.Join(err, rules.Remove(call.ID, rules.HostPorts))
+		return nil, errors.Join(err, podrules.Remove(call.ID, cnistate.HostPortRules))
 	}
 	return call.Previous, nil
 }
@@ -136,7 +135,7 @@ func (Plugin) Add(call *cni.Call) (*current.Result, error) {
 // of, and that the reference plugin may therefore have mapped.
 func MappedElsewhere(call *cni.Call) bool {
 	r, _ := Requested(call) // That ADD would refuse them is no matter.
-	return len(r.Mappings) > 0 && !rules.Has(call.ID, rules.HostPorts)
+	return len(r.Mappings) > 0 && !cnistate.HasRuleEntry(call.ID, cnistate.HostPortRules)
 }
 
 // Del implements cni.Plugin.
@@ -146,7 +145,7 @@ func (Plugin) Del(call *cni.Call) error {
 			return err
 		}
 	}
-	return rules.Remove(call.ID, rules.HostPorts)
+	return podrules.Remove(call.ID, cnistate.HostPortRules)
 }
 
 // Check implements cni.Plugin.
@@ -160,7 +159,7 @@ func (Plugin) Check(call *cni.Call) error {
 
 // Check fails unless the requested ports lead to the pod in the call's result.
 func (r Request) Check(call *cni.Call) error {
-	if err := rules.Check(r.entry(call, call.Previous)); err != nil {
+	if err := podrules.Check(r.entry(call, call.Previous)); err != nil {
 		return fmt.Errorf("host ports: %w", err)
 	}
 	return nil
@@ -168,5 +167,5 @@ func (r Request) Check(call *cni.Call) error {
 
 // GC implements cni.Plugin.
 func (Plugin) GC(call *cni.Call) error {
-	return rules.RemoveWhere(func(e rules.Entry) bool { return e.Kind == rules.HostPorts && call.Stale(e.ID) })
+	return podrules.RemoveWhere(func(e cnistate.RuleEntry) bool { return e.Kind == cnistate.HostPortRules && call.Stale(e.ID) })
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cnistate/statefile"
 	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
 )
@@ -93,12 +92,12 @@ func prepare(name string, hasIPv6 bool, discover Discovery) error {
 	// IPv6's keys are absent if the kernel has none, or the MTU is too small for it.
 	errs := []error{set("ipv4/conf/"+name+"/arp_notify", "1")}
 	if discover.Duplicates {
-		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "1")), statefile.IgnoreAbsent(set(ipv6+"/enhanced_dad", "1")))
+		errs = append(errs, smallfile.IgnoreAbsent(set(ipv6+"/accept_dad", "1")), smallfile.IgnoreAbsent(set(ipv6+"/enhanced_dad", "1")))
 	} else {
-		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/accept_dad", "0")))
+		errs = append(errs, smallfile.IgnoreAbsent(set(ipv6+"/accept_dad", "0")))
 	}
 	if !discover.Routers {
-		errs = append(errs, statefile.IgnoreAbsent(set(ipv6+"/router_solicitations", "0")))
+		errs = append(errs, smallfile.IgnoreAbsent(set(ipv6+"/router_solicitations", "0")))
 	}
 	if hasIPv6 {
 		// Sysctl reads first, and so spares a write that would wait for other pods' changes.
@@ -152,7 +151,7 @@ func (s *Sandbox) Announce(link netlink.Link) error {
 // AwaitDAD waits until duplicate address detection has passed on an interface.
 func (s *Sandbox) AwaitDAD(link netlink.Link) error {
 	return Await("duplicate address detection", func() (bool, error) {
-		addresses, err := Dump(func() ([]netlink.Addr, error) { return s.AddrList(link, netlink.FAMILY_V6) })
+		addresses, err := kernel.Dump(func() ([]netlink.Addr, error) { return s.AddrList(link, netlink.FAMILY_V6) })
 		settled := true
 		for _, address := range addresses {
 			if address.Flags&unix.IFA_F_DADFAILED != 0 {

@@ -1,6 +1,5 @@
 // Package sandbox works inside a pod's network namespace: it gives an
-// interface its addresses and routes, and checks that it still has them. Its
-// functions for links and sysctls serve the node's namespace too.
+// interface its addresses and routes, and checks that it still has them.
 package sandbox
 
 import (
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
+	"twill/internal/linux/kernel"
 )
 
 // A Sandbox is an open network namespace. Its Handle speaks netlink inside it.
@@ -110,7 +110,7 @@ func WithLinkIfPresent(path, name string, work func(*Sandbox, netlink.Link) erro
 		return err
 	}
 	defer s.Close()
-	link, err := FindLink(s.Handle, name)
+	link, err := kernel.FindLink(s.Handle, name)
 	if link == nil {
 		return err
 	}
@@ -119,7 +119,7 @@ func WithLinkIfPresent(path, name string, work func(*Sandbox, netlink.Link) erro
 
 // RequireFree fails if the pod has an interface of this name.
 func (s *Sandbox) RequireFree(name string) error {
-	link, err := FindLink(s.Handle, name)
+	link, err := kernel.FindLink(s.Handle, name)
 	if link != nil {
 		return cni.Errorf(types.ErrInvalidEnvironmentVariables, "CNI_IFNAME: the pod already has an interface %s; DEL it first, or choose another name", name)
 	}

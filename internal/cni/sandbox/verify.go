@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
+	"twill/internal/linux/kernel"
 )
 
 // Verify compares the pod's interface with the result of its ADD: its kind, its
@@ -40,7 +41,7 @@ func (s *Sandbox) Verify(call *cni.Call, kind string) (netlink.Link, error) {
 		route := kernelRoute(wanted, nil)
 		// The next hop may be any interface's, if a chain made several.
 		gateways := []net.IP{NextHop(wanted, addresses), NextHop(wanted, call.Previous.IPs)}
-		found, err := Dump(func() ([]netlink.Route, error) {
+		found, err := kernel.Dump(func() ([]netlink.Route, error) {
 			return s.RouteListFiltered(netlink.FAMILY_ALL, route, netlink.RT_FILTER_DST|netlink.RT_FILTER_TABLE)
 		})
 		if err != nil {
@@ -71,7 +72,7 @@ func VerifyLink(link netlink.Link, kind, mac string) error {
 
 // VerifyUp checks that a link is up.
 func VerifyUp(link netlink.Link) error {
-	if !IsUp(link) {
+	if !kernel.IsUp(link) {
 		return fmt.Errorf("%s is down", link.Attrs().Name)
 	}
 	return nil
@@ -79,7 +80,7 @@ func VerifyUp(link netlink.Link) error {
 
 // VerifyAddresses checks that a link has each address.
 func VerifyAddresses(handle *netlink.Handle, link netlink.Link, wanted []netip.Prefix) error {
-	held, err := Addresses(handle, link)
+	held, err := kernel.Addresses(handle, link)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"twill/internal/cni"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -48,7 +48,7 @@ func readSysctls(values map[string]string, ifName string) ([]sysctl, error) {
 func readAllowlist() (allowed func(key string) bool, err error) {
 	text, err := os.ReadFile(allowlistPath)
 	if err != nil {
-		return func(string) bool { return true }, statefile.IgnoreAbsent(err)
+		return func(string) bool { return true }, smallfile.IgnoreAbsent(err)
 	}
 	var patterns []*regexp.Regexp
 	for _, line := range strings.Fields(string(subnet.TrimByteOrderMark(text))) {

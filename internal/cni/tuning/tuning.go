@@ -12,14 +12,12 @@ import (
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
 
+	"twill/internal/atomicfile"
 	"twill/internal/cni"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/smallfile"
 )
-
-// Name is the plugin's type in a configuration.
-const Name = "tuning"
 
 // defaultDataDir holds the settings that DEL puts back.
 const defaultDataDir = "/run/cni/tuning"
@@ -109,7 +107,7 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 		if err := forEach(pod, sysctls, sysctl.set); err != nil || wanted == (linkSettings{}) {
 			return err
 		}
-		if err := statefile.WriteJSON(path, backup{wanted.current(link), call.ID}); err != nil {
+		if err := atomicfile.WriteJSONUnsynced(path, backup{wanted.current(link), call.ID}); err != nil {
 			return err
 		}
 		if err := wanted.apply(pod.Handle, link); err != nil {
@@ -143,7 +141,7 @@ func (Plugin) Del(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	old, found, err := statefile.ReadJSON[backup](path)
+	old, found, err := smallfile.ReadJSON[backup](path)
 	if found {
 		err = sandbox.WithLinkIfPresent(call.Netns, call.IfName, func(pod *sandbox.Sandbox, link netlink.Link) error {
 			// Failing here would keep the earlier plugins from ever releasing the pod.
@@ -154,7 +152,7 @@ func (Plugin) Del(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	return statefile.Remove(path)
+	return atomicfile.Remove(path)
 }
 
 // Check implements cni.Plugin.
@@ -177,12 +175,12 @@ func (p Plugin) GC(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	paths, err := statefile.List(dir)
-	errs := []error{err, statefile.Sweep(dir)}
+	paths, err := smallfile.List(dir)
+	errs := []error{err, atomicfile.Sweep(dir)}
 	for _, path := range paths {
-		old, _, err := statefile.ReadJSON[backup](path)
+		old, _, err := smallfile.ReadJSON[backup](path)
 		if call.Stale(old.Owner) {
-			err = statefile.Remove(path)
+			err = atomicfile.Remove(path)
 		}
 		errs = append(errs, err)
 	}

@@ -15,6 +15,7 @@ import (
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/ops/install"
 	"twill/internal/status"
 	"twill/internal/subsystem"
 	"twill/internal/underlay"
@@ -42,9 +43,9 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	for _, s := range options.Subsystems {
 		report = append(report, s.Check(ctx, &n.Examination)...)
 	}
-	report = append(report, n.checkPlugin(), checkConntrack())
+	report = append(report, install.Check(&n.Examination), checkConntrack())
 	if len(n.Subnets) > 0 {
-		report = append(report, n.checkBridge(), n.checkOverlap(), n.checkAddresses())
+		report = append(report, n.checkOverlap())
 	}
 	if n.Backend != "" {
 		report = append(report, n.checkLeases(), n.checkPeers(ctx, options.MaxPeers))
@@ -76,7 +77,7 @@ func readNode(ctx context.Context, options Options) (*nodeState, error) {
 // reconstruct learns what it can from what the last agent left.
 func (n *nodeState) reconstruct() {
 	text, _ := os.ReadFile(n.SubnetFile)
-	env, _ := subnet.ParseEnv(text) // checkPlugin says what is wrong with it.
+	env, _ := subnet.ParseEnv(text) // install.Check says what is wrong with it.
 	n.Networks, n.MTU = env.Networks, env.MTU
 	for _, gateway := range env.Gateways {
 		if gateway.IsValid() {

@@ -2,21 +2,10 @@ package doctor
 
 import (
 	"fmt"
-	"io/fs"
-	"net/netip"
-	"os"
-	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
 
-	"github.com/vishvananda/netlink"
-
-	"twill/internal/cnistate"
-	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
-	"twill/internal/ops/install"
 	"twill/internal/status"
 	"twill/subnet"
 )
@@ -73,47 +62,6 @@ func checkConntrack() status.Check {
 	return status.Checked(check, fmt.Sprintf("%d of %d connections", used, size))
 }
 
-func (n *nodeState) checkAddresses() status.Check {
-	var found, faults []string
-	for _, own := range n.Subnets {
-		found = append(found, own.Range.String()+" has "+own.Usage())
-		if nearlyFull(own.Used, own.Size) {
-			faults = append(faults, fmt.Sprintf("the range %s is nearly full (%d of %d addresses), and then no pod can start; "+
-				"lower the kubelet's maxPods, or give nodes larger podCIDRs", own.Range, own.Used, own.Size))
-		}
-	}
-	return status.Checked("addresses", strings.Join(found, ", "), faults...)
-}
-
-func routesTo(addr netip.Addr, link kernel.Interface) bool {
-	routes, err := netlink.RouteGet(addr.AsSlice())
-	return err == nil && routes[0].LinkIndex == link.Index
-}
-
-// checkBridge sees that the pods that the plugin attached can still be reached.
-func (n *nodeState) checkBridge() status.Check {
-	const check = "bridge"
-	records, _ := cnistate.Attachments() // What cannot be read cannot be checked.
-	pods := 0
-	for _, record := range records {
-		veth, err := netlink.LinkByIndex(record.HostIndex)
-		if err != nil || len(record.Addresses) == 0 || !n.IsLocal(record.Addresses[0].Addr()) {
-			continue
-		}
-		pods++
-		bridge, exists := n.Host.Interface(record.Bridge)
-		if !exists || veth.Attrs().MasterIndex != bridge.Index {
-			return status.Failed(check, "the pod at %s is not on %s any more; restart it", record.Addresses[0].Addr(), record.Bridge)
-		}
-		for _, address := range record.Addresses {
-			if !routesTo(address.Addr(), bridge) {
-				return status.Failed(check, "%s is down or has lost its route, so the pod at %s is cut off; %s", bridge.Name, address.Addr(), agentRepairs)
-			}
-		}
-	}
-	return status.Checked(check, fmt.Sprintf("every pod is attached (%d)", pods))
-}
-
 func (n *nodeState) checkOverlap() status.Check {
 	var faults []string
 	for _, u := range n.Underlay {
@@ -128,36 +76,4 @@ func (n *nodeState) checkOverlap() status.Check {
 		}
 	}
 	return status.Checked("ranges", "the pod network is apart from the underlay", faults...)
-}
-
-// checkPlugin looks at what a runtime needs to start a pod. A node with no
-// conflist for flannel is fine: Canal and Docker hosts have none.
-func (n *nodeState) checkPlugin() status.Check {
-	const check = "plugin"
-	text, err := os.ReadFile(n.SubnetFile)
-	if err == nil {
-		_, err = subnet.ParseEnv(text)
-	}
-	if err != nil {
-		return status.Failed(check, "pods cannot start without a sound %s (%v); the agent writes it once the node has a lease", n.SubnetFile, err)
-	}
-	files, err := install.Configs(n.CNIConfDir)
-	if err != nil {
-		return status.Failed(check, "%v; point --cni-conf-dir at the runtime's folder", err)
-	}
-	ours := slices.IndexFunc(files, func(file install.Config) bool { return file.Flannel })
-	switch {
-	case len(files) == 0 && n.Store == status.Kubernetes:
-		return status.Failed(check, "%s holds no CNI configuration, so no pod can start; restart the agent's pod, or run `twill install`", n.CNIConfDir)
-	case ours < 0:
-		return status.Checked(check, "no conflist in "+n.CNIConfDir+" calls the flannel plugin")
-	case ours > 0 && !strings.Contains(filepath.Base(files[0].Path), "multus"): // Multus goes first by design.
-		return status.Failed(check, "the runtime takes the first CNI configuration by name, and %s comes before %s; remove it, and restart the pods that it attached",
-			files[0].Path, filepath.Base(files[ours].Path))
-	}
-	// The agent's container cannot see the folder of plugins.
-	if plugins, err := os.ReadDir(n.CNIBinDir); err == nil && !slices.ContainsFunc(plugins, func(e fs.DirEntry) bool { return e.Name() == "flannel" }) {
-		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", n.CNIBinDir)
-	}
-	return status.Checked(check, files[ours].Path+" is in use")
 }

@@ -133,7 +133,7 @@ func (t *tracer) crossBridge(context.Context) status.Check {
 		return status.Failed(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
 	case i < 0:
 		return status.Failed(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
-	case !routesTo(t.source, bridge):
+	case !kernel.RoutesTo(t.source, bridge.Index):
 		return status.Failed(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentRepairs)
 	}
 	return status.Checked(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))

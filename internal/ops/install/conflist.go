@@ -20,6 +20,7 @@ import (
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/tuning"
+	"twill/internal/cnistate"
 	"twill/subnet"
 )
 
@@ -42,6 +43,8 @@ type Conflist struct {
 	text []byte
 	// Warnings names each key that is likely a mistake.
 	Warnings []string
+	// Unsupported holds the settings that work with Flannel's plugin, but not with twill's.
+	Unsupported []error
 }
 
 type listKeys struct {
@@ -53,12 +56,12 @@ type listKeys struct {
 
 // unknownKeys holds the check for each kind of plugin whose keys twill knows.
 var unknownKeys = map[string]func(path string, text []byte) []string{
-	flannel.Name:   cni.UnknownKeys[flannel.Config],
-	bridge.Name:    cni.UnknownKeys[bridge.Config],
-	hostlocal.Name: cni.UnknownKeys[hostlocal.Config],
-	macvlan.Name:   cni.UnknownKeys[macvlan.Config],
-	portmap.Name:   cni.UnknownKeys[portmap.Config],
-	tuning.Name:    cni.UnknownKeys[tuning.Config],
+	cnistate.PluginFlannel:   cni.UnknownKeys[flannel.Config],
+	cnistate.PluginBridge:    cni.UnknownKeys[bridge.Config],
+	cnistate.PluginHostLocal: cni.UnknownKeys[hostlocal.Config],
+	cnistate.PluginMacvlan:   cni.UnknownKeys[macvlan.Config],
+	cnistate.PluginPortmap:   cni.UnknownKeys[portmap.Config],
+	cnistate.PluginTuning:    cni.UnknownKeys[tuning.Config],
 }
 
 // ParseConflist checks a conflist. It refuses only what a runtime would.
@@ -113,12 +116,24 @@ func (c *Conflist) inspect(path string, plugin cni.Object, defaultType string) {
 	} else if tidy := strings.ToLower(strings.Trim(kind, " .")); unknownKeys[tidy] != nil {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s.type: %q must match a plugin's file name exactly; write %q", path, kind, tidy))
 	}
-	for _, inner := range []struct{ key, underFlannel string }{{"delegate", bridge.Name}, {"ipam", hostlocal.Name}} {
+	switch kind {
+	case cnistate.PluginFlannel:
+		var config struct{ Delegate bridge.Config }
+		_ = json.Unmarshal(plugin.Bytes(), &config) // Another delegate's keys may have other types.
+		if err := cni.RequireNFTables("ipMasqBackend", config.Delegate.IPMasqBackend); err != nil {
+			c.Unsupported = append(c.Unsupported, err)
+		}
+	case cnistate.PluginPortmap:
+		if err := portmap.CheckConfig(plugin.Bytes()); err != nil {
+			c.Warnings = append(c.Warnings, fmt.Sprintf("%v (twill leaves a node's own portmap in place, so this concerns only nodes that have none)", err))
+		}
+	}
+	for _, inner := range []struct{ key, underFlannel string }{{"delegate", cnistate.PluginBridge}, {"ipam", cnistate.PluginHostLocal}} {
 		var object cni.Object
 		if json.Unmarshal(plugin[plugin.Key(inner.key)], &object) != nil {
 			continue
 		}
-		if kind != flannel.Name {
+		if kind != cnistate.PluginFlannel {
 			inner.underFlannel = ""
 		}
 		c.inspect(path+"."+inner.key, object, inner.underFlannel)

@@ -10,12 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 
 	"twill/backend/catalog"
-	"twill/internal/cni"
-	"twill/internal/cni/bridge"
-	"twill/internal/cni/flannel"
-	"twill/internal/cni/portmap"
 	"twill/internal/ops/install"
-	"twill/subnet"
 )
 
 var (
@@ -66,21 +61,8 @@ func (s *survey) checkConflist(ctx context.Context) error {
 	for _, warning := range conflist.Warnings {
 		s.note("%s: %s", source, warning)
 	}
-	var keys struct{ Plugins []cni.Object }
-	_ = json.Unmarshal(subnet.TrimByteOrderMark(text), &keys) // ParseConflist has checked it.
-	for _, plugin := range keys.Plugins {
-		switch plugin.Text("type") {
-		case flannel.Name:
-			var config struct{ Delegate bridge.Config }
-			_ = json.Unmarshal(plugin.Bytes(), &config) // Another delegate's keys may have other types.
-			if err := cni.RequireNFTables("ipMasqBackend", config.Delegate.IPMasqBackend); err != nil {
-				s.refuse("%s: %v", source, err)
-			}
-		case portmap.Name:
-			if err := portmap.CheckConfig(plugin.Bytes()); err != nil {
-				s.note("%s: %v (twill leaves a node's own portmap in place, so this concerns only nodes that have none)", source, err)
-			}
-		}
+	for _, err := range conflist.Unsupported {
+		s.refuse("%s: %v", source, err)
 	}
 	return nil
 }

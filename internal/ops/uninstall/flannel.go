@@ -5,22 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/avast/retry-go/v4"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/bridge"
-	"twill/internal/cni/flannel"
-	"twill/internal/cni/hostlocal"
-	"twill/internal/cni/portmap"
-	"twill/internal/cni/rules"
-	"twill/internal/cni/sandbox"
-	"twill/internal/cnistate"
 	flannelrules "twill/internal/flannel"
 	"twill/internal/linux/kernel"
 	"twill/internal/subsystem/forward"
@@ -67,7 +57,7 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 		}
 		found = append(found, what)
 	}
-	links, err := sandbox.Dump(netlink.LinkList)
+	links, err := kernel.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}
@@ -76,7 +66,7 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 			do("twill's mark on the device "+link.Attrs().Name, func() error { return netlink.LinkSetAlias(link, "") })
 		}
 	}
-	routes, err := sandbox.Dump(func() ([]netlink.Route, error) {
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: kernel.RouteProtocol}, netlink.RT_FILTER_PROTOCOL)
 	})
 	if err != nil {
@@ -93,59 +83,3 @@ func (u *uninstaller) disownOverlay(context.Context) (found []string, errs error
 	}
 	return found, errs
 }
-
-// handBackPlugin removes as much of the plugin as no pod needs. Ending a live
-// pod's host ports would cut it off, so they stay, with the plugin that
-// Flannel's DEL calls to remove them.
-func (u *uninstaller) handBackPlugin(context.Context) ([]string, error) {
-	standIns := slices.DeleteFunc(u.pluginNames(), func(name string) bool { return name == bridge.OwnName })
-	if len(standIns) > 0 {
-		u.note("kept twill's %s in %s, since the node has no other", strings.Join(standIns, ", "), u.CNIBinDir)
-	}
-	pods, err := u.podsWithRules()
-	if err != nil {
-		return nil, err
-	}
-	if len(pods) > 0 {
-		u.note("kept the host ports or ipMasq that twill set up for %s, in its table twill_cni; they end with those pods", strings.Join(pods, ", "))
-	}
-	if len(pods) > 0 || slices.ContainsFunc(standIns, keepsState) {
-		return nil, nil
-	}
-	found, err := u.tables(rules.Tables[:]...)
-	if err == nil && !u.DryRun {
-		err = errors.Join(u.removeRules(), flannel.HandBack(flannel.DefaultDataDir))
-	}
-	if err != nil {
-		return found, err
-	}
-	files, err := u.removePaths(filepath.Join(u.CNIBinDir, bridge.OwnName), cnistate.AttachmentDir)
-	return append(found, files...), err
-}
-
-// keepsState reports whether one of twill's plugins relies on the shared tables and records.
-func keepsState(name string) bool {
-	return slices.Contains([]string{flannel.Name, bridge.Name, hostlocal.Name, portmap.Name}, name)
-}
-
-// podsWithRules names the live pods that have rules in the plugin's tables.
-func (u *uninstaller) podsWithRules() (pods []string, err error) {
-	entries, err := rules.List()
-	for _, entry := range entries {
-		if entry.Kind != rules.Bridge && entry.Kind != rules.HostPorts {
-			continue
-		}
-		if _, gone := netlink.LinkByName(entry.HostLink); gone != nil && entry.HostLink != "" {
-			continue
-		}
-		name := fmt.Sprintf("container %.12s", entry.Container)
-		if record, _, _ := cnistate.LoadAttachment(entry.ID); record.Pod.Name != "" { // The name is only a courtesy.
-			name = record.Pod.Namespace + "/" + record.Pod.Name
-		}
-		pods = append(pods, name)
-	}
-	slices.Sort(pods)
-	return slices.Compact(pods), err
-}
-
-func (u *uninstaller) note(format string, args ...any) { fmt.Fprintf(u.Notes, format+"\n", args...) }

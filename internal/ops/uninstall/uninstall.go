@@ -73,6 +73,9 @@ func Run(ctx context.Context, options Options, out io.Writer) error {
 	for _, remove := range steps {
 		errs = errors.Join(errs, u.report(ctx, out, verb, remove))
 	}
+	if errs == nil {
+		errs = u.removePlugins()
+	}
 	if errs != nil {
 		return errs // The saved lease stays: the next try needs it.
 	}
@@ -85,14 +88,12 @@ func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err erro
 		if !u.Force {
 			refusal = u.awaitFlannel(ctx)
 		}
-		return []step{u.removeSubsystems, u.finish, u.disownOverlay, u.handBackPlugin}, refusal, nil
-	}
-	plugin, err := u.findPlugin()
-	if err != nil {
-		return nil, nil, err
+		return []step{u.removeSubsystems, u.finish, u.disownOverlay}, refusal, nil
 	}
 	if !u.Force {
-		refusal = plugin.refusal()
+		if refusal, err = attachedPods(); err != nil {
+			return nil, nil, err
+		}
 	}
 	// A store that is out of reach must show before anything is gone.
 	if refusal == nil && !u.DryRun {
@@ -102,7 +103,7 @@ func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err erro
 	}
 	// The conflist goes first, so that no pod arrives meanwhile, and the
 	// filters after the tunnel, so that it is never unguarded.
-	return []step{plugin.removeFiles, u.release, u.removeSubsystems, u.removeOverlay, plugin.removeNetwork, u.finish}, refusal, nil
+	return []step{u.removeConflists, u.release, u.removeSubsystems, u.removeOverlay, u.finish}, refusal, nil
 }
 
 func (u *uninstaller) report(ctx context.Context, out io.Writer, verb string, remove step) error {
@@ -140,20 +141,6 @@ func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
 	_, routeErr := k.SyncEntries(true)
 	if left := k.Surplus(); len(left) > 0 {
 		return nil, errors.Join(fmt.Errorf("the kernel kept %s", left[0]), deviceErr, routeErr)
-	}
-	return found, nil
-}
-
-// tables names those of the nftables tables that exist.
-func (u *uninstaller) tables(ids ...nft.ID) (found []string, err error) {
-	for _, id := range ids {
-		exists, err := u.nftables.Exists(id)
-		if err != nil {
-			return found, err
-		}
-		if exists {
-			found = append(found, fmt.Sprint("nftables table ", id))
-		}
 	}
 	return found, nil
 }

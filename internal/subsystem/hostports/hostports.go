@@ -6,67 +6,67 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"twill/internal/cni/rules"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/cnistate"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
-	"twill/internal/ops/install"
+	"twill/internal/podrules"
+	"twill/internal/smallfile"
 	"twill/internal/subsystem"
 )
 
 // The kind and name under which the journal knows the plugin's tables.
 const (
-	pluginRulesKind = "host ports"
-	pluginRulesName = "the plugin's nftables tables"
+	repairKind = "host ports"
+	repairName = "the plugin's nftables tables"
 )
 
-type pluginState struct {
+type hostPorts struct {
 	subsystem.Base
 	conn    *nft.Conn
 	journal *journal.Journal
-	// suspect, if not nil, says why the tables may differ from the plugin's records.
-	suspect atomic.Pointer[string]
+	// dirty, if not nil, says why the tables may differ from the plugin's records.
+	dirty atomic.Pointer[string]
 }
 
 // New returns the subsystem.
-func New() subsystem.Subsystem { return &pluginState{} }
+func New() subsystem.Subsystem { return &hostPorts{} }
 
-func (*pluginState) Name() string { return "host ports" }
+func (*hostPorts) Name() string { return "host ports" }
 
-func (s *pluginState) Start(env subsystem.Env) (bool, error) {
+func (s *hostPorts) Start(env subsystem.Env) (bool, error) {
 	s.conn, s.journal = env.Nftables, env.Journal
-	s.suspect.Store(new("changed while the agent was not running"))
-	for _, table := range rules.Tables {
-		s.conn.Subscribe(nft.Interest{Table: table}, s.hear)
+	s.dirty.Store(new("changed while the agent was not running"))
+	for _, table := range podrules.Tables {
+		s.conn.Subscribe(nft.Interest{Table: table}, s.onChange)
 	}
 	return true, nil
 }
 
-// hear passes over the plugin's own changes. They follow its records, and
+// onChange passes over the plugin's own changes. They follow its records, and
 // replaying those would take the lock that the next pod needs.
-func (s *pluginState) hear(change nft.Change) {
-	if !install.IsPluginName(change.Program) {
-		s.suspect.Store(new(change.String()))
+func (s *hostPorts) onChange(change nft.Change) {
+	if !cnistate.IsPluginName(change.Program) {
+		s.dirty.Store(new(change.String()))
 	}
 }
 
-func (s *pluginState) Sync(*model.Pass) error {
-	if s.suspect.Load() == nil {
+func (s *hostPorts) Sync(*model.Pass) error {
+	if s.dirty.Load() == nil {
 		return nil
 	}
-	if !s.journal.MayRepair(pluginRulesKind, pluginRulesName) {
+	if !s.journal.MayRepair(repairKind, repairName) {
 		return journal.ErrBackingOff
 	}
-	fault := s.suspect.Swap(nil)
-	repaired, err := rules.Replay(s.conn)
+	fault := s.dirty.Swap(nil)
+	repaired, err := podrules.Replay(s.conn)
 	if err != nil {
-		s.suspect.CompareAndSwap(nil, fault)
+		s.dirty.CompareAndSwap(nil, fault)
 	} else if repaired {
-		s.journal.Repaired(pluginRulesKind, pluginRulesName, *fault)
+		s.journal.Repaired(repairKind, repairName, *fault)
 	}
 	// A plugin is at work on the tables. The next pass tries again.
-	if errors.Is(err, statefile.ErrLocked) {
+	if errors.Is(err, smallfile.ErrLocked) {
 		return nil
 	}
 	return err

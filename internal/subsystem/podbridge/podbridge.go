@@ -10,8 +10,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/bridge"
-	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
@@ -26,7 +24,7 @@ const (
 	connectedMetricIPv6 = 256
 )
 
-// podBridge keeps up the plugin's bridge, but never makes it. It also moves it
+// podBridge repairs the plugin's bridge, but never makes it. It also moves it
 // along when the node's subnet or MTU changes: the plugin would do so for the
 // next pod, but until then the old subnet's route would hide its new owner.
 type podBridge struct {
@@ -36,7 +34,7 @@ type podBridge struct {
 	host *kernel.Host
 	mtu  int
 	// gateways holds, by family, what the bridge with this index is known to
-	// serve. A conflist may well ask for a bridge with no gateway.
+	// restoreGateway. A conflist may well ask for a bridge with no gateway.
 	gateways [2]netip.Prefix
 	index    int
 }
@@ -53,14 +51,14 @@ func (b *podBridge) Start(env subsystem.Env) (bool, error) {
 
 func (b *podBridge) Sync(pass *model.Pass) error {
 	if pass.Unleased {
-		b.host = nil // The subnet may be another node's by now, so its route is not worth mending.
+		b.host = nil // The subnet may be another node's by now, so its route is not worth repairing.
 		return nil
 	}
 	if pass.Host == b.host && !pass.Replanned && b.mtu == pass.Plan.MTU {
 		return nil
 	}
 	if found, exists := pass.Host.Interface(kernel.PodBridge); exists {
-		if err := cmp.Or(b.move(pass, found), b.mend(pass, found)); err != nil {
+		if err := cmp.Or(b.followPlan(pass, found), b.repair(pass, found)); err != nil {
 			b.host = nil
 			return err
 		}
@@ -69,8 +67,8 @@ func (b *podBridge) Sync(pass *model.Pass) error {
 	return nil
 }
 
-// mend puts back a gateway that the bridge has served, and its route.
-func (b *podBridge) mend(pass *model.Pass, found kernel.Interface) error {
+// repair puts back a gateway that the bridge has served, and its route.
+func (b *podBridge) repair(pass *model.Pass, found kernel.Interface) error {
 	// The plugin may be half-way through making a bridge, but not one that was
 	// there before the agent.
 	inherited := b.mtu == 0
@@ -100,8 +98,8 @@ func (b *podBridge) mend(pass *model.Pass, found kernel.Interface) error {
 		if !b.journal.MayRepair(bridgeRepair, found.Name) {
 			return journal.ErrBackingOff
 		}
-		if err := serve(found.Link, gateway); err != nil {
-			return fmt.Errorf("%s is %s, and cannot be mended: %w", found.Name, fault, err)
+		if err := restoreGateway(found.Link, gateway); err != nil {
+			return fmt.Errorf("%s is %s, and cannot be repaired: %w", found.Name, fault, err)
 		}
 		b.journal.Repaired(bridgeRepair, found.Name, fault)
 	}
@@ -118,14 +116,14 @@ func hasRoutedPods(gateway netip.Prefix) bool {
 	})
 }
 
-// serve brings a bridge up with a gateway, and the route that goes with it.
-func serve(link netlink.Link, gateway netip.Prefix) error {
-	node, err := sandbox.Node()
+// restoreGateway brings a bridge up with a gateway, and the route that goes with it.
+func restoreGateway(link netlink.Link, gateway netip.Prefix) error {
+	node, err := kernel.Netlink()
 	if err != nil {
 		return err
 	}
 	defer node.Close()
-	if err := cmp.Or(node.LinkSetUp(link), bridge.Readdress(node, link, nil, gateway)); err != nil {
+	if err := cmp.Or(node.LinkSetUp(link), kernel.Readdress(node, link, nil, gateway)); err != nil {
 		return err
 	}
 	route := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: kernel.IPNet(gateway.Masked()), Protocol: unix.RTPROT_KERNEL}
@@ -135,7 +133,8 @@ func serve(link netlink.Link, gateway netip.Prefix) error {
 	return node.RouteReplace(route)
 }
 
-func (b *podBridge) move(pass *model.Pass, found kernel.Interface) error {
+// followPlan gives the bridge the node's present subnets and MTU.
+func (b *podBridge) followPlan(pass *model.Pass, found kernel.Interface) error {
 	var stale [2][]netip.Prefix
 	servesPods := false
 	for _, address := range found.Addresses {
@@ -153,7 +152,7 @@ func (b *podBridge) move(pass *model.Pass, found kernel.Interface) error {
 		return nil
 	}
 
-	node, err := sandbox.Node()
+	node, err := kernel.Netlink()
 	if err != nil {
 		return err
 	}
@@ -171,7 +170,7 @@ func (b *podBridge) move(pass *model.Pass, found kernel.Interface) error {
 		if !b.journal.MayRepair("address", name) {
 			return journal.ErrBackingOff
 		}
-		if err := bridge.Readdress(node, found.Link, old, subnet.Gateway(pass.Node.Subnets[family])); err != nil {
+		if err := kernel.Readdress(node, found.Link, old, subnet.Gateway(pass.Node.Subnets[family])); err != nil {
 			return err
 		}
 		b.journal.Repaired("address", name, "in a subnet that this node no longer has; restart the pods there")

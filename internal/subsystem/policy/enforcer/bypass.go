@@ -3,20 +3,12 @@ package enforcer
 import (
 	"fmt"
 	"net/netip"
-	"path/filepath"
 	"slices"
-	"strings"
 
-	"twill/internal/cni/bridge"
-	"twill/internal/cni/flannel"
-	"twill/internal/cni/hostlocal"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/cnistate"
 	"twill/internal/subsystem/policy"
 	"twill/subnet"
 )
-
-// A delegate is what the flannel plugin, twill's or Flannel's, saves of the one that it called.
-type delegate struct{ Name, Type string }
 
 // findBypass returns an error if a pod has an address of the node's subnets, but no port.
 //
@@ -30,7 +22,7 @@ func findBypass(ports []port, subnets subnet.Networks, cluster *policy.Cluster) 
 	var first netip.Addr
 	var kind string
 	for network, kinds := range otherDelegates() {
-		reserved, _ := hostlocal.Reserved("", network) // What cannot be read is no sign.
+		reserved, _ := cnistate.Reserved(network) // What cannot be read is no sign.
 		for addr, id := range reserved {
 			bypasses := kinds[id.Container] != "" && subnets.Contains(addr) && !hasPort(addr) && len(cluster.PodsWithAddress(addr)) > 0
 			// The same one each time, so that the problem is logged once.
@@ -48,17 +40,15 @@ func findBypass(ports []port, subnets subnet.Networks, cluster *policy.Cluster) 
 // otherDelegates returns the type of each delegate but the bridge plugin, by network and container.
 func otherDelegates() map[string]map[string]string {
 	kinds := map[string]map[string]string{}
-	paths, _ := statefile.List(flannel.DefaultDataDir) // What cannot be read is no sign.
-	for _, path := range paths {
-		saved, found, _ := statefile.ReadJSON[delegate](path)
-		if !found || saved.Type == bridge.Name || saved.Type == bridge.OwnName {
+	delegates, _ := cnistate.Delegates(cnistate.DelegateDir) // What cannot be read is no sign.
+	for _, d := range delegates {
+		if d.Config == nil || d.IsBridge() {
 			continue
 		}
-		if kinds[saved.Name] == nil {
-			kinds[saved.Name] = map[string]string{}
+		if kinds[d.Network] == nil {
+			kinds[d.Network] = map[string]string{}
 		}
-		container, _, _ := strings.Cut(filepath.Base(path), "@")
-		kinds[saved.Name][container] = saved.Type
+		kinds[d.Network][d.Container] = d.Type
 	}
 	return kinds
 }

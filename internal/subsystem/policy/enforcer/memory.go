@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 
 	"twill/internal/atomicfile"
-	"twill/internal/cnistate/statefile"
+	"twill/internal/smallfile"
 )
 
 const (
@@ -26,7 +26,7 @@ func (m memory) known() bool { return m.Version == memoryVersion }
 
 // recall returns an unknown memory for a file that cannot be read.
 func recall(stateDir string) memory {
-	m, _, _ := statefile.ReadJSON[memory](filepath.Join(stateDir, MemoryFile))
+	m, _, _ := smallfile.ReadJSON[memory](filepath.Join(stateDir, MemoryFile))
 	return m
 }
 

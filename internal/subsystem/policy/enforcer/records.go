@@ -12,7 +12,6 @@ import (
 
 	"twill/internal/backoff"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
 )
 
 // rewatchPause is how often records are read while they cannot be watched.
@@ -22,7 +21,7 @@ const rewatchPause = 500 * time.Millisecond
 func watchRecords(ctx context.Context, post func(func(*news))) {
 	changed := func(path string) {
 		// Without a record to go by, one was removed or anything may have happened.
-		switch record, found, _ := statefile.ReadJSON[cnistate.Attachment](path); {
+		switch record, found, _ := cnistate.ReadAttachment(path); {
 		case !found:
 			post(func(n *news) { n.portsChanged, n.recordTrouble = true, nil })
 		case record.HostIndex != 0:

@@ -1,4 +1,4 @@
-package rules
+package podrules
 
 import (
 	"net/netip"
@@ -9,15 +9,18 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
+	"twill/internal/cnistate"
 	"twill/internal/linux/nft"
 )
 
-var entryGenerator = rapid.Custom(func(t *rapid.T) Entry {
+var entryGenerator = rapid.Custom(func(t *rapid.T) cnistate.RuleEntry {
 	pod := netip.MustParsePrefix(rapid.SampledFrom([]string{"10.0.0.2/24", "10.0.0.3/24", "10.0.1.2/24", "fd00::2/64"}).Draw(t, "pod"))
-	var e Entry
+	var e cnistate.RuleEntry
 	for _, number := range rapid.SliceOfNDistinct(rapid.Uint16Range(80, 83), 0, 3, rapid.ID).Draw(t, "ports") {
 		host := netip.PrefixFrom(pod.Addr(), rapid.SampledFrom([]int{0, 8}).Draw(t, "host")).Masked().Addr()
-		e.Ports = append(e.Ports, Port{unix.IPPROTO_TCP, netip.AddrPortFrom(host, number), netip.AddrPortFrom(pod.Addr(), 80), []netip.Prefix{pod.Masked()}})
+		e.Ports = append(e.Ports, cnistate.HostPort{
+			Protocol: unix.IPPROTO_TCP, Host: netip.AddrPortFrom(host, number), Pod: netip.AddrPortFrom(pod.Addr(), 80), Masqueraded: []netip.Prefix{pod.Masked()},
+		})
 	}
 	if rapid.Bool().Draw(t, "ipMasq") {
 		e.Masquerade = []netip.Prefix{pod}
@@ -56,7 +59,7 @@ func TestNewestEntryIsPlannedAsIfAlone(t *testing.T) {
 
 func TestPodsOfOneSubnetShareAMasqueradingChain(t *testing.T) {
 	exempt := []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16"), netip.MustParsePrefix("fd00::/48")}
-	text := plan([]Entry{
+	text := plan([]cnistate.RuleEntry{
 		{Masquerade: []netip.Prefix{netip.MustParsePrefix("10.0.1.2/24")}, Exempt: exempt},
 		{Masquerade: []netip.Prefix{netip.MustParsePrefix("10.0.1.3/24")}, Exempt: exempt},
 	})[0].String()

@@ -1,18 +1,24 @@
-package rules
+// Package podrules keeps the plugin's nftables tables: host ports, ipMasq and
+// macspoofchk.
+//
+// What each attachment needs is an entry on disk, and the tables are a pure
+// function of the entries. The plugin changes both under one lock; the agent
+// takes the same lock to put the tables back after a firewall reload.
+package podrules
 
 import (
 	"errors"
 	"fmt"
 	"os"
 	"slices"
-	"time"
 
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/sandbox"
+	"twill/internal/atomicfile"
 	"twill/internal/cnistate"
-	"twill/internal/cnistate/statefile"
 	"twill/internal/linux/nft"
+	"twill/internal/linux/sysctl"
+	"twill/internal/smallfile"
 )
 
 // locked runs work under the lock, and closes the connection only after
@@ -23,7 +29,7 @@ func locked(work func(*nft.Conn) error) error {
 		return err
 	}
 	defer func() { _ = conn.Close() }()
-	unlock, err := statefile.Lock(lockPath)
+	unlock, err := smallfile.Lock(cnistate.RuleLock)
 	if err != nil {
 		return err
 	}
@@ -32,8 +38,8 @@ func locked(work func(*nft.Conn) error) error {
 }
 
 // Add puts an entry in force. If it fails, Remove cleans up.
-func Add(entry Entry) error {
-	if entry.empty() {
+func Add(entry cnistate.RuleEntry) error {
+	if entry.Empty() {
 		return nil
 	}
 	return add(entry)
@@ -41,34 +47,34 @@ func Add(entry Entry) error {
 
 // AddWithLocalhost is Add, and also lets localhost reach the entry's ports
 // through a link, while still keeping that link's traffic from localhost.
-func AddWithLocalhost(entry Entry, link string) error {
-	guard := Entry{Kind: loopback, ID: cnistate.ID{IfName: link}, HostLink: link}
-	closed := !sandbox.SysctlIs(routeLocalnet(link), "1")
+func AddWithLocalhost(entry cnistate.RuleEntry, link string) error {
+	guard := cnistate.RuleEntry{Kind: cnistate.LoopbackRules, ID: cnistate.ID{IfName: link}, HostLink: link}
+	value, _ := sysctl.Proc.Read(routeLocalnet(link)) // If that fails, so will the write.
+	closed := value != "1"
 	guard.Opened = closed
 	if err := add(entry, guard); err != nil || !closed {
 		return err
 	}
-	return sandbox.Sysctl(routeLocalnet(link), "1")
+	return sysctl.Proc.Write(routeLocalnet(link), "1")
 }
 
 func routeLocalnet(link string) string { return "net/ipv4/conf/" + link + "/route_localnet" }
 
-func add(entries ...Entry) error {
+func add(entries ...cnistate.RuleEntry) error {
 	err := locked(func(conn *nft.Conn) error {
 		replaces := false
 		for _, entry := range entries {
-			known := statefile.Exists(entry.path())
-			if entry.Kind == loopback && known && !entry.Opened {
+			known := cnistate.HasRuleEntry(entry.ID, entry.Kind)
+			if entry.Kind == cnistate.LoopbackRules && known && !entry.Opened {
 				continue
 			}
 			replaces = replaces || known
-			entry.Version, entry.Added = formatVersion, time.Now().UnixNano()
-			if err := statefile.WriteJSON(entry.path(), entry); err != nil {
+			if err := entry.Save(); err != nil {
 				return err
 			}
 		}
 		if !replaces && forEachTable(conn, entries, addPart) == nil {
-			return forgetStaleFlows(entries, nil)
+			return nil
 		}
 		// The table is missing or altered, or another pod has one of the ports.
 		_, err := converge(conn, nil)
@@ -77,7 +83,8 @@ func add(entries ...Entry) error {
 	if err != nil {
 		return fmt.Errorf("set up the pod's nftables rules: %w", err)
 	}
-	return nil
+	// This takes as long as the table is large, so other pods must not wait for it.
+	return deleteStaleFlows(entries, nil)
 }
 
 // addPart reads back only the guard of the chains that all pods share. That shows
@@ -90,7 +97,7 @@ func addPart(table nft.Shared, part nft.Ruleset) error {
 }
 
 // forEachTable calls use for each table in which the entries have a share.
-func forEachTable(conn *nft.Conn, entries []Entry, use func(nft.Shared, nft.Ruleset) error) error {
+func forEachTable(conn *nft.Conn, entries []cnistate.RuleEntry, use func(nft.Shared, nft.Ruleset) error) error {
 	for i, part := range plan(entries) {
 		if len(part.Chains) == 0 {
 			continue
@@ -105,12 +112,12 @@ func forEachTable(conn *nft.Conn, entries []Entry, use func(nft.Shared, nft.Rule
 // converge makes the tables match the entries, less those that end. Their files
 // go last, so that a killed call can be repeated. It reports whether the tables
 // were wrong in more than having those.
-func converge(conn *nft.Conn, doomed func(Entry) bool) (repaired bool, err error) {
-	kept, ended, err := survey(doomed)
+func converge(conn *nft.Conn, ends func(cnistate.RuleEntry) bool) (repaired bool, err error) {
+	kept, ended, err := partition(ends)
 	if err != nil {
 		return false, err
 	}
-	var restored []Entry
+	var restored []cnistate.RuleEntry
 	for i, want := range plan(kept) {
 		difference, err := conn.Shared(Tables[i]).Replace(want)
 		if err != nil {
@@ -121,20 +128,20 @@ func converge(conn *nft.Conn, doomed func(Entry) bool) (repaired bool, err error
 		}
 		repaired = repaired || difference.Lacked || difference.Extra && len(ended) == 0
 	}
-	if err := forgetStaleFlows(restored, ended); err != nil {
+	if err := deleteStaleFlows(restored, ended); err != nil {
 		return repaired, err
 	}
 	for _, entry := range ended {
-		if err := statefile.Remove(entry.path()); err != nil {
+		if err := entry.Remove(); err != nil {
 			return repaired, err
 		}
 	}
-	return repaired, statefile.Sweep(Dir)
+	return repaired, atomicfile.Sweep(cnistate.RuleDir)
 }
 
-// survey reads the entries. Those end that are doomed, or whose links are gone.
-func survey(doomed func(Entry) bool) (kept, ended []Entry, err error) {
-	entries, err := List()
+// partition reads the entries. Those end that ends selects, or whose links are gone.
+func partition(ends func(cnistate.RuleEntry) bool) (kept, ended []cnistate.RuleEntry, err error) {
+	entries, err := cnistate.RuleEntries()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -144,7 +151,7 @@ func survey(doomed func(Entry) bool) (kept, ended []Entry, err error) {
 	}
 	defer func() { _ = unix.Close(probe) }()
 	for _, entry := range entries {
-		if doomed != nil && doomed(entry) || linkIsGone(probe, entry.HostLink) {
+		if ends != nil && ends(entry) || linkIsGone(probe, entry.HostLink) {
 			ended = append(ended, entry)
 		} else {
 			kept = append(kept, entry)
@@ -161,49 +168,49 @@ func linkIsGone(socket int, name string) bool {
 
 // Remove ends an attachment's entries of the given kinds. It costs next to
 // nothing if there are none.
-func Remove(id cnistate.ID, kinds ...Kind) error {
-	if !slices.ContainsFunc(kinds, func(kind Kind) bool { return Has(id, kind) }) {
-		return statefile.Sweep(Dir)
+func Remove(id cnistate.ID, kinds ...cnistate.RuleKind) error {
+	if !slices.ContainsFunc(kinds, func(kind cnistate.RuleKind) bool { return cnistate.HasRuleEntry(id, kind) }) {
+		return atomicfile.Sweep(cnistate.RuleDir)
 	}
-	return RemoveWhere(func(e Entry) bool { return e.ID == id && slices.Contains(kinds, e.Kind) })
+	return RemoveWhere(func(e cnistate.RuleEntry) bool { return e.ID == id && slices.Contains(kinds, e.Kind) })
 }
 
-// RemoveWhere ends the entries that are doomed.
-func RemoveWhere(doomed func(Entry) bool) error {
-	if !statefile.Exists(Dir) {
+// RemoveWhere ends the entries that ends selects.
+func RemoveWhere(ends func(cnistate.RuleEntry) bool) error {
+	if !smallfile.Exists(cnistate.RuleDir) {
 		return nil
 	}
 	return locked(func(conn *nft.Conn) error {
-		_, err := converge(conn, doomed)
+		_, err := converge(conn, ends)
 		return err
 	})
 }
 
 // Check fails unless an entry is in force. Its Exempt is taken from ADD's
 // record, since subnet.env may have changed.
-func Check(entry Entry) error {
-	if entry.empty() {
+func Check(entry cnistate.RuleEntry) error {
+	if entry.Empty() {
 		return nil
 	}
-	recorded, found, err := statefile.ReadJSON[Entry](entry.path())
+	recorded, found, err := cnistate.LoadRuleEntry(entry.ID, entry.Kind)
 	if err != nil {
 		return err
 	}
 	if !found {
-		return fmt.Errorf("the pod's nftables rules are not on record in %s", entry.path())
+		return fmt.Errorf("the pod's nftables rules are not on record in %s", cnistate.RulePath(entry.ID, entry.Kind))
 	}
 	entry.Exempt = recorded.Exempt
-	return locked(func(conn *nft.Conn) error { return forEachTable(conn, []Entry{entry}, nft.Shared.Holds) })
+	return locked(func(conn *nft.Conn) error { return forEachTable(conn, []cnistate.RuleEntry{entry}, nft.Shared.Holds) })
 }
 
 // Replay makes the tables match the entries, and reports whether they were wrong.
-// It returns statefile.ErrLocked rather than wait for a plugin.
+// It returns smallfile.ErrLocked rather than wait for a plugin.
 func Replay(conn *nft.Conn) (repaired bool, err error) {
 	// Either no pod has needed a rule, or this process cannot see the entries.
-	if !statefile.Exists(Dir) {
+	if !smallfile.Exists(cnistate.RuleDir) {
 		return false, nil
 	}
-	unlock, err := statefile.TryLock(lockPath)
+	unlock, err := smallfile.TryLock(cnistate.RuleLock)
 	if err != nil {
 		return false, err
 	}
@@ -211,27 +218,20 @@ func Replay(conn *nft.Conn) (repaired bool, err error) {
 	return converge(conn, nil)
 }
 
-// RemoveAll deletes the tables and every entry, so ending the host ports and
-// ipMasq of the pods that twill attached. First it closes each link that twill
-// opened to localhost's traffic, through setSysctl, which takes a key under
-// /proc/sys.
-func RemoveAll(setSysctl func(key, value string) error) error {
-	return locked(func(conn *nft.Conn) error {
-		entries, err := List()
-		if err != nil {
-			return err
+// CloseLoopback turns route_localnet off again on each link where twill turned it
+// on. It must come before the tables go, since they guard those links.
+func CloseLoopback(sysctls sysctl.Dir) error {
+	entries, err := cnistate.RuleEntries()
+	for _, entry := range entries {
+		if entry.Opened {
+			err = errors.Join(err, smallfile.IgnoreAbsent(sysctls.Write(routeLocalnet(entry.HostLink), "0")))
 		}
-		for _, entry := range entries {
-			if !entry.Opened {
-				continue
-			}
-			if err := statefile.IgnoreAbsent(setSysctl(routeLocalnet(entry.HostLink), "0")); err != nil {
-				return fmt.Errorf("close %s to localhost's traffic: %w", entry.HostLink, err)
-			}
-		}
-		if _, err := converge(conn, func(Entry) bool { return true }); err != nil {
-			return err
-		}
-		return os.RemoveAll(Dir)
-	})
+	}
+	return err
+}
+
+// Live returns the entries whose links are still there.
+func Live() ([]cnistate.RuleEntry, error) {
+	kept, _, err := partition(nil)
+	return kept, err
 }

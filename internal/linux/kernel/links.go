@@ -1,4 +1,4 @@
-package sandbox
+package kernel
 
 import (
 	"errors"
@@ -8,12 +8,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"twill/internal/linux/kernel"
 )
 
-// Node opens netlink in the node's own namespace.
-func Node() (*netlink.Handle, error) {
+// Netlink opens netlink in the calling thread's namespace.
+func Netlink() (*netlink.Handle, error) {
 	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
@@ -40,29 +38,11 @@ func DeleteLink(handle *netlink.Handle, link netlink.Link) error {
 	return nil
 }
 
-// Dump repeats a netlink dump until no concurrent change interrupts it.
-func Dump[T any](list func() (T, error)) (found T, err error) {
-	const attempts = 100
-	for range attempts {
-		if found, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	return found, err
-}
-
 // IsUp reports whether a link is administratively up.
 func IsUp(link netlink.Link) bool { return link.Attrs().Flags&net.FlagUp != 0 }
 
-// Addresses lists the addresses of a link, or of all if it is nil.
-func Addresses(handle *netlink.Handle, link netlink.Link) ([]netip.Prefix, error) {
-	found, err := Dump(func() ([]netlink.Addr, error) { return handle.AddrList(link, netlink.FAMILY_ALL) })
-	if err != nil {
-		return nil, fmt.Errorf("list addresses: %w", err)
-	}
-	prefixes := make([]netip.Prefix, len(found))
-	for i, address := range found {
-		prefixes[i] = kernel.Prefix(address.IPNet)
-	}
-	return prefixes, nil
+// RoutesTo reports whether the node sends to an address by the link with this index.
+func RoutesTo(addr netip.Addr, link int) bool {
+	routes, err := netlink.RouteGet(addr.AsSlice())
+	return err == nil && routes[0].LinkIndex == link
 }

@@ -8,17 +8,16 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
 )
 
-// census finds the addresses of the pods that another plugin attached, by asking
+// scanAddresses finds the addresses of the pods that another plugin attached, by asking
 // the kernel what is behind each veth. It is not complete if some port of the
 // bridge shows no address: that may be a virtual machine, which hides its own,
 // or a pod that is still being attached.
-func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]bool, complete bool, err error) {
-	links, err := sandbox.Dump(node.LinkList)
+func scanAddresses(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]bool, complete bool, err error) {
+	links, err := kernel.Dump(node.LinkList)
 	if err != nil {
 		return nil, false, fmt.Errorf("list the node's interfaces: %w", err)
 	}
@@ -37,7 +36,7 @@ func census(node *netlink.Handle, bridge *netlink.Bridge) (inUse map[netip.Addr]
 		}
 	}
 	// A pod that is not on the bridge, such as one of ptp's, has a route of its own.
-	routes, err := sandbox.Dump(func() ([]netlink.Route, error) { return node.RouteList(nil, netlink.FAMILY_ALL) })
+	routes, err := kernel.Dump(func() ([]netlink.Route, error) { return node.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, false, fmt.Errorf("list the node's routes: %w", err)
 	}
@@ -57,7 +56,7 @@ func addressesBehind(port netlink.Link) (addresses []netip.Addr) {
 		return nil
 	}
 	// The node knows the peer's namespace only by a number.
-	held, _ := addressesOf(attrs.ParentIndex, nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
+	held, _ := kernel.AddressesOf(attrs.ParentIndex, nl.NewRtAttr(unix.IFA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
 	for _, address := range held {
 		if address.Addr().IsGlobalUnicast() {
 			addresses = append(addresses, address.Addr())

@@ -1,4 +1,4 @@
-package rules
+package podrules
 
 import (
 	"encoding/binary"
@@ -10,7 +10,9 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/cnistate"
 	"twill/internal/linux/nft"
+	"twill/internal/linux/priority"
 	"twill/subnet"
 )
 
@@ -22,15 +24,6 @@ var Tables = [...]nft.ID{{Family: nft.Inet, Name: tableName}, {Family: nft.Bridg
 // MasqueradeBit is the bit of the packet mark that asks for a host port's client
 // to be masqueraded. It is the one that the reference plugin takes.
 const MasqueradeBit = 13
-
-const (
-	// Translation comes just after kube-proxy's, so that a host port never hides a Service.
-	dnatPriority = -99
-	snatPriority = 101
-	// The guards come before connection tracking, which gives localhost's own
-	// replies back their loopback address.
-	guardPriority = -300
-)
 
 // Loopback4 holds localhost's IPv4 addresses.
 var Loopback4 = netip.MustParsePrefix("127.0.0.0/8")
@@ -61,7 +54,7 @@ const (
 
 // plan returns the content of Tables for some entries, oldest first. A table
 // that none of them needs has no chains.
-func plan(entries []Entry) [len(Tables)]nft.Ruleset {
+func plan(entries []cnistate.RuleEntry) [len(Tables)]nft.Ruleset {
 	ip, frames := builder{frame: ipFrame}, builder{frame: bridgeFrame}
 	// Newest first, since the first to ask for a key keeps it.
 	for i := len(entries) - 1; i >= 0; i-- {
@@ -72,7 +65,7 @@ func plan(entries []Entry) [len(Tables)]nft.Ruleset {
 		for _, address := range e.Masquerade {
 			ip.addMasquerade(address, e.Exempt)
 		}
-		if e.Kind == loopback {
+		if e.Kind == cnistate.LoopbackRules {
 			ip.add(guardedLinks, nft.Key(nft.Name(e.HostLink)))
 		}
 		if mac, err := net.ParseMAC(e.OnlyMAC); err == nil {
@@ -103,14 +96,14 @@ func ipFrame() nft.Ruleset {
 	}
 	return nft.Ruleset{Sets: sets, Chains: map[string]nft.Chain{
 		hostPorts: {Rules: lookups},
-		prerouting: {Hook: nft.NAT(nft.Prerouting, dnatPriority), Rules: []nft.Rule{
+		prerouting: {Hook: nft.NAT(nft.Prerouting, priority.HostPorts), Rules: []nft.Rule{
 			// Translation comes before the kernel refuses such packets, and would let
 			// the network reach a port that is bound to localhost.
 			{dest4.Is(nft.Prefix(Loopback4)), nft.Return}, notLocalhost6, toHostPorts,
 		}},
-		output:      {Hook: nft.NAT(nft.Output, dnatPriority), Rules: []nft.Rule{notLocalhost6, toHostPorts}},
-		postrouting: {Hook: nft.NAT(nft.Postrouting, snatPriority), Rules: leaving},
-		loopbackGuard: {Hook: nft.Filter(nft.Prerouting, guardPriority), Rules: []nft.Rule{
+		output:      {Hook: nft.NAT(nft.Output, priority.HostPorts), Rules: []nft.Rule{notLocalhost6, toHostPorts}},
+		postrouting: {Hook: nft.NAT(nft.Postrouting, priority.PluginMasquerade), Rules: leaving},
+		loopbackGuard: {Hook: nft.Filter(nft.Prerouting, priority.LoopbackGuard), Rules: []nft.Rule{
 			{dest4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
 			{source4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
 		}},
@@ -123,7 +116,7 @@ func bridgeFrame() nft.Ruleset {
 	return nft.Ruleset{
 		Sets: map[string]nft.Set{checkedLinks: {Key: nft.InName}, allowedMACs: {Key: sender}},
 		Chains: map[string]nft.Chain{"mac_guard": {
-			Hook:  nft.Filter(nft.Prerouting, guardPriority),
+			Hook:  nft.Filter(nft.Prerouting, priority.MACGuard),
 			Rules: []nft.Rule{{nft.InName.In(checkedLinks), sender.NotIn(allowedMACs), nft.Drop}},
 		}},
 	}
@@ -163,7 +156,7 @@ func (b *builder) add(setName string, key nft.Element, rules ...nft.Rule) {
 	b.Sets[setName] = set
 }
 
-func (b *builder) addPort(p Port) {
+func (b *builder) addPort(p cnistate.HostPort) {
 	f := subnet.FamilyOf(p.Pod.Addr())
 	var rules []nft.Rule
 	for _, clients := range p.Masqueraded {
