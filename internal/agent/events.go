@@ -36,7 +36,7 @@ func (a *Agent) postEvents(ctx context.Context, _ func()) error {
 	var posted []journal.Problem
 	for {
 		before := slices.DeleteFunc(a.journal.Problems(), func(p journal.Problem) bool { return model.IsPeerSubject(p.Subject) })
-		posted = slices.DeleteFunc(posted, func(p journal.Problem) bool { return !slices.Contains(before, p) })
+		posted = slices.DeleteFunc(posted, func(p journal.Problem) bool { return !slices.ContainsFunc(before, p.Same) })
 		if len(before) == len(posted) {
 			select {
 			case <-ctx.Done():
@@ -51,7 +51,7 @@ func (a *Agent) postEvents(ctx context.Context, _ func()) error {
 			return nil // The agent is stopping.
 		}
 		for _, problem := range a.journal.Problems() {
-			if node == "" || !slices.Contains(before, problem) || slices.Contains(posted, problem) || !limit.Allow() {
+			if node == "" || !slices.ContainsFunc(before, problem.Same) || slices.ContainsFunc(posted, problem.Same) || !limit.Allow() {
 				continue
 			}
 			// The problem may be that the API server is away, and it is in the log anyway.

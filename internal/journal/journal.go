@@ -10,11 +10,20 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/time/rate"
 )
 
 // ErrWaiting marks an error that keeps the node unready for a moment, in the
 // ordinary course of things. It is no problem, and is not logged.
 var ErrWaiting = errors.New("waiting")
+
+// An error may hold a port or a name that differs on every try. Past a few new
+// messages, an open problem is logged and counted only this often.
+const (
+	freeRewordings = 5
+	rewordInterval = time.Minute
+)
 
 // A Journal is safe for concurrent use.
 type Journal struct {
@@ -23,11 +32,13 @@ type Journal struct {
 
 	mu       sync.Mutex
 	problems map[string]Problem
-	raised   uint64
-	repairs  repairLog
+	// rewordings holds the open problems whose message has changed.
+	rewordings map[string]*rate.Limiter
+	raised     uint64
+	repairs    repairLog
 }
 
-// A Problem is something wrong that twill cannot mend by itself, or not yet.
+// A Problem is something wrong that twill cannot repair by itself, or not yet.
 type Problem struct {
 	// Subject is what the problem is about, such as "firewall" or "peer node-7 IPv4".
 	Subject string    `json:"subject"`
@@ -35,9 +46,14 @@ type Problem struct {
 	Since   time.Time `json:"since"`
 }
 
+// Same reports whether two readings are of one problem, though its message may have changed.
+func (p Problem) Same(other Problem) bool {
+	return p.Subject == other.Subject && p.Since.Equal(other.Since)
+}
+
 // New returns an empty journal that logs to log.
 func New(log *slog.Logger) *Journal {
-	return &Journal{log: log, problems: map[string]Problem{}, repairs: newRepairLog(), news: make(chan struct{}, 1)}
+	return &Journal{log: log, problems: map[string]Problem{}, rewordings: map[string]*rate.Limiter{}, repairs: newRepairLog(), news: make(chan struct{}, 1)}
 }
 
 // News gets a value when a problem has been raised since it was last read.
@@ -59,6 +75,7 @@ func (j *Journal) report(subject string, err error) {
 	switch {
 	case err == nil && open:
 		delete(j.problems, subject)
+		delete(j.rewordings, subject)
 		j.log.Info("resolved", "subject", subject)
 	case err != nil && err.Error() != known.Message:
 		problem := Problem{Subject: subject, Message: err.Error(), Since: known.Since}
@@ -66,6 +83,9 @@ func (j *Journal) report(subject string, err error) {
 			problem.Since = time.Now()
 		}
 		j.problems[subject] = problem
+		if open && !j.mayReword(subject) {
+			return
+		}
 		j.raised++
 		j.log.Warn("problem", "subject", subject, "error", problem.Message)
 		select {
@@ -73,6 +93,13 @@ func (j *Journal) report(subject string, err error) {
 		default:
 		}
 	}
+}
+
+func (j *Journal) mayReword(subject string) bool {
+	if j.rewordings[subject] == nil {
+		j.rewordings[subject] = rate.NewLimiter(rate.Every(rewordInterval), freeRewordings)
+	}
+	return j.rewordings[subject].Allow()
 }
 
 // Has reports whether a subject has an open problem.

@@ -2,6 +2,7 @@ package journal_test
 
 import (
 	"errors"
+	"fmt"
 	"log/slog"
 	"strings"
 	"testing"
@@ -61,4 +62,18 @@ func TestAFightIsReportedOnceAndSlowsDown(t *testing.T) {
 			t.Errorf("the fight is over, but there is still %v", j.Problems())
 		}
 	})
+}
+
+func TestAProblemWhoseMessageKeepsChangingStaysOneProblem(t *testing.T) {
+	var log strings.Builder
+	j := journal.New(slog.New(slog.NewTextHandler(&log, nil)))
+	j.Report("store", errors.New("no answer on port 0"))
+	first := j.Problems()[0]
+	for port := range 200 {
+		j.Report("store", fmt.Errorf("no answer on port %d", port))
+	}
+	last := j.Problems()[0]
+	if lines := strings.Count(log.String(), "\n"); lines > 6 || j.Raised() > 6 || !last.Same(first) || last.Message != "no answer on port 199" {
+		t.Errorf("%d lines, %d raised, and the problem went from %+v to %+v", lines, j.Raised(), first, last)
+	}
 }

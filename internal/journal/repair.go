@@ -10,7 +10,7 @@ import (
 
 const (
 	// An object that needs more than freeRepairs, each within quietTime of
-	// the one before, is being fought over.
+	// the one before, is contested.
 	freeRepairs = 10
 	quietTime   = 5 * time.Second
 	firstPause  = time.Second
@@ -99,7 +99,7 @@ func (j *Journal) Repaired(kind, name, fault string) {
 func contestSubject(kind string) string { return "contested " + kind }
 
 // Flush ends a pass. It logs the pass's repairs, one line for each kind, and
-// forgets objects that have been left in peace.
+// forgets objects that have needed no repair for a while.
 func (j *Journal) Flush() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
