@@ -15,7 +15,11 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(TWILL_CACHE)/bin
 # eBPF needs the real root. With SUDO= the lab takes a user namespace instead.
 SUDO ?= $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 # LABTEST is `go test` for packages that use the lab, on the binaries in bin/.
-LABTEST = TWILL_BIN=$(CURDIR)/bin CGO_ENABLED=0 go test -trimpath -exec '$(SUDO)' -count=1
+LABENV   = TWILL_BIN=$(CURDIR)/bin CGO_ENABLED=0
+LABFLAGS = -trimpath -exec '$(SUDO)' -count=1
+LABTEST  = $(LABENV) go test $(LABFLAGS)
+# GOTEST is `go test` that ends by listing what failed and what was skipped.
+GOTEST = gotestsum --format=$(if $(filter -v,$(TESTFLAGS)),standard-verbose,pkgname) --format-hide-empty-pkg --
 
 PKG   ?= ./...
 RUN   ?= .
@@ -40,12 +44,12 @@ build-%:
 # The agent runs under the race detector too; the plugin runs as it ships.
 test: test-tools native
 	go build -trimpath -race -o bin/twill-race ./cmd/agent
-	TWILL_BIN=$(CURDIR)/bin go test -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+	TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 # The fast path changes nothing but speed, so the same traffic passes without it.
 test-slow-path: PKG = $(filter-out %/fastpath,$(shell go list ./test/...))
 test-slow-path: test-tools native
-	TWILL_AGENT_FLAGS=--fast-path=off $(LABTEST) -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+	TWILL_AGENT_FLAGS=--fast-path=off $(LABENV) $(GOTEST) $(LABFLAGS) -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 bench: test-tools native
 	@tools/provide.sh iperf3 sockperf
@@ -62,7 +66,7 @@ lab-tools:
 	@tools/provide.sh /proc/sys/net/bridge
 
 test-tools: lab-tools
-	@tools/provide.sh gcc conntrack ethtool ipvsadm /usr/lib/cni helm bird /usr/lib/frr
+	@tools/provide.sh gotestsum gcc conntrack ethtool ipvsadm /usr/lib/cni helm bird /usr/lib/frr
 	@$(MAKE) -s kernels || echo "The tests that need a virtual machine will be skipped, or fail in CI."
 
 kernels:

@@ -32,6 +32,7 @@ for need; do
 	kube-apiserver | kube-controller-manager | kubelet) build "$need" 10 "k8s.io/kubernetes/cmd/$need" ;;
 	kube*) build "$need" 4 "k8s.io/kubernetes/cmd/$need" ;;
 	helm) go_install helm 5 helm.sh/helm/v4/cmd/helm@v4.2.0 ;;
+	gotestsum) go_install gotestsum 1 gotest.tools/gotestsum@v1.13.0 ;;
 	golangci-lint) go_install golangci-lint 3 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
 	/proc/sys/net/bridge)
 		echo "Loading the kernel module br_netfilter, which every Kubernetes node needs"
