@@ -75,22 +75,22 @@ func (k *Kernel) SetPodSubnets(subnets [2]netip.Prefix) {
 	}
 }
 
-// Refresh reads again whatever the events so far have put in doubt.
+// Refresh reads again whatever the events so far have made stale.
 func (k *Kernel) Refresh() error {
 	for _, e := range k.events.take() {
 		k.linkChanges.note(e)
 		if k.stale != staleAll {
-			k.stale |= e.doubts(k)
+			k.stale |= e.invalidates(k)
 		}
 	}
 	return k.read(true)
 }
 
-func (k *Kernel) read(blame bool) error {
+func (k *Kernel) read(countAsRepair bool) error {
 	for _, part := range [...]struct {
 		stale staleness
 		name  string
-		read  func(blame bool) error
+		read  func(countAsRepair bool) error
 	}{
 		{staleLinks, "links", k.readLinks},
 		{staleRoutes, "routes", k.readRoutes},
@@ -100,7 +100,7 @@ func (k *Kernel) read(blame bool) error {
 		if k.stale&part.stale == 0 {
 			continue
 		}
-		_, err := Dump(func() (struct{}, error) { return struct{}{}, part.read(blame) })
+		_, err := Dump(func() (struct{}, error) { return struct{}{}, part.read(countAsRepair) })
 		if err != nil {
 			return fmt.Errorf("reading the kernel's %s: %w", part.name, err)
 		}

@@ -57,14 +57,14 @@ func (f foundNeighbor) fdbEntry(link string) FDBEntry {
 	return FDBEntry{Link: link, MAC: f.mac, Remote: f.ip}
 }
 
-func (k *Kernel) readNeighbors(blame bool) error {
-	return k.neighbors.observe(blame, func(visit func(Neighbor)) error {
+func (k *Kernel) readNeighbors(countAsRepair bool) error {
+	return k.neighbors.observe(countAsRepair, func(visit func(Neighbor)) error {
 		return k.dumpNeighbors(unix.AF_UNSPEC, func(found foundNeighbor, link string) { visit(found.neighbor(link)) })
 	})
 }
 
-func (k *Kernel) readFDB(blame bool) error {
-	return k.fdb.observe(blame, func(visit func(FDBEntry)) error {
+func (k *Kernel) readFDB(countAsRepair bool) error {
+	return k.fdb.observe(countAsRepair, func(visit func(FDBEntry)) error {
 		return k.dumpNeighbors(unix.AF_BRIDGE, func(found foundNeighbor, link string) { visit(found.fdbEntry(link)) })
 	})
 }

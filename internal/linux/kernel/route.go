@@ -95,9 +95,9 @@ func (k *Kernel) named(found foundRoute) Route {
 	return found.Route
 }
 
-func (k *Kernel) readRoutes(blame bool) error {
+func (k *Kernel) readRoutes(countAsRepair bool) error {
 	var hostRoutes []Route
-	err := k.routes.observe(blame, func(visit func(Route)) error {
+	err := k.routes.observe(countAsRepair, func(visit func(Route)) error {
 		each := func(found netlink.Route) bool {
 			r := k.named(routeFrom(&found))
 			if visit(r); k.describesHost(r) {
@@ -182,7 +182,7 @@ func (k *Kernel) removeRoute(r Route) error {
 }
 
 // RouteTo asks the kernel which interface and source address it would use to
-// reach dst. It sends nothing.
+// affectedBy dst. It sends nothing.
 func (k *Kernel) RouteTo(dst netip.Addr) (link string, source netip.Addr, err error) {
 	routes, err := k.netlink.RouteGet(dst.AsSlice())
 	if err != nil {

@@ -32,7 +32,7 @@ type table[K comparable, E entry[K]] struct {
 	// ours reports whether an entry that nobody wants may be removed.
 	ours func(E) bool
 
-	want  map[K]wish[E]
+	want  map[K]desired[E]
 	drift drifts[K, E]
 	// pruned says that what earlier agents left is gone, so that any further
 	// surplus is somebody's doing.
@@ -41,8 +41,8 @@ type table[K comparable, E entry[K]] struct {
 	readings int
 }
 
-// A wish points into a plan, which never changes, rather than copy from it.
-type wish[E comparable] struct {
+// A desired entry points into a plan, which never changes, rather than copy from it.
+type desired[E comparable] struct {
 	entry *E
 	// seenIn is the last reading that had the entry's key.
 	seenIn int
@@ -79,7 +79,7 @@ func (m drifts[K, E]) put(key K, d drift[E]) {
 }
 
 func newTable[K comparable, E entry[K]](kind string, put, remove func(E) error, ours func(E) bool) *table[K, E] {
-	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]wish[E]{}, drift: drifts[K, E]{}}
+	return &table[K, E]{kind: kind, put: put, remove: remove, ours: ours, want: map[K]desired[E]{}, drift: drifts[K, E]{}}
 }
 
 // held returns what the kernel is believed to hold under a key.
@@ -97,7 +97,7 @@ func (t *table[K, E]) set(entries ...E) {
 	for i, e := range entries {
 		key := e.key()
 		found, present := t.held(key)
-		t.want[key] = wish[E]{entry: &entries[i]}
+		t.want[key] = desired[E]{entry: &entries[i]}
 		if present && found == e {
 			delete(t.drift, key)
 		} else {
@@ -130,8 +130,8 @@ func (t *table[K, E]) contradicts(e E, deleted bool) bool {
 }
 
 // observe reads the kernel's table through dump, and holds only what differs
-// meanwhile. With blame, each new difference is somebody else's doing.
-func (t *table[K, E]) observe(blame bool, dump func(visit func(E)) error) error {
+// meanwhile. With countAsRepair, each new difference is somebody else's doing.
+func (t *table[K, E]) observe(countAsRepair bool, dump func(visit func(E)) error) error {
 	t.readings++
 	differing := map[K]E{}
 	err := dump(func(found E) {
@@ -142,7 +142,7 @@ func (t *table[K, E]) observe(blame bool, dump func(visit func(E)) error) error 
 			return
 		}
 		if wanted {
-			t.want[key] = wish[E]{w.entry, t.readings}
+			t.want[key] = desired[E]{w.entry, t.readings}
 		}
 		if wanted && found != *w.entry || !wanted && t.ours(found) {
 			differing[key] = found
@@ -157,7 +157,7 @@ func (t *table[K, E]) observe(blame bool, dump func(visit func(E)) error) error 
 	note := func(key K, fault string) {
 		d, old := known.get(key)
 		d.found, d.present = differing[key]
-		if blame && !old {
+		if countAsRepair && !old {
 			d.fault = fault
 		}
 		d.retryAt = time.Time{} // What changed may be what it was waiting for.

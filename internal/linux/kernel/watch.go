@@ -17,7 +17,7 @@ const maxEvents = 4096
 
 // An event is never acted on. It only shows which readings are out of date.
 type event interface {
-	doubts(k *Kernel) staleness
+	invalidates(k *Kernel) staleness
 }
 
 type eventQueue struct {
@@ -84,10 +84,10 @@ func follow[U update](ctx context.Context, subscribe func(chan<- U, <-chan struc
 // lostEvents stands for whatever happened while nobody was listening.
 type lostEvents struct{}
 
-func (lostEvents) doubts(*Kernel) staleness { return staleAll }
+func (lostEvents) invalidates(*Kernel) staleness { return staleAll }
 
-func when(doubted bool, what staleness) staleness {
-	if doubted {
+func when(invalid bool, what staleness) staleness {
+	if invalid {
 		return what
 	}
 	return 0
@@ -106,16 +106,16 @@ func linkEventOf(u netlink.LinkUpdate) event {
 	return linkEvent{index: int(u.Index), state: stateOf(u.Link), veth: u.Type() == "veth", deleted: u.Header.Type == unix.RTM_DELLINK}
 }
 
-func (e linkEvent) doubts(k *Kernel) staleness {
+func (e linkEvent) invalidates(k *Kernel) staleness {
 	if known, found := k.host.byIndex(e.index); found {
-		return when(e.deleted || stateOf(known.Link) != e.state, k.reach(known.Name)|k.reach(e.state.name))
+		return when(e.deleted || stateOf(known.Link) != e.state, k.affectedBy(known.Name)|k.affectedBy(e.state.name))
 	}
-	return when(!e.deleted && !e.veth, k.reach(e.state.name))
+	return when(!e.deleted && !e.veth, k.affectedBy(e.state.name))
 }
 
-// reach returns what a change to a link puts in doubt. Most links, such as the
+// affectedBy returns what a change to a link makes stale. Most links, such as the
 // one on which IPVS keeps every Service's address, carry nothing that matters.
-func (k *Kernel) reach(link string) staleness {
+func (k *Kernel) affectedBy(link string) staleness {
 	switch {
 	case k.devices.plans(link) || link != PodBridge && slices.ContainsFunc(k.host.Routes, func(r Route) bool { return r.Link == link }):
 		return staleAll
@@ -140,9 +140,9 @@ func addressEventOf(u netlink.AddrUpdate) event {
 	return addressEvent{index: u.LinkIndex, address: address, usable: u.NewAddr && usable(address.Addr(), u.Flags)}
 }
 
-func (e addressEvent) doubts(k *Kernel) staleness {
+func (e addressEvent) invalidates(k *Kernel) staleness {
 	known, _ := k.host.byIndex(e.index)
-	return when(slices.Contains(known.Addresses, e.address) != e.usable, k.reach(known.Name))
+	return when(slices.Contains(known.Addresses, e.address) != e.usable, k.affectedBy(known.Name))
 }
 
 type routeEvent struct {
@@ -157,7 +157,7 @@ func routeEventOf(u netlink.RouteUpdate) event {
 	return routeEvent{routeFrom(&u.Route), u.Type == unix.RTM_DELROUTE}
 }
 
-func (e routeEvent) doubts(k *Kernel) staleness {
+func (e routeEvent) invalidates(k *Kernel) staleness {
 	r := k.named(e.foundRoute)
 	// The event for a new link, or for the address behind this route, comes on
 	// another socket, and may be later.
@@ -176,7 +176,7 @@ func neighborEventOf(u netlink.NeighUpdate) event {
 	return neighborEvent{neighborFrom(&u.Neigh), u.Type == unix.RTM_DELNEIGH}
 }
 
-func (e neighborEvent) doubts(k *Kernel) staleness {
+func (e neighborEvent) invalidates(k *Kernel) staleness {
 	link := k.names[e.linkIndex]
 	switch {
 	case !k.devices.plans(link):
