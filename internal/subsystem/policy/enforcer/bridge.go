@@ -11,44 +11,39 @@ import (
 
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
+	"twill/internal/model"
 	"twill/internal/subsystem/policy/ruleset"
 )
-
-// bridgeSubject is the journal's word for a failure to change a bridge.
-const bridgeSubject = "policy bridge"
 
 // noLinkLocalLearn is the bit of BR_BOOLOPT_NO_LL_LEARN.
 const noLinkLocalLearn = 1 << 0
 
-// guardedBridges holds the indexes of the bridges that guard has seen to.
-type guardedBridges map[int]bool
+// lockedBridges holds the indexes of the bridges on which lock has succeeded.
+type lockedBridges map[int]bool
 
-// guard stops the ports' bridges from learning MACs from link-local frames, such
+// lock stops the ports' bridges from learning MACs from link-local frames, such
 // as LLDP's. No rule sees those, so a pod could claim another's MAC with one.
-func (g guardedBridges) guard(ports []port) error {
+func (l lockedBridges) lock(ports []model.Endpoint) error {
 	for _, p := range ports {
-		if len(p.Addresses) == 0 || p.bridgeIndex == 0 || g[p.bridgeIndex] {
+		if len(p.Addresses) == 0 || p.BridgeIndex == 0 || l[p.BridgeIndex] {
 			continue
 		}
-		if err := setNoLinkLocalLearn(p.bridgeIndex, noLinkLocalLearn); err != nil {
+		if err := setNoLinkLocalLearn(p.BridgeIndex, noLinkLocalLearn); err != nil {
 			return fmt.Errorf("%w; run `ip link set %s type bridge no_linklocal_learn 1` on the node", err, p.Bridge)
 		}
-		g[p.bridgeIndex] = true
+		l[p.BridgeIndex] = true
 	}
 	return nil
 }
 
-// unguard undoes guard, in this agent or an earlier one. The bridge table must
+// unlockBridges undoes lock, in this agent or an earlier one. The bridge table must
 // still be there: it shows that policy was in force, and on which ports.
-func unguard(conn *nft.Conn) error {
+func unlockBridges(conn *nft.Conn) error {
 	filtered, err := ruleset.ReadPorts(conn)
 	if filtered == nil {
 		return err
 	}
-	links, err := netlink.LinkList()
-	if errors.Is(err, netlink.ErrDumpInterrupted) {
-		err = nil // Any one port names its bridge.
-	}
+	links, err := kernel.Dump(netlink.LinkList)
 	bridges := map[int]bool{}
 	for _, link := range links {
 		if attrs := link.Attrs(); filtered(attrs.Index) {

@@ -1,54 +1,67 @@
 package enforcer
 
 import (
+	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
 	"twill/internal/cnistate"
+	"twill/internal/endpoints"
+	"twill/internal/model"
 	"twill/internal/subsystem/policy"
-	"twill/subnet"
 )
 
-// findBypass returns an error if a pod has an address of the node's subnets, but no port.
+var errNoBridge = errors.New("policy can only be enforced on a bridge; use the bridge plugin as the delegate and restart such pods, or set --network-policy=off")
+
+// findUnfiltered returns an error if a pod has an address of the node's subnets, but no port.
 //
 // A delegate such as macvlan or ipvlan leaves no link on the node, so the signs
 // are in the plugins' files. Those can outlive a pod, and its status can lag, so
 // it takes both. A second interface from Multus is not the flannel plugin's.
-func findBypass(ports []port, subnets subnet.Networks, cluster *policy.Cluster) error {
-	hasPort := func(addr netip.Addr) bool {
-		return slices.ContainsFunc(ports, func(p port) bool { return slices.Contains(p.Addresses, addr) })
+func (n node) findUnfiltered(portless []*policy.Pod) error {
+	for _, link := range n.host.Interfaces {
+		if link.Link.Type() == "veth" && endpoints.IsGateway(link, n.subnets) {
+			return fmt.Errorf("the pods' gateway is on %s: %w", link.Name, errNoBridge)
+		}
 	}
-	var first netip.Addr
-	var kind string
-	for network, kinds := range otherDelegates() {
-		reserved, _ := cnistate.Reserved(network) // What cannot be read is no sign.
-		for addr, id := range reserved {
-			bypasses := kinds[id.Container] != "" && subnets.Contains(addr) && !hasPort(addr) && len(cluster.PodsWithAddress(addr)) > 0
-			// The same one each time, so that the problem is logged once.
-			if bypasses && (!first.IsValid() || addr.Less(first)) {
-				first, kind = addr, kinds[id.Container]
+	for _, pod := range portless {
+		if delegate := delegateOf(pod.Addresses); delegate.Type != "" && !delegate.IsBridge() {
+			return fmt.Errorf("the pod %s is attached by %q, past every filter: %w", pod, delegate.Type, errNoBridge)
+		}
+	}
+	return nil
+}
+
+// delegateOf returns the plugin that was given one of some addresses. Files that cannot be read show nothing.
+func delegateOf(addresses []netip.Addr) (delegate cnistate.Delegate) {
+	networks, _ := cnistate.Networks()
+	for _, network := range networks {
+		reserved, _ := cnistate.Reserved(network)
+		for _, addr := range addresses {
+			if id, found := reserved[addr]; found && delegate.Type == "" {
+				delegate, _ = cnistate.FindDelegate(cnistate.DelegateDir, id)
 			}
 		}
 	}
-	if !first.IsValid() {
-		return nil
-	}
-	return fmt.Errorf("the pod %s is attached by %q, past every filter: %w", cluster.PodsWithAddress(first)[0], kind, errNoBridge)
+	return delegate
 }
 
-// otherDelegates returns the type of each delegate but the bridge plugin, by network and container.
-func otherDelegates() map[string]map[string]string {
-	kinds := map[string]map[string]string{}
-	delegates, _ := cnistate.Delegates(cnistate.DelegateDir) // What cannot be read is no sign.
-	for _, d := range delegates {
-		if d.Config == nil || d.IsBridge() {
-			continue
+// portless returns the pods that list an address of the node's which no port has.
+// They are sorted, so that a problem stays the same and is logged once.
+func (e *enforcer) portless(ports []model.Endpoint) (pods []*policy.Pod) {
+	attached := map[netip.Addr]bool{}
+	for _, port := range ports {
+		for _, addr := range port.Addresses {
+			attached[addr] = true
 		}
-		if kinds[d.Network] == nil {
-			kinds[d.Network] = map[string]string{}
-		}
-		kinds[d.Network][d.Container] = d.Type
 	}
-	return kinds
+	for _, key := range slices.Sorted(maps.Keys(e.localPods)) {
+		pod := e.localPods[key]
+		if slices.ContainsFunc(pod.Addresses, func(addr netip.Addr) bool { return e.node.isLocal(addr) && !attached[addr] }) {
+			pods = append(pods, pod)
+		}
+	}
+	return pods
 }

@@ -3,14 +3,20 @@ package enforcer
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
 	"twill/internal/control"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
+	"twill/internal/status"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/ruleset"
 )
+
+// Section is policy's part of the status.
+const Section = status.Section[Status]("policy")
 
 // The questions that the agent answers about policy.
 var (
@@ -36,7 +42,7 @@ type PodStatus struct {
 	Namespace string       `json:"namespace,omitempty"`
 	Name      string       `json:"name,omitempty"`
 	Addresses []netip.Addr `json:"addresses"`
-	// Waiting says why the pod is not judged yet, and so isolated.
+	// Waiting says why the pod has no verdict yet, and so isolated.
 	Waiting string `json:"waiting,omitempty"`
 	// Ingress and Egress name the policies that isolate the pod.
 	Ingress []string `json:"ingress,omitempty"`
@@ -51,24 +57,25 @@ type Explanation struct {
 	Mode string `json:"mode"`
 }
 
-// Status reads the kernel's counters. It leaves Mode to the caller.
-func (e *Enforcer) Status() (Status, error) {
-	status := Status{State: e.state, Policies: e.cluster.Policies()}
-	if !e.Filtering() {
-		return status, nil
+// details adds the kernel's counters to the job's last result.
+func (s *Subsystem) details() (Status, error) {
+	last := s.last.Load()
+	details := Status{Mode: string(s.mode), State: last.state, Policies: last.policies}
+	if !last.state.hasRules() {
+		return details, nil
 	}
-	total, each, err := ruleset.ReadDrops(e.Nftables, e.plan.Endpoints)
-	status.Drops = total
-	for i, endpoint := range e.plan.Endpoints {
-		status.Pods = append(status.Pods, PodStatus{
+	total, each, err := ruleset.ReadDrops(s.env.Nftables, last.plan.Endpoints)
+	details.Drops = total
+	for i, endpoint := range last.plan.Endpoints {
+		details.Pods = append(details.Pods, PodStatus{
 			Namespace: endpoint.Pod.Namespace, Name: endpoint.Pod.Name, Addresses: endpoint.Addresses, Waiting: endpoint.Waiting,
 			Ingress: names(endpoint.Policies[policy.Ingress]), Egress: names(endpoint.Policies[policy.Egress]), Drops: each[i],
 		})
 	}
-	slices.SortStableFunc(status.Pods, func(a, b PodStatus) int {
+	slices.SortStableFunc(details.Pods, func(a, b PodStatus) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 	})
-	return status, err
+	return details, err
 }
 
 func names(policies []*policy.Policy) []string {
@@ -79,23 +86,49 @@ func names(policies []*policy.Policy) []string {
 	return names
 }
 
-// Explain says whether a connection is allowed, and why. Host has the node's own addresses.
-func (e *Enforcer) Explain(question policy.Query, host *kernel.Host) (policy.Verdict, error) {
+// Status implements subsystem.Subsystem.
+func (s *Subsystem) Status() (status.Report, error) {
+	p, err := s.details()
+	if err != nil {
+		return status.Report{}, err
+	}
+	report, err := Section.Report(p)
+	text := "policy\t" + p.Mode
+	if p.State != "" {
+		text += fmt.Sprintf(", %s, %d policies, %d packets denied", p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
+	}
+	report.Rows, report.Info = []status.Row{{Text: text}}, map[string]string{"policy": p.Mode}
+	report.Metrics = []status.Metric{status.Gauge("policies", "NetworkPolicies in the cluster.", p.Policies)}
+	for reason, packets := range map[string]uint64{"ingress": p.Drops.Ingress, "egress": p.Drops.Egress, "forged": p.Drops.Forged} {
+		report.Metrics = append(report.Metrics, status.Counter("policy_drops", "Packets denied by policy, or in audit mode only counted.", packets, "reason", reason))
+	}
+	return report, err
+}
+
+// explain says whether a connection is allowed, and why.
+func (s *Subsystem) explain(query policy.Query) (policy.Verdict, error) {
+	if s.mode == model.Off {
+		return policy.Unrestricted(query, "this agent runs with --network-policy=off")
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e := s.enforcer
 	if e.state == Idle && e.cluster.Policies() == 0 {
-		return policy.Unrestricted(question, "the cluster has no policies")
+		return policy.Unrestricted(query, "the cluster has no policies")
 	}
 	if e.state != Active || !e.complete {
 		return policy.Verdict{}, errors.New("the agent has not listed policies, pods and namespaces yet; if this lasts, `twill status` says why")
 	}
-	connection, err := e.cluster.Resolve(question)
+	connection, err := e.cluster.Resolve(query)
 	if err != nil {
 		return policy.Verdict{}, err
 	}
-	return e.cluster.Explain(connection, e.isOwn(connection.Source, host)), nil
+	return e.cluster.Explain(connection, e.node.hasAddress(connection.Source)), nil
 }
 
-func (e *Enforcer) isOwn(addr netip.Addr, host *kernel.Host) bool {
-	return slices.ContainsFunc(host.Interfaces, func(link kernel.Interface) bool {
+// hasAddress reports whether an address is the node's own.
+func (n node) hasAddress(addr netip.Addr) bool {
+	return slices.ContainsFunc(n.host.Interfaces, func(link kernel.Interface) bool {
 		return slices.ContainsFunc(link.Addresses, func(own netip.Prefix) bool { return own.Addr() == addr })
 	})
 }

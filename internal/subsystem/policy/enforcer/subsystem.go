@@ -5,32 +5,53 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 
 	"github.com/spf13/pflag"
 
+	"twill/internal/job"
 	"twill/internal/journal"
-	"twill/internal/kubeapi"
+	"twill/internal/linux/nft"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
-	"twill/internal/status"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
 
-// Section is policy's part of the status.
-const Section = status.Section[Status]("policy")
-
-// Subsystem is the enforcer, with the switches that it depends on.
+// Subsystem hands each pass to the enforcer's job, and reports the job's last result.
 type Subsystem struct {
 	subsystem.Base
 	mode model.Mode
-	// enforcer is nil with --network-policy=off.
-	enforcer  *Enforcer
-	switches  *sysctl.Switches
-	bridgeErr error
+	env  subsystem.Env
+	job  *job.Job
+
+	// node is the job's input, which is nil before the first pass, and last its output.
+	node atomic.Pointer[node]
+	last atomic.Pointer[result]
+
+	// mu is held by the job, so the loop must never take it.
+	mu       sync.Mutex
+	enforcer *enforcer
+
+	// The rest belongs to the loop.
+	switches     *sysctl.Switches
+	switchedOn   bool
+	switchingErr error
+}
+
+// A result is how one run of the job left the node. It never changes.
+type result struct {
+	state     State
+	policies  int
+	subnets   [2]netip.Prefix
+	endpoints *model.Endpoints
+	plan      *policy.Plan
+	err       error
 }
 
 // Name implements subsystem.Subsystem.
@@ -44,91 +65,101 @@ func (s *Subsystem) Flags(flags *pflag.FlagSet) {
 
 // Start implements subsystem.Subsystem.
 func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
-	StatusEndpoint.Handle(env.Control, func(ctx context.Context, _ struct{}) (details Status, err error) {
-		gone := env.Inspect(ctx, func(*model.Pass) { details, err = s.details() })
-		return details, cmp.Or(gone, err)
-	})
-	ExplainEndpoint.Handle(env.Control, func(ctx context.Context, question policy.Query) (explanation Explanation, err error) {
-		explanation.Mode = string(s.mode)
-		gone := env.Inspect(ctx, func(last *model.Pass) {
-			if s.enforcer != nil {
-				explanation.Verdict, err = s.enforcer.Explain(question, last.Host)
-			} else {
-				explanation.Verdict, err = policy.Unrestricted(question, "this agent runs with --network-policy=off")
-			}
-		})
-		return explanation, cmp.Or(gone, err)
+	s.env = env
+	s.last.Store(&result{})
+	StatusEndpoint.Handle(env.Control, func(context.Context, struct{}) (Status, error) { return s.details() })
+	ExplainEndpoint.Handle(env.Control, func(_ context.Context, query policy.Query) (Explanation, error) {
+		verdict, err := s.explain(query)
+		return Explanation{Verdict: verdict, Mode: string(s.mode)}, err
 	})
 	if s.mode == model.Off {
 		return false, nil
 	}
-	if env.Kubernetes == nil {
+	if env.Watches == nil {
 		return false, fmt.Errorf("--network-policy=%s needs Kubernetes; add --kube-subnet-mgr, or turn it off", s.mode)
 	}
-	client, err := kubeapi.New(env.Kubernetes)
-	if err != nil {
-		return false, err
+	s.job, s.switches = env.Jobs.New(), sysctl.NewSwitches(env.SysctlDir, env.Journal)
+	s.enforcer = newEnforcer(env, s.mode == model.Audit, s.schedule)
+	s.last.Store(&result{state: Starting})
+	// The tables have subscribed already, so they know of a change before the job runs.
+	for _, table := range []nft.ID{ruleset.InetTable, ruleset.BridgeTable} {
+		env.Nftables.Subscribe(nft.Interest{Table: table}, func(nft.Change) { s.schedule() })
 	}
-	s.enforcer = New(Options{Client: client, Nftables: env.Nftables, Journal: env.Journal, StateDir: env.StateDir, Audit: s.mode == model.Audit})
-	s.switches = sysctl.NewSwitches(env.SysctlDir, env.Journal)
+	// The list of policies then arrives while the node gets its lease.
+	s.enforcer.watches.policies.open(policyKind, env.Watches, s.schedule)
 	return true, nil
 }
 
-// Watch implements subsystem.Subsystem.
-func (s *Subsystem) Watch(ctx context.Context, wake func()) error { return s.enforcer.Run(ctx, wake) }
+// schedule asks for a run of the job. Any goroutine may call it.
+func (s *Subsystem) schedule() {
+	if s.node.Load() != nil {
+		s.job.Submit(s.run)
+	}
+}
+
+// run never fails, since the job would then pause before it repairs a flush.
+// The heartbeat retries.
+func (s *Subsystem) run(context.Context) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	e := s.enforcer
+	err := e.sync(*s.node.Load())
+	s.last.Store(&result{state: e.state, policies: e.cluster.Policies(), subnets: e.node.subnets, endpoints: e.endpoints, plan: e.plan, err: err})
+	return nil
+}
 
 // Sync implements subsystem.Subsystem.
 func (s *Subsystem) Sync(pass *model.Pass) error {
-	wasFiltering := s.enforcer.Filtering()
-	err := s.enforcer.Sync(pass)
-	switch {
-	case !s.enforcer.Filtering():
-		s.bridgeErr = nil
-	case pass.Tick || !wasFiltering:
-		// Pods have link-local IPv6 addresses even where the cluster has no IPv6.
-		s.bridgeErr = s.switches.TurnOn(sysctl.BridgeFiltering[subnet.IPv6])
+	last := s.last.Load()
+	if known := s.node.Load(); known == nil || pass.Replanned || pass.Host != known.host {
+		s.node.Store(&node{
+			name: pass.Node.Name, subnets: pass.Node.Subnets, host: pass.Host,
+			endpoints: pass.Endpoints, rereadEndpoints: pass.RereadEndpoints,
+		})
+		s.schedule()
+	} else if last.err != nil && pass.Tick || last.state.hasRules() && endpointsDiffer(pass, last) {
+		s.schedule()
 	}
-	if err = cmp.Or(s.bridgeErr, err); errors.Is(err, journal.ErrWaiting) {
+
+	if last.subnets != pass.Node.Subnets {
+		return subsystem.HoldPods(fmt.Errorf("%w for the rules of the node's subnets", journal.ErrWaiting))
+	}
+	err := cmp.Or(s.filterBridges(pass, last.state), last.err)
+	if errors.Is(err, journal.ErrWaiting) {
 		return err
 	}
 	return subsystem.HoldPods(err)
 }
 
-func (s *Subsystem) details() (details Status, err error) {
-	if s.enforcer != nil {
-		details, err = s.enforcer.Status()
+// endpointsDiffer reports whether the job has yet to see the node's pods as they are.
+func endpointsDiffer(pass *model.Pass, last *result) bool {
+	table, err := pass.Endpoints()
+	if err != nil || last.err != nil {
+		return pass.Links.Any() || pass.Tick // Each run wakes the loop, so a failure must not cause the next.
 	}
-	details.Mode = string(s.mode)
-	return details, err
+	return table != last.endpoints
 }
 
-// Status implements subsystem.Subsystem.
-func (s *Subsystem) Status() (status.Report, error) {
-	p, err := s.details()
-	if err != nil {
-		return status.Report{}, err
+// filterBridges shows bridged IPv6 to the rules. Pods have link-local addresses
+// even where the cluster has no IPv6.
+func (s *Subsystem) filterBridges(pass *model.Pass, state State) error {
+	switch {
+	case !state.hasRules():
+		s.switchedOn, s.switchingErr = false, nil
+	case pass.Tick || !s.switchedOn:
+		s.switchedOn, s.switchingErr = true, s.switches.TurnOn(sysctl.BridgeFiltering[subnet.IPv6])
 	}
-	report, err := Section.Report(p)
-	text := "policy\t" + p.Mode
-	if p.State != "" {
-		text += fmt.Sprintf(", %s, %d policies, %d packets denied", p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
-	}
-	report.Rows, report.Info = []status.Row{{Text: text}}, map[string]string{"policy": p.Mode}
-	report.Metrics = []status.Metric{status.Gauge("policies", "NetworkPolicies in the cluster.", p.Policies)}
-	for reason, packets := range map[string]uint64{"ingress": p.Drops.Ingress, "egress": p.Drops.Egress, "forged": p.Drops.Forged} {
-		report.Metrics = append(report.Metrics, status.Counter("policy_drops", "Packets denied by policy, or in audit mode only counted.", packets, "reason", reason))
-	}
-	return report, err
+	return s.switchingErr
 }
 
 // Remove implements subsystem.Subsystem.
 func (*Subsystem) Remove(_ context.Context, removal *subsystem.Removal) error {
 	removal.Last(func() (err error) {
 		if !removal.DryRun {
-			err = unguard(removal.Nftables)
+			err = unlockBridges(removal.Nftables)
 		}
 		removal.Tables(ruleset.InetTable, ruleset.BridgeTable)
-		removal.Files(filepath.Join(removal.StateDir, MemoryFile))
+		removal.Files(filepath.Join(removal.StateDir, savedFile))
 		return err
 	})
 	return nil
