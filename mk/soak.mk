@@ -3,6 +3,10 @@ SOAK_SEED   ?= $(shell date +%s)
 
 .PHONY: soak
 
-# The chaos test at length. A failure prints the seed that repeats it.
+# The chaos test at length. A failure prints the seed that repeats it. An agent
+# with a planted leak first shows that the check on memory can fail.
 soak: lab-tools native
-	cd test/repair && $(LABTEST) -timeout=0 -run TestChaos -chaos.rounds=$(SOAK_ROUNDS) -chaos.seed=$(SOAK_SEED)
+	echo '{"Replace": {"cmd/agent/leak.go": "test/repair/testdata/leak.go"}}' > bin/leak.json
+	$(GOBUILD) -overlay bin/leak.json -o bin/twill-leaky ./cmd/agent
+	cd test/repair && $(LABTEST) -timeout=0 -tags=soak -run 'PlantedLeak|TestChaos' -chaos.leaky=$(CURDIR)/bin/twill-leaky \
+		-chaos.rounds=$(SOAK_ROUNDS) -chaos.seed=$(SOAK_SEED)

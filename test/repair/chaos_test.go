@@ -4,15 +4,13 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 	"testing"
 	"time"
 
 	"twill/internal/lab"
+	"twill/internal/linux/nft"
+	"twill/internal/subsystem/policy/ruleset"
 )
 
 var (
@@ -171,18 +169,15 @@ func TestChaos(t *testing.T) {
 		lab.Mesh(t, pods...)
 		busy.WaitFlowing()
 		lab.Reach(t, guarded, pods[0])
-		lab.Eventually(t, func() error {
-			if _, err := pods[0].DialWithin(200*time.Millisecond, "tcp", guarded.Echo(lab.IPv4)); err == nil {
-				return fmt.Errorf("round %d: the policy does not hold", round)
-			}
-			return nil
-		})
+		waitDenied(t, pods[0], guarded)
 		if *rounds >= soakRounds {
 			sizes = append(sizes, measure(t, c.nodes[0]))
 		}
 	}
 	if len(sizes) > 0 {
-		checkFlat(t, sizes)
+		for _, growth := range growths(sizes) {
+			t.Error("the agent's", growth)
+		}
 	}
 }
 
@@ -195,44 +190,26 @@ func published(n *lab.Node) error {
 	return nil
 }
 
-// size is what a leak would make grow.
-type size map[string]int
-
-func measure(t *testing.T, n *lab.Node) size {
+// waitDenied waits for a dial that fails, and that the kernel counts as dropped by policy.
+func waitDenied(t *testing.T, from, to *lab.Pod) {
 	t.Helper()
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", n.Agent.Pid()))
-	descriptors, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", n.Agent.Pid()))
-	metrics, _ := n.Get(lab.HealthURL + "/metrics")
-	number := func(text, name string) int {
-		match := regexp.MustCompile(`(?m)^` + name + `\s+(\S+)`).FindStringSubmatch(text)
-		if match == nil {
-			t.Fatalf("no %s in:\n%s", name, text)
-		}
-		value, _ := strconv.ParseFloat(match[1], 64)
-		return int(value)
+	dropped := func() (drops ruleset.Drops) {
+		to.Node.Must(func() error {
+			conn, err := nft.Open()
+			if err != nil {
+				return err
+			}
+			defer conn.Close()
+			drops, err = ruleset.ReadTotal(conn)
+			return err
+		})
+		return drops
 	}
-	// Go returns free pages at its leisure. Those that it still holds swing by a fifth of the whole.
-	free := (number(metrics, "go_memstats_heap_idle_bytes") - number(metrics, "go_memstats_heap_released_bytes")) >> 10
-	return size{
-		"KiB of memory in use": number(string(status), "RssAnon:") - free, "KiB of heap": number(metrics, "go_memstats_next_gc_bytes") >> 10,
-		"goroutines": number(metrics, "go_goroutines"), "descriptors": len(descriptors),
-	}
-}
-
-// checkFlat compares the second and the last quarter of the rounds, each at its
-// lowest. A leak raises that, and what a repair has in hand at one instant does not.
-func checkFlat(t *testing.T, sizes []size) {
-	t.Helper()
-	quarters := slices.Collect(slices.Chunk(sizes, len(sizes)/4))
-	var report []string
-	for name := range sizes[0] {
-		lowest := func(part []size) int {
-			return slices.MinFunc(part, func(a, b size) int { return a[name] - b[name] })[name]
+	lab.Eventually(t, func() error {
+		before := dropped()
+		if _, err := from.DialWithin(200*time.Millisecond, "tcp", to.Echo(lab.IPv4)); err == nil || dropped().Ingress <= before.Ingress {
+			return fmt.Errorf("policy does not drop what %s sends to %s", from, to)
 		}
-		early, late := lowest(quarters[1]), lowest(quarters[3])
-		if report = append(report, fmt.Sprintf("%s: %d, then %d", name, early, late)); late > early+early/10+2 {
-			t.Errorf("the agent's %s grew from %d to %d", name, early, late)
-		}
-	}
-	fmt.Println("after", len(sizes)*stepsARound, "faults:", strings.Join(report, "; "))
+		return nil
+	})
 }
