@@ -25,7 +25,7 @@ func (s *site) isolated(pod *lab.Pod, others ...*lab.Pod) (probes []probe) {
 	return append(probes, s.between(pod.Host, s.Outside, false)...)
 }
 
-func TestANewPodIsIsolatedUntilItIsJudged(t *testing.T) {
+func TestANewPodIsIsolatedUntilItHasAVerdict(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
 	home, near, far := s.nodes[0], s.addPod(0), s.addPod(1)
@@ -162,7 +162,7 @@ func (s *site) forbid(group, resource string) (restore func()) {
 	return restore
 }
 
-func TestAPodIsNotJudgedAheadOfItsPolicy(t *testing.T) {
+func TestAPodGetsNoVerdictAheadOfItsPolicy(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 1, lab.Options{})
 	node, stranger, friend := s.nodes[0], s.addPod(0), s.addPod(0, asTrusted)
@@ -203,6 +203,7 @@ func TestPodsThatHaveNoRecord(t *testing.T) {
 	}
 	db, friend, stranger := s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
 	node.Sh("rm -rf /run/flannel/pods")
+	node.Agent.Restart()
 	stream := friend.Stream(db.Echo(lab.IPv4))
 
 	s.putPolicy("db", onlyTrustedReachDB)

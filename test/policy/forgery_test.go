@@ -66,8 +66,8 @@ func macOf(host *lab.Host, device string) (mac net.HardwareAddr) {
 	return mac
 }
 
-// A heist is a pod that no policy lets reach db, and the pods whose names it may borrow.
-type heist struct{ thief, db, farDB, friend, farFriend *lab.Pod }
+// A forgeryCase is a pod that no policy lets reach db, and the pods whose names it may borrow.
+type forgeryCase struct{ forger, db, farDB, friend, farFriend *lab.Pod }
 
 var (
 	dbLinkLocal = netip.MustParseAddr("fe80::db")
@@ -76,13 +76,13 @@ var (
 )
 
 // forgeries returns each way past a policy that works where nothing is checked.
-func (h heist) forgeries(arrive bool) (probes []probe) {
+func (h forgeryCase) forgeries(arrive bool) (probes []probe) {
 	add := func(name string, f frame) {
-		send := func(id uint32) error { return inject(h.thief.Host, f.bytes(id)) }
+		send := func(id uint32) error { return inject(h.forger.Host, f.bytes(id)) }
 		probes = append(probes, probe{fmt.Sprintf("%s, from %s to %s,", name, f.from, f.to), send, arrive})
 	}
-	own, db, gateway := macOf(h.thief.Host, "eth0"), macOf(h.db.Host, "eth0"), macOf(h.db.Node.Host, "cni0")
-	for _, ip := range h.thief.IPs {
+	own, db, gateway := macOf(h.forger.Host, "eth0"), macOf(h.db.Host, "eth0"), macOf(h.db.Node.Host, "cni0")
+	for _, ip := range h.forger.IPs {
 		family := subnet.FamilyOf(ip)
 		to, farTo, friend := h.db.IP(family), h.farDB.IP(family), h.friend.IP(family)
 		add("a neighbour's address", frame{own, db, 0, friend, to})
@@ -94,11 +94,11 @@ func (h heist) forgeries(arrive bool) (probes []probe) {
 		add("a VLAN tag", frame{own, db, 1, ip, to})
 	}
 	add("link-local addresses", frame{own, db, 0, netip.MustParseAddr("fe80::bad"), dbLinkLocal})
-	if ip := h.thief.IP(lab.IPv6); ip.IsValid() {
+	if ip := h.forger.IP(lab.IPv6); ip.IsValid() {
 		add("a link-local destination", frame{own, db, 0, ip, dbLinkLocal})
 		add("multicast", frame{own, db, 0, ip, netip.IPv6LinkLocalAllNodes()})
 	}
-	add("broadcast", frame{own, db, 0, h.thief.IP(lab.IPv4), netip.MustParseAddr("255.255.255.255")})
+	add("broadcast", frame{own, db, 0, h.forger.IP(lab.IPv4), netip.MustParseAddr("255.255.255.255")})
 	return probes
 }
 
@@ -108,7 +108,7 @@ func TestForgeriesInAnIPv4Cluster(t *testing.T)     { tryForgeries(t, lab.IPv4On
 func tryForgeries(t *testing.T, families []lab.Family) {
 	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: families})
-	h := heist{thief: s.addPod(0), db: s.addPod(0, asDB), friend: s.addPod(0, asTrusted), farDB: s.addPod(1, asDB), farFriend: s.addPod(1, asTrusted)}
+	h := forgeryCase{forger: s.addPod(0), db: s.addPod(0, asDB), friend: s.addPod(0, asTrusted), farDB: s.addPod(1, asDB), farFriend: s.addPod(1, asTrusted)}
 	h.db.Sh("ip addr add %s/64 dev eth0 nodad", dbLinkLocal)
 	s.eventually(h.forgeries(true))
 
@@ -116,56 +116,56 @@ func tryForgeries(t *testing.T, families []lab.Family) {
 	s.waitState(enforcer.Active, s.nodes...)
 	honest := slices.Concat(s.allowed(h.friend, h.db), s.allowed(h.friend, h.farDB), s.allowed(h.farFriend, h.db))
 	s.already(h.forgeries(false), honest)
-	s.waitPod(h.thief, func(p enforcer.PodStatus) bool { return p.Drops.Forged > 0 })
+	s.waitPod(h.forger, func(p enforcer.PodStatus) bool { return p.Drops.Forged > 0 })
 	s.waitPod(h.friend, func(p enforcer.PodStatus) bool { return p.Drops.Forged == 0 })
 	h.tryImpersonation(s)
 	h.tryTunnels(s)
 
 	// What goes around the bridge has no pod to count against, and is in the total.
-	around := frame{macOf(h.thief.Host, "eth0"), lldp, 0, h.farDB.Node.IPs[0], h.db.Node.IPs[0]}
-	s.eventually([]probe{{name: "around the bridge", send: func(id uint32) error { return inject(h.thief.Host, around.bytes(id)) }}})
+	around := frame{macOf(h.forger.Host, "eth0"), lldp, 0, h.farDB.Node.IPs[0], h.db.Node.IPs[0]}
+	s.eventually([]probe{{name: "around the bridge", send: func(id uint32) error { return inject(h.forger.Host, around.bytes(id)) }}})
 
 	// The same holds for a pod that the agent has never seen.
 	s.nodes[0].Agent.Kill()
-	h.thief = s.addPod(0)
+	h.forger = s.addPod(0)
 	s.already(h.forgeries(false), honest)
 	h.tryImpersonation(s)
 }
 
-// tryImpersonation has the thief claim db's MAC and addresses, so as to get its traffic.
-func (h heist) tryImpersonation(s *site) {
+// tryImpersonation has the forger claim db's MAC and addresses, so as to get its traffic.
+func (h forgeryCase) tryImpersonation(s *site) {
 	s.t.Helper()
-	node, own, db := h.db.Node, macOf(h.thief.Host, "eth0"), macOf(h.db.Host, "eth0")
+	node, own, db := h.db.Node, macOf(h.forger.Host, "eth0"), macOf(h.db.Host, "eth0")
 	gateway := macOf(node.Host, "cni0")
 	lab.Reach(s.t, node, h.db)
 	portOfDB := func() string { return node.Sh("bridge fdb get %s br cni0", db) }
 	before := portOfDB()
 
 	for _, to := range []net.HardwareAddr{gateway, lldp} {
-		s.must(inject(h.thief.Host, frame{db, to, 0, h.thief.IPs[0], node.IPs[0]}.bytes(newID())))
+		s.must(inject(h.forger.Host, frame{db, to, 0, h.forger.IPs[0], node.IPs[0]}.bytes(newID())))
 		if after := portOfDB(); after != before {
 			s.t.Errorf("a frame to %s moved db's MAC from %s to %s", to, before, after)
 		}
 	}
 
 	router := subnet.Gateway(node.Subnet(lab.IPv4)).Addr()
-	s.must(inject(h.thief.Host, slices.Concat(gateway, own, []byte{0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1}, own, h.db.IP(lab.IPv4).AsSlice(), make([]byte, 6), router.AsSlice())))
+	s.must(inject(h.forger.Host, slices.Concat(gateway, own, []byte{0x08, 0x06, 0, 1, 0x08, 0, 6, 4, 0, 1}, own, h.db.IP(lab.IPv4).AsSlice(), make([]byte, 6), router.AsSlice())))
 	if target := h.db.IP(lab.IPv6); target.IsValid() {
-		from, to := h.thief.IP(lab.IPv6), netip.IPv6LinkLocalAllNodes()
+		from, to := h.forger.IP(lab.IPv6), netip.IPv6LinkLocalAllNodes()
 		advertisement := slices.Concat([]byte{136, 0, 0, 0, 0x20, 0, 0, 0}, target.AsSlice(), []byte{2, 1}, own)
 		pseudoHeader := slices.Concat(from.AsSlice(), to.AsSlice(), []byte{0, unix.IPPROTO_ICMPV6, 0, byte(len(advertisement))})
 		binary.BigEndian.PutUint16(advertisement[2:], checksum(append(pseudoHeader, advertisement...)))
-		s.must(inject(h.thief.Host, slices.Concat(gateway, own, ipPacket(unix.IPPROTO_ICMPV6, from, to, advertisement))))
+		s.must(inject(h.forger.Host, slices.Concat(gateway, own, ipPacket(unix.IPPROTO_ICMPV6, from, to, advertisement))))
 	}
 	for _, addr := range h.db.IPs {
 		if entry := node.Sh("ip neigh show %s dev cni0", addr); !strings.Contains(entry, db.String()) {
-			s.t.Errorf("the node takes the thief for db: %s", entry)
+			s.t.Errorf("the node takes the forger for db: %s", entry)
 		}
 	}
 }
 
-// tryTunnels has the thief send the tunnel's own packets, which work when a node sends them.
-func (h heist) tryTunnels(s *site) {
+// tryTunnels has the forger send the tunnel's own packets, which work when a node sends them.
+func (h forgeryCase) tryTunnels(s *site) {
 	s.t.Helper()
 	tunnel := func(sender *lab.Host, from, to *lab.Pod, outer netip.Addr, arrives bool) []probe {
 		inner := frame{net.HardwareAddr{2, 0, 0, 0, 0, 1}, macOf(to.Node.Host, "flannel.1"), 0, from.IPs[0], to.IPs[0]}
@@ -184,9 +184,9 @@ func (h heist) tryTunnels(s *site) {
 		own := db.Node.Subnet(lab.IPv4)
 		s.already(
 			tunnel(from.Node.Host, from, db, db.Node.IPs[0], true),
-			tunnel(h.thief.Host, from, db, db.Node.IPs[0], false),
-			tunnel(h.thief.Host, from, db, own.Addr(), false),
-			tunnel(h.thief.Host, from, db, subnet.Gateway(own).Addr(), false),
+			tunnel(h.forger.Host, from, db, db.Node.IPs[0], false),
+			tunnel(h.forger.Host, from, db, own.Addr(), false),
+			tunnel(h.forger.Host, from, db, subnet.Gateway(own).Addr(), false),
 		)
 	}
 }
