@@ -92,7 +92,7 @@ func Run(ctx context.Context, options Options) error {
 	}
 	a.env = subsystem.Env{
 		Paths: options.Paths, Log: options.Log, Journal: a.journal, Jobs: job.NewRunner(ctx, a.wake), Nftables: nftables,
-		Watches: options.Watches, Kubernetes: options.Kubernetes, Control: a.control, Inspect: a.inspect,
+		Watches: options.Watches, Control: a.control, Inspect: a.inspect,
 	}
 	for _, s := range options.Subsystems {
 		if s, err = startSubsystem(s, a.env); err != nil {

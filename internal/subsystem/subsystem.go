@@ -9,7 +9,6 @@ import (
 	"net/http"
 
 	"github.com/spf13/pflag"
-	"k8s.io/client-go/rest"
 
 	"twill/internal/job"
 	"twill/internal/journal"
@@ -67,8 +66,6 @@ type Env struct {
 	Nftables *nft.Conn
 	// Watches is nil unless the store is Kubernetes.
 	Watches *kubewatch.Hub
-	// Kubernetes is what Watches replaces.
-	Kubernetes *rest.Config
 
 	// Control is served on the socket that twill's commands ask. Its handlers run
 	// beside the loop, and reach the loop's state through Inspect.
