@@ -42,7 +42,7 @@ systemd's EnvironmentFile or a shell. The flags are those of mk-docker-opts.sh.`
 				return os.WriteFile(target, text, 0o644)
 			}
 			if err := atomicfile.Write(target, text, 0o644); err != nil {
-				return fmt.Errorf("write %s: %w; point -d into a folder that exists and is writable", target, err)
+				return fmt.Errorf("%w; point -d into a folder that is writable", err)
 			}
 			return nil
 		},

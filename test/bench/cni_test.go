@@ -2,6 +2,7 @@ package bench
 
 import (
 	"errors"
+	"net"
 	"os"
 	"testing"
 
@@ -95,4 +96,23 @@ func BenchmarkCNI250thPod(b *testing.B) {
 	for _, command := range []string{"ADD", "DEL"} {
 		results.Report(command, "ms", AtMost(1.2, first).For(last))
 	}
+}
+
+func BenchmarkCNIUDPHostPortAmong200000Flows(b *testing.B) {
+	options := lab.PodOptions{Ports: []corev1.ContainerPort{{HostPort: 5353, ContainerPort: 53, Protocol: corev1.ProtocolUDP}}}
+	results := Compare(b, 5, podSubjects(b, func(n *lab.Node) func() Sample {
+		n.Sysctl("net/netfilter/nf_conntrack_udp_timeout", "600")
+		n.Must(func() error {
+			conn, err := net.ListenUDP("udp4", nil)
+			if err != nil {
+				return err
+			}
+			for i := 0; i < 200_000 && err == nil; i++ {
+				_, err = conn.WriteToUDP(nil, &net.UDPAddr{IP: net.IPv4(127, 1, 0, byte(i>>15)), Port: 1<<15 | i%(1<<15)})
+			}
+			return errors.Join(err, conn.Close())
+		})
+		return addAndDel(b, n, 1, options)
+	})...)
+	results.Report("ADD", "ms", TimesLess(4, Flannel))
 }
