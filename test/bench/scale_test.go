@@ -16,10 +16,13 @@ import (
 )
 
 const (
-	// settleTime is for what a start does after readiness, such as loading the fast path.
-	settleTime    = 3 * time.Second
+	// settleTime is for what a start does after readiness, such as loading the fast path,
+	// and for new pods to stop announcing themselves.
+	settleTime    = 6 * time.Second
 	idleTime      = 10 * time.Second
 	statusUpdates = 1000
+	// podsOnANode is the kubelet's default limit.
+	podsOnANode = 110
 	// largestCluster is the most that Kubernetes supports, and where the targets apply.
 	largestCluster = 5000
 
@@ -58,12 +61,15 @@ func BenchmarkScale(b *testing.B) {
 
 			for _, node := range c.nodes {
 				c.launch(node)
+				for range podsOnANode {
+					stopOn(b, node.NewPod().Add())
+				}
 			}
 			time.Sleep(settleTime)
 			report := func(figure, unit string, rounds int, target Target, measure func(*lab.Node) float64) {
 				c.compare(rounds, func(node *lab.Node) Sample { return Sample{figure: measure(node)} }).Report(figure, unit, targets(target)...)
 			}
-			report("idle CPU", "ms a second", 1, TimesLess(10, Flannel), func(node *lab.Node) float64 {
+			report("idle CPU with 110 pods", "ms a second", 1, TimesLess(10, Flannel), func(node *lab.Node) float64 {
 				return cpuMillisDuring(b, node.Agent.Pid(), func() { time.Sleep(idleTime) }) / idleTime.Seconds()
 			})
 			report("CPU for 1,000 status updates", "ms", 1, TimesLess(2, Flannel), func(node *lab.Node) float64 {

@@ -1,11 +1,13 @@
 package fastpath_test
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"twill/internal/lab"
 )
@@ -134,6 +136,12 @@ func TestAPeerLeaves(t *testing.T) {
 	c.waitFast(p.nodes...)
 	p.nodes[1].Agent.Kill()
 	p.nodes[1].Unregister()
+	lab.Eventually(t, func() error {
+		if route := p.nodes[0].Sh("ip route show %s", p.nodes[1].Subnet(lab.IPv4)); route != "" {
+			return fmt.Errorf("the route is still there: %s", route)
+		}
+		return nil
+	})
 	c.waitSilence()
 }
 
@@ -178,6 +186,15 @@ func TestAPolicyEndsAFlow(t *testing.T) {
 	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
 	c.waitFast(p.nodes...)
 	cluster.API.Apply(fmt.Sprintf(policy, lab.EchoPort+1))
+	lab.Eventually(t, func() error {
+		if _, err := p.nodes[1].Twill("policy", "explain", p.client.IP(lab.IPv4).String(), p.server.IP(lab.IPv4).String(), fmt.Sprint(lab.EchoPort, "/udp")); err == nil {
+			return errors.New("the agent has yet to hear of the policy")
+		}
+		if _, err := p.client.DialWithin(200*time.Millisecond, "udp", p.server.Echo(lab.IPv4)); err == nil {
+			return errors.New("the policy is not in force")
+		}
+		return nil
+	})
 	c.waitSilence()
 }
 

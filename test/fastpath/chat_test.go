@@ -2,6 +2,7 @@ package fastpath_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -17,6 +18,11 @@ import (
 	"twill/internal/lab"
 )
 
+var began = time.Now()
+
+// promise is how soon any change holds. The programs' clock moves in steps of up to 10 ms.
+const promise = time.Second + 20*time.Millisecond
+
 // A chat keeps one connection to an echo server busy, and checks every echo.
 type chat struct {
 	net.Conn
@@ -25,6 +31,8 @@ type chat struct {
 	size atomic.Int64
 	// sent and echoed count messages.
 	sent, echoed atomic.Int64
+	// lastAnswered is when the latest datagram to be echoed was about to be sent, as a time since began.
+	lastAnswered atomic.Int64
 	// stop ends the chat, and leaves its connection open.
 	stop func()
 }
@@ -59,6 +67,7 @@ func (c *chat) exchange() error {
 	_, _ = rand.NewChaCha8(seed).Read(message)
 	if c.LocalAddr().Network() == "udp" {
 		// A datagram may be lost or late, so only the count of echoes is judged.
+		binary.BigEndian.PutUint64(message, uint64(time.Since(began)))
 		_, _ = c.Write(message)
 		_ = c.SetReadDeadline(time.Now().Add(5 * time.Millisecond))
 		for {
@@ -66,6 +75,7 @@ func (c *chat) exchange() error {
 			if err != nil {
 				return nil //nolint:nilerr // The count shows it.
 			}
+			c.lastAnswered.Store(int64(binary.BigEndian.Uint64(echo)))
 			if c.echoed.Add(1); bytes.Equal(echo[:n], message) {
 				return nil
 			}
@@ -104,8 +114,21 @@ func (c *chat) waitEchoes(count int64) {
 	})
 }
 
-// waitSilence waits until a run of datagrams has gone unanswered.
+// waitSilence follows a change to the kernel that stops the chat. No datagram sent
+// over a second later may be answered. A busy machine delays the datagrams and this
+// call, and neither makes the check stricter.
 func (c *chat) waitSilence() {
+	c.t.Helper()
+	changed := time.Since(began)
+	time.Sleep(promise)
+	c.waitUnanswered()
+	if late := time.Duration(c.lastAnswered.Load()) - changed; late > promise {
+		c.t.Errorf("a datagram from %s was answered although it was sent %s after the change", c.LocalAddr(), late)
+	}
+}
+
+// waitUnanswered waits until a run of datagrams has gone unanswered.
+func (c *chat) waitUnanswered() {
 	c.t.Helper()
 	sent, echoed := c.sent.Load(), c.echoed.Load()
 	lab.Eventually(c.t, func() error {

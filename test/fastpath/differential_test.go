@@ -129,7 +129,7 @@ func TestTheTunnelsIDsCountUpWithinAConnection(t *testing.T) {
 			return nil
 		})
 		c.waitEchoes(20)
-		// Now and then a packet takes a ticket, and so the kernel's ID.
+		// Now and then a packet is a probe, and so the kernel's ID.
 		if offsets := finish(); len(slices.Compact(slices.Clone(offsets))) > len(offsets)/2 {
 			return fmt.Errorf("the outer IDs differ from the inner ones by %s", offsets)
 		}
@@ -179,7 +179,7 @@ END`)
 	}
 }
 
-// A line of the script is sent several times: the first teaches the fast path.
+// A line of the script is sent several times: the fast path learns from the first.
 type line struct{ size, tos, ttl int }
 
 var script = []line{

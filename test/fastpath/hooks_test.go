@@ -1,6 +1,7 @@
 package fastpath_test
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -14,6 +15,7 @@ import (
 
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
+	"twill/internal/subsystem"
 	"twill/internal/subsystem/fastpath"
 )
 
@@ -37,7 +39,10 @@ func bothAttachments(t *testing.T, test func(t *testing.T, flags ...string)) {
 
 func remove(t *testing.T, n *lab.Node, dryRun bool) (removed []string) {
 	t.Helper()
-	n.Must(func() (err error) { removed, err = fastpath.Remove(fastpath.DefaultBPFDir, dryRun); return err })
+	removal := subsystem.Removal{
+		Paths: subsystem.Paths{BPFDir: "/sys/fs/bpf"}, DryRun: dryRun, Removed: func(what string) { removed = append(removed, what) },
+	}
+	n.Must(func() error { return errors.Join(fastpath.New().Remove(t.Context(), &removal), removal.Finish()) })
 	return removed
 }
 
@@ -67,12 +72,18 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 			chats = chats[:1]
 		}
 		p.restartWith("--fast-path=off")
+		lab.Eventually(t, func() error {
+			if left := remove(t, node, true); left != nil {
+				return fmt.Errorf("%q is left", left)
+			}
+			return nil
+		})
 		before := counter(node.Host, "forwarded")
 		chats[0].waitEchoes(20)
 		if seen := counter(node.Host, "forwarded") - before; seen < 38 {
 			t.Errorf("netfilter saw %d packets of 20 echoes", seen)
 		}
-		if left := node.Sh("tc qdisc; ls /sys/fs/bpf"); strings.Contains(left, "clsact") || strings.Contains(left, "twill") || remove(t, node, true) != nil {
+		if left := node.Sh("tc qdisc; ls /sys/fs/bpf"); strings.Contains(left, "clsact") || strings.Contains(left, "twill") {
 			t.Errorf("something is left:\n%s", left)
 		}
 		for _, c := range chats {
@@ -228,6 +239,28 @@ func TestAnotherKindOfTunnelGetsNoPrograms(t *testing.T) {
 	t.Parallel()
 	node := newCluster(t, lab.Options{Etcd: true, Backend: "udp"}).AddNode()
 	node.Agent.WaitLog("neither VXLAN nor plain routes")
+}
+
+func TestAPassingErrorIsReportedAndRetried(t *testing.T) {
+	t.Parallel()
+	node := newCluster(t, lab.Options{Etcd: true}).AddNode(lab.NodeOptions{Stopped: true})
+	const setting = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_unacknowledged"
+	node.Sh("echo unreadable > /run/setting; mount --bind /run/setting %s", setting)
+	node.Agent.Start()
+	wantStatus := func(on, problem bool) {
+		t.Helper()
+		lab.Eventually(t, func() error {
+			text, _ := node.Twill("status")
+			if strings.Contains(text, " on: ") != on || strings.Contains(text, "fast path flows") != problem {
+				return fmt.Errorf("the status is:\n%s", text)
+			}
+			return nil
+		})
+	}
+	node.Agent.WaitLog("the fast path is off")
+	wantStatus(false, true)
+	node.Sh("echo 300 > /run/setting")
+	wantStatus(true, false)
 }
 
 func TestWithoutItsCapabilitiesTheNodeSaysWhyOnce(t *testing.T) {

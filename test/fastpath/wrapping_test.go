@@ -126,7 +126,7 @@ func TestARuleAboutTheTunnelStopsShortConnections(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
 	node := p.nodes[1]
-	// SYNs have to keep coming, or the lessons would lapse anyway.
+	// SYNs have to keep coming, or the cached actions would lapse anyway.
 	for chain, victim := range map[string]*lab.Pod{"input": p.server, "output": p.client} {
 		p.waitWrapping(lab.IPv4)
 		rule := node.Sh("nft --echo --handle insert rule inet test %s udp dport 8472 drop", chain)

@@ -56,11 +56,12 @@ func (k *Kernel) Watch(ctx context.Context, wake func()) error {
 	group.Go(func() error { return follow(ctx, netlink.AddrSubscribe, addressEventOf, post) })
 	group.Go(func() error { return follow(ctx, netlink.RouteSubscribe, routeEventOf, post) })
 	group.Go(func() error { return follow(ctx, netlink.NeighSubscribe, neighborEventOf, post) })
+	group.Go(func() error { return follow(ctx, tcSubscribe, tcEventOf, post) })
 	return group.Wait()
 }
 
 type update interface {
-	netlink.LinkUpdate | netlink.AddrUpdate | netlink.RouteUpdate | netlink.NeighUpdate
+	netlink.LinkUpdate | netlink.AddrUpdate | netlink.RouteUpdate | netlink.NeighUpdate | tcEvent
 }
 
 // follow keeps one subscription alive. It ends whenever its socket overflows.

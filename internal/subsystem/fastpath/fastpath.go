@@ -4,161 +4,219 @@
 // It keeps no model of the node. Its eBPF programs, in bpf/, watch what the slow
 // path does to one packet of a flow, and for a second do the same to the rest.
 // This package attaches them, admits the flows that conntrack has established,
-// and keeps conntrack content while it no longer sees their packets.
+// and keeps their entries right while conntrack no longer sees their packets.
 package fastpath
 
 import (
 	"context"
+	"errors"
 	"log/slog"
+	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sync/errgroup"
+	"github.com/spf13/pflag"
 
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/tc"
 	"twill/internal/model"
 	"twill/internal/subsystem"
 )
 
-// DefaultBPFDir is where hosts mount the BPF file system.
-const DefaultBPFDir = "/sys/fs/bpf"
-
-// subject is the fast path's in the journal.
+// subject is not the subsystem's name, because its problems leave the node ready.
 const subject = "fast path flows"
 
-// Options configures the fast path.
-type Options struct {
-	// Off removes the fast path, where it would otherwise run wherever it can.
-	Off bool
-	// BPFDir is where the BPF file system is mounted.
-	BPFDir string
-}
-
-// A FastPath is a stage of the agent. It never makes the node unready, since
-// the slow path carries whatever it does not.
+// A FastPath never makes the node unready, since the slow path carries whatever it does not.
 type FastPath struct {
 	subsystem.Base
-	options Options
+	off     bool
+	bpfDir  string
 	log     *slog.Logger
 	journal *journal.Journal
 
-	// These belong to Sync. The channel holds the latest layout, until Run takes it.
+	// attaching loads the programs and keeps them on their hooks. It owns hooks.
+	attaching *job.Job
+	hooks     *hooks
+	// managing is the flow manager.
+	managing *job.Job
+
+	// These belong to Sync.
 	host    *kernel.Host
 	useful  bool
-	layouts chan layout
+	traffic trafficMeter
 
+	programs atomic.Pointer[programs]
 	admitted atomic.Uint64
 
-	mu         sync.Mutex
-	programs   *programs // Nil unless it is running, as hooks is.
-	hooks      *hooks
-	reason     string
-	interfaces []Interface
+	mu sync.Mutex
+	// layout and changes are the input of the next run of attaching.
+	layout  layout
+	changes kernel.LinkChanges
+	// reason says why the fast path is off, and is empty while it is on.
+	reason      string
+	unsupported bool
+	interfaces  []Interface
 }
 
-// Sync hands the node's layout to Run, and has every flow learned again after
-// a change that may have moved it.
-func (f *FastPath) Sync(pass *model.Pass) error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if pass.Tick && f.hooks != nil {
-		f.hooks.look()
+// New returns the subsystem.
+func New() subsystem.Subsystem { return &FastPath{reason: "starting"} }
+
+// Name implements subsystem.Subsystem.
+func (*FastPath) Name() string { return "fast path" }
+
+// Flags implements subsystem.Subsystem.
+func (f *FastPath) Flags(flags *pflag.FlagSet) {
+	flags.Func("fast-path", "the eBPF fast path's `mode`: auto runs it wherever it can, and off removes it (default auto)", func(text string) error {
+		mode := strings.ToLower(strings.TrimSpace(text))
+		if mode != "auto" && mode != "off" {
+			return errors.New("use auto or off")
+		}
+		f.off = mode == "off"
+		return nil
+	})
+}
+
+// Start implements subsystem.Subsystem.
+func (f *FastPath) Start(env subsystem.Env) (bool, error) {
+	f.bpfDir, f.log, f.journal = env.BPFDir, env.Log, env.Journal
+	f.attaching, f.managing = env.Jobs.New(), env.Jobs.New()
+	ReportEndpoint.Handle(env.Control, func(context.Context, struct{}) (Report, error) { return f.report() })
+	if f.off {
+		f.setReason("turned off by --fast-path")
 	}
+	return !f.off, nil
+}
+
+// Sync hands what has changed to the attaching job, and has every flow learned
+// again after a change that may have moved it.
+func (f *FastPath) Sync(pass *model.Pass) error {
+	f.journal.Report(subject, errors.Join(f.attaching.Err(), f.managing.Err()))
 	wasUseful := f.useful
 	f.useful = f.useful || useful(pass)
 	if !pass.Listed && f.host == nil {
 		return nil // Routes come first.
 	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.unsupported {
+		return nil
+	}
 	relaid := pass.Replanned || pass.Host != f.host || f.useful != wasUseful
 	if relaid {
-		f.host = pass.Host
-		select {
-		case <-f.layouts:
-		default:
-		}
-		f.layouts <- layoutOf(pass, f.useful)
+		f.host, f.layout = pass.Host, layoutOf(pass, f.useful)
 	}
-	if f.programs != nil && (relaid || slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool { return c.Old != nil })) {
-		f.programs.relearn()
+	programs := f.programs.Load()
+	peerLeft := slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool { return c.Old != nil })
+	if programs != nil && (relaid || peerLeft || pass.Links.Deleted) {
+		programs.relearn()
+	}
+	f.changes.Merge(pass.Links)
+	// A new pod is of no interest before the heartbeat, so its start shares the CPU with nothing.
+	if relaid || pass.Tick && (f.changes.Any() || programs != nil && f.traffic.moved(programs)) {
+		endpoints := pass.Endpoints
+		f.attaching.Submit(func(ctx context.Context) error { return f.attach(ctx, endpoints) })
 	}
 	return nil
 }
 
-// Watch runs the fast path until ctx ends, or says why it cannot. Unlike other
-// stages it writes to the kernel itself: attaching a program can block for tens
-// of milliseconds, and nothing else touches its hooks and maps.
-func (f *FastPath) Watch(ctx context.Context, _ func()) error {
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case l := <-f.layouts:
-			if !l.useful {
-				f.turnOff("the backend reaches its peers by neither VXLAN nor plain routes")
-				continue
-			}
-			if err := f.run(ctx, l); err != nil && ctx.Err() == nil {
-				f.turnOff(err.Error())
-			}
-			return nil
+func (f *FastPath) attach(ctx context.Context, endpoints func() (*model.Endpoints, error)) error {
+	f.mu.Lock()
+	layout, changes := f.layout, f.changes
+	f.changes = kernel.LinkChanges{}
+	f.mu.Unlock()
+
+	if f.hooks == nil {
+		if !layout.useful {
+			return f.turnOff("the backend reaches its peers by neither VXLAN nor plain routes")
+		}
+		if err := f.load(layout); errors.As(err, new(unsupportedError)) {
+			f.mu.Lock()
+			f.unsupported = true
+			f.mu.Unlock()
+			return f.turnOff(err.Error())
+		} else if err != nil {
+			f.setReason(err.Error())
+			return err
 		}
 	}
-}
-
-// turnOff removes what any agent has attached, and says why, once.
-func (f *FastPath) turnOff(reason string) {
-	if f.summary().Reason == reason {
-		return
-	}
-	_, err := Remove(f.options.BPFDir, false)
-	f.journal.Report(subject, err)
-	f.mu.Lock()
-	f.reason, f.interfaces = reason, nil
-	f.mu.Unlock()
-	f.log.Info("the fast path is off", "reason", reason)
-}
-
-func (f *FastPath) run(ctx context.Context, first layout) error {
-	programs, err := loadPrograms()
-	if err != nil {
-		return err
-	}
-	defer programs.Close()
-	warden, err := newWarden(programs, &f.admitted, f.journal)
-	if err != nil {
-		return err
-	}
-	defer warden.close()
-	hooks, err := newHooks(programs, f.options.BPFDir, f.log, f.setInterfaces)
-	if err != nil {
-		return err
-	}
-	defer hooks.close()
-
-	hooks.lay(first)
-	f.setRunning(programs, hooks)
-	defer f.setRunning(nil, nil)
-	f.log.Info("the fast path is on")
-
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return hooks.run(ctx, f.layouts) })
-	group.Go(func() error { return warden.run(ctx, first.subnets) })
-	return group.Wait()
-}
-
-func (f *FastPath) setRunning(p *programs, h *hooks) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.programs, f.hooks, f.reason = p, h, ""
-	if p == nil {
-		f.reason = "stopping"
-	}
-}
-
-func (f *FastPath) setInterfaces(interfaces []Interface) {
+	err := f.hooks.update(ctx, layout, changes, endpoints)
+	interfaces := f.hooks.interfaces()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.interfaces = interfaces
+	return err
+}
+
+// load loads the programs, which then last as long as the agent.
+func (f *FastPath) load(l layout) error {
+	attacher, err := tc.NewAttacher(tc.FastPath, f.bpfDir)
+	if err != nil {
+		return err
+	}
+	programs, err := loadPrograms()
+	if err != nil {
+		attacher.Close()
+		return err
+	}
+	f.hooks = newHooks(programs, attacher, f.log)
+	f.programs.Store(programs)
+	f.managing.Submit(func(ctx context.Context) error {
+		manager := flowManager{programs: programs, admitted: &f.admitted}
+		err := manager.run(ctx, l.subnets[:], func() { f.setReason(""); f.managing.Recovered() })
+		if err != nil && ctx.Err() == nil {
+			f.setReason(err.Error())
+		}
+		return err
+	})
+	return nil
+}
+
+// turnOff removes what any agent has attached.
+func (f *FastPath) turnOff(reason string) error {
+	if f.summary().Reason == reason {
+		return nil
+	}
+	removal := subsystem.Removal{Paths: subsystem.Paths{BPFDir: f.bpfDir}}
+	if err := errors.Join(f.Remove(context.Background(), &removal), removal.Finish()); err != nil {
+		return err
+	}
+	f.setReason(reason)
+	return nil
+}
+
+func (f *FastPath) setReason(reason string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	switch reason {
+	case f.reason:
+	case "":
+		f.log.Info("the fast path is on")
+	default:
+		f.log.Info("the fast path is off", "reason", reason)
+	}
+	f.reason = reason
+}
+
+// Remove takes the programs and their pins off the node, which leaves all traffic to the slow path.
+func (*FastPath) Remove(_ context.Context, removal *subsystem.Removal) error {
+	attacher, err := tc.NewAttacher(tc.FastPath, removal.BPFDir)
+	if err != nil {
+		return err
+	}
+	defer attacher.Close()
+	devices, err := attacher.Read(kernel.LinkChanges{All: true})
+	if err != nil {
+		return err
+	}
+	for _, index := range slices.Sorted(maps.Keys(devices)) {
+		if d := devices[index]; attacher.Attached(d) {
+			removal.Do("the fast path's programs on "+d.Link.Attrs().Name, func() error { return attacher.Detach(d) })
+		}
+	}
+	removal.Files(attacher.Pins())
+	return nil
 }

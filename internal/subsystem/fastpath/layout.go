@@ -11,7 +11,6 @@ import (
 
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
-	"twill/subnet"
 )
 
 // A layout is all that the fast path knows of the node. Peers are not in it.
@@ -20,8 +19,8 @@ type layout struct {
 	// These are indexed by family.
 	subnets [2]netip.Prefix
 	tunnels [2]tunnel
-	// These are interface indexes.
-	underlays, bridges []int
+	// underlays holds interface indexes.
+	underlays []int
 	// bridgedUnderlay says that an underlay is itself a bridge.
 	bridgedUnderlay bool
 }
@@ -58,16 +57,6 @@ func (t tunnel) offloads() bool {
 	return err == nil && features["tx-checksum-ip-generic"]
 }
 
-// A role is what an interface is to the fast path.
-type role int
-
-const (
-	bystander role = iota
-	underlayRole
-	tunnelRole
-	podRole
-)
-
 // useful reports whether the plan, or a peer that is new in this pass, has pods'
 // packets cross the underlay in VXLAN or in no tunnel at all.
 func useful(pass *model.Pass) bool {
@@ -92,17 +81,9 @@ func layoutOf(pass *model.Pass, useful bool) layout {
 			l.underlays = append(l.underlays, u.Index)
 		}
 	}
-	// Pods are known by their bridge, whichever plugin made them.
-	isGateway := func(address netip.Prefix) bool { return subnet.Networks(l.subnets[:]).Contains(address.Addr()) }
-	for _, candidate := range pass.Host.Interfaces {
-		if candidate.Link.Type() != "bridge" {
-			continue
-		}
-		if slices.ContainsFunc(candidate.Addresses, isGateway) {
-			l.bridges = append(l.bridges, candidate.Index)
-		}
-		l.bridgedUnderlay = l.bridgedUnderlay || slices.Contains(l.underlays, candidate.Index)
-	}
+	l.bridgedUnderlay = slices.ContainsFunc(pass.Host.Interfaces, func(i kernel.Interface) bool {
+		return i.Link.Type() == "bridge" && slices.Contains(l.underlays, i.Index)
+	})
 	return l
 }
 
@@ -110,15 +91,6 @@ func (l layout) hasTunnel(index int) bool {
 	return slices.ContainsFunc(l.tunnels[:], func(t tunnel) bool { return t.index == index })
 }
 
-func (l layout) roleOf(link netlink.Link) role {
-	attrs := link.Attrs()
-	switch {
-	case slices.Contains(l.underlays, attrs.Index):
-		return underlayRole
-	case l.hasTunnel(attrs.Index):
-		return tunnelRole
-	case link.Type() == "veth" && attrs.NetNsID >= 0 && slices.Contains(l.bridges, attrs.MasterIndex):
-		return podRole
-	}
-	return bystander
+func (l layout) equal(other layout) bool {
+	return l.subnets == other.subnets && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay && slices.Equal(l.underlays, other.underlays)
 }

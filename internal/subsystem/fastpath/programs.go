@@ -12,6 +12,7 @@ import (
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/linux/conntrack"
 	"twill/subnet"
 )
 
@@ -24,14 +25,20 @@ type programs struct {
 	epoch uint32
 }
 
+// An unsupportedError says that no later try can load the programs.
+type unsupportedError struct{ error }
+
 // loadPrograms is also the probe for everything that the programs need.
 func loadPrograms() (*programs, error) {
 	if err := checkCapabilities(); err != nil {
 		return nil, err
 	}
 	var p programs
-	if err := loadBpfObjects(&p.bpfObjects, nil); err != nil {
-		return nil, fmt.Errorf("the kernel refuses its eBPF programs: %w; they need Linux 6.1 or later, outside a user namespace", err)
+	switch err := loadBpfObjects(&p.bpfObjects, nil); {
+	case errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE):
+		return nil, fmt.Errorf("loading its eBPF programs: %w", err)
+	case err != nil:
+		return nil, unsupportedError{fmt.Errorf("the kernel refuses its eBPF programs: %w; they need Linux 6.1 or later, outside a user namespace", err)}
 	}
 	return &p, nil
 }
@@ -47,7 +54,7 @@ func checkCapabilities() error {
 	if has(unix.CAP_SYS_ADMIN) || has(unix.CAP_BPF) && has(unix.CAP_PERFMON) {
 		return nil
 	}
-	return errors.New("the agent lacks the capabilities BPF and PERFMON; add them to its container")
+	return unsupportedError{errors.New("the agent lacks the capabilities BPF and PERFMON; add them to its container")}
 }
 
 // relearn sends the next packet of every flow down the slow path.
@@ -125,10 +132,10 @@ func (t bpfTuple) addr(bytes [16]byte) netip.Addr {
 	return netip.AddrFrom16(bytes)
 }
 
-func (t bpfTuple) decode() tuple {
-	return tuple{
-		protocol: t.Protocol,
-		src:      netip.AddrPortFrom(t.addr(t.Src.Bytes), swapOrder(t.Port[0])),
-		dst:      netip.AddrPortFrom(t.addr(t.Dst.Bytes), swapOrder(t.Port[1])),
+func (t bpfTuple) decode() conntrack.Tuple {
+	return conntrack.Tuple{
+		Protocol: t.Protocol,
+		Source:   netip.AddrPortFrom(t.addr(t.Src.Bytes), swapOrder(t.Port[0])),
+		Dest:     netip.AddrPortFrom(t.addr(t.Dst.Bytes), swapOrder(t.Port[1])),
 	}
 }

@@ -30,7 +30,7 @@ const (
 
 type bpfFlow struct {
 	_      structs.HostLayout
-	Lesson struct {
+	Action struct {
 		_       structs.HostLayout
 		Expires uint64
 		Epoch   uint32
@@ -102,9 +102,9 @@ type bpfFlow struct {
 			Priority uint32
 			Delivery bpfDelivery
 		}
-		NextTicket uint64
-		Ticket     uint32
-		_          [4]byte
+		NextProbe uint64
+		Probe     uint32
+		_         [4]byte
 	}
 	Born        uint64
 	Seen        uint64
@@ -148,7 +148,7 @@ type bpfPod struct {
 	_        [2]byte
 }
 
-type bpfTicket struct {
+type bpfProbe struct {
 	_           structs.HostLayout
 	Issued      uint64
 	Number      uint32
@@ -207,7 +207,7 @@ type bpfTuple struct {
 
 type bpfWrapping struct {
 	_      structs.HostLayout
-	Lesson struct {
+	Action struct {
 		_       structs.HostLayout
 		Expires uint64
 		Epoch   uint32
@@ -279,9 +279,9 @@ type bpfWrapping struct {
 			Priority uint32
 			Delivery bpfDelivery
 		}
-		NextTicket uint64
-		Ticket     uint32
-		_          [4]byte
+		NextProbe uint64
+		Probe     uint32
+		_         [4]byte
 	}
 	Since  uint64
 	Frames uint32
@@ -310,8 +310,8 @@ type bpfWrappingKey struct {
 const (
 	bpfMapFlows         = "flows"
 	bpfMapPods          = "pods"
+	bpfMapProbes        = "probes"
 	bpfMapRequests      = "requests"
-	bpfMapTickets       = "tickets"
 	bpfMapTotals        = "totals"
 	bpfMapWrappings     = "wrappings"
 	bpfProgFromPod      = "from_pod"
@@ -323,7 +323,7 @@ const (
 	bpfVarEpoch         = "epoch"
 	bpfVarNetworks      = "networks"
 	bpfVarOpenUntil     = "open_until"
-	bpfVarTicketsIssued = "tickets_issued"
+	bpfVarProbesIssued  = "probes_issued"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -382,8 +382,8 @@ type bpfProgramSpecs struct {
 type bpfMapSpecs struct {
 	Flows     *ebpf.MapSpec `ebpf:"flows"`
 	Pods      *ebpf.MapSpec `ebpf:"pods"`
+	Probes    *ebpf.MapSpec `ebpf:"probes"`
 	Requests  *ebpf.MapSpec `ebpf:"requests"`
-	Tickets   *ebpf.MapSpec `ebpf:"tickets"`
 	Totals    *ebpf.MapSpec `ebpf:"totals"`
 	Wrappings *ebpf.MapSpec `ebpf:"wrappings"`
 }
@@ -392,10 +392,10 @@ type bpfMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
-	Epoch         *ebpf.VariableSpec `ebpf:"epoch"`
-	Networks      *ebpf.VariableSpec `ebpf:"networks"`
-	OpenUntil     *ebpf.VariableSpec `ebpf:"open_until"`
-	TicketsIssued *ebpf.VariableSpec `ebpf:"tickets_issued"`
+	Epoch        *ebpf.VariableSpec `ebpf:"epoch"`
+	Networks     *ebpf.VariableSpec `ebpf:"networks"`
+	OpenUntil    *ebpf.VariableSpec `ebpf:"open_until"`
+	ProbesIssued *ebpf.VariableSpec `ebpf:"probes_issued"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -420,8 +420,8 @@ func (o *bpfObjects) Close() error {
 type bpfMaps struct {
 	Flows     *ebpf.Map `ebpf:"flows"`
 	Pods      *ebpf.Map `ebpf:"pods"`
+	Probes    *ebpf.Map `ebpf:"probes"`
 	Requests  *ebpf.Map `ebpf:"requests"`
-	Tickets   *ebpf.Map `ebpf:"tickets"`
 	Totals    *ebpf.Map `ebpf:"totals"`
 	Wrappings *ebpf.Map `ebpf:"wrappings"`
 }
@@ -430,8 +430,8 @@ func (m *bpfMaps) Close() error {
 	return _BpfClose(
 		m.Flows,
 		m.Pods,
+		m.Probes,
 		m.Requests,
-		m.Tickets,
 		m.Totals,
 		m.Wrappings,
 	)
@@ -441,10 +441,10 @@ func (m *bpfMaps) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
-	Epoch         *ebpf.Variable `ebpf:"epoch"`
-	Networks      *ebpf.Variable `ebpf:"networks"`
-	OpenUntil     *ebpf.Variable `ebpf:"open_until"`
-	TicketsIssued *ebpf.Variable `ebpf:"tickets_issued"`
+	Epoch        *ebpf.Variable `ebpf:"epoch"`
+	Networks     *ebpf.Variable `ebpf:"networks"`
+	OpenUntil    *ebpf.Variable `ebpf:"open_until"`
+	ProbesIssued *ebpf.Variable `ebpf:"probes_issued"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.

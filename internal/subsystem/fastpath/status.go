@@ -10,7 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/control"
+	"twill/internal/status"
 )
+
+// Section is the fast path's part of the status.
+const Section = status.Section[Status]("fastPath")
 
 // ReportEndpoint asks the agent for its fast path's status and flows.
 var ReportEndpoint = control.Endpoint[struct{}, Report]("/fast-path")
@@ -75,24 +79,38 @@ func (s Status) String() string {
 	return fmt.Sprintf("on: %d flows admitted, %d packets and %d bytes carried, %d others wrapped or unwrapped", s.Admitted, s.Packets, s.Bytes, s.Wrapped)
 }
 
+// Status implements subsystem.Subsystem.
+func (f *FastPath) Status() (status.Report, error) {
+	s := f.summary()
+	report, err := Section.Report(s)
+	report.Rows = []status.Row{{Text: "fast path\t" + s.String()}}
+	report.Metrics = []status.Metric{
+		status.Bool("fast_path_on", "Whether the fast path is running.", s.On),
+		status.Counter("fast_path_packets", "Packets that took the fast path.", s.Packets),
+		status.Counter("fast_path_bytes", "Bytes that took the fast path.", s.Bytes),
+		status.Counter("fast_path_wrapped", "Other packets that the fast path put in the tunnel, or took out of it.", s.Wrapped),
+		status.Counter("fast_path_flows", "Flows admitted to the fast path.", s.Admitted),
+		status.Counter("fast_path_table_full", "Times that a flow found no room on the fast path.", s.TableFull),
+	}
+	return report, err
+}
+
 // summary is cheap, and any goroutine may call it.
 func (f *FastPath) summary() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	status := Status{On: f.programs != nil, Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
-	if status.On {
-		totals := f.programs.totals()
-		status.Packets, status.Bytes, status.Wrapped, status.TableFull = totals.Packets, totals.Bytes, totals.Wrapped, totals.TableFull
+	s := Status{On: f.reason == "", Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
+	if programs := f.programs.Load(); programs != nil {
+		totals := programs.totals()
+		s.Packets, s.Bytes, s.Wrapped, s.TableFull = totals.Packets, totals.Bytes, totals.Wrapped, totals.TableFull
 	}
-	return status
+	return s
 }
 
-// Report lists the admitted flows, the largest first.
-func (f *FastPath) Report() (Report, error) {
+// report lists the admitted flows, the largest first.
+func (f *FastPath) report() (Report, error) {
 	report := Report{Status: f.summary(), Flows: []Flow{}}
-	f.mu.Lock()
-	programs := f.programs
-	f.mu.Unlock()
+	programs := f.programs.Load()
 	if programs == nil {
 		return report, nil
 	}
@@ -107,15 +125,15 @@ func (f *FastPath) Report() (Report, error) {
 }
 
 func describe(key *bpfFlowKey, flow *bpfFlow, now time.Duration) Flow {
-	raw, arrival, departure := key.Tuple, flow.Lesson.Arrival, flow.Lesson.Departure
+	raw, arrival, departure := key.Tuple, flow.Action.Arrival, flow.Action.Departure
 	in, out := raw.decode(), departure.Tuple.decode()
 	described := Flow{
 		Protocol: "udp",
-		In:       Leg{Interface: int(key.Ifindex), Source: in.src, Destination: in.dst},
-		Out:      Leg{Interface: int(departure.Ifindex), Source: out.src, Destination: out.dst},
+		In:       Leg{Interface: int(key.Ifindex), Source: in.Source, Destination: in.Dest},
+		Out:      Leg{Interface: int(departure.Ifindex), Source: out.Source, Destination: out.Dest},
 		Packets:  flow.Packets, Bytes: flow.Bytes, Idle: max(0, now-time.Duration(flow.Seen)),
 	}
-	if in.protocol == unix.IPPROTO_TCP {
+	if in.Protocol == unix.IPPROTO_TCP {
 		described.Protocol = "tcp"
 	}
 	if arrival.Tunnelled {

@@ -9,7 +9,7 @@ static __always_inline int forward(struct __sk_buff *skb, const enum hook hook, 
 	struct packet p = {};
 
 	if (!parse(skb, &p, hook, v6))
-		return pass_stranger(skb, hook);
+		return pass_other(skb, hook);
 
 	__u64 now = bpf_ktime_get_coarse_ns();
 	int verdict = carry(skb, &p, now, hook, v6);
@@ -19,22 +19,22 @@ static __always_inline int forward(struct __sk_buff *skb, const enum hook hook, 
 
 static __always_inline int enter(struct __sk_buff *skb, const enum hook hook)
 {
-	// A ticket from another network namespace means nothing in this one.
-	take_ticket(skb);
+	// A probe from another network namespace means nothing in this one.
+	take_probe_number(skb);
 	if (skb->protocol == bpf_htons(ETH_P_IP))
 		return forward(skb, hook, false);
 	if (skb->protocol == bpf_htons(ETH_P_IPV6))
 		return forward(skb, hook, true);
-	return pass_stranger(skb, hook);
+	return pass_other(skb, hook);
 }
 
-// Learns from a packet that is leaving the node with a ticket.
+// Learns from a packet that is leaving the node with a probe.
 static __always_inline void learn(struct __sk_buff *skb, __u32 number, const enum hook hook, const bool v6)
 {
-	struct ticket *ticket = find_ticket(number);
+	struct probe *probe = find_probe(number);
 	struct packet p = {};
 
-	if (!ticket || ticket->number != number || !parse(skb, &p, hook, v6) || !is_holder(&p, ticket))
+	if (!probe || probe->number != number || !parse(skb, &p, hook, v6) || !is_probe(&p, probe))
 		return;
 
 	struct departure departure = {
@@ -45,17 +45,17 @@ static __always_inline void learn(struct __sk_buff *skb, __u32 number, const enu
 		.mark = hook == TO_POD ? 0 : skb->mark,
 		.priority = skb->priority,
 	};
-	bool for_wrapping = hook == FROM_TUNNEL || (hook == TO_UNDERLAY && ticket->for_wrapping);
-	struct lesson *lesson = for_wrapping ? wrapping_lesson(ticket, number, &departure, hook, v6) :
-					       flow_lesson(&p, ticket, number, &departure, hook);
+	bool for_wrapping = hook == FROM_TUNNEL || (hook == TO_UNDERLAY && probe->for_wrapping);
+	struct action *action = for_wrapping ? wrapping_action(probe, number, &departure, hook, v6) :
+					       flow_action(&p, probe, number, &departure, hook);
 
-	if (lesson)
-		record(lesson, ticket, number, &departure, p.size);
+	if (action)
+		record(action, probe, number, &departure, p.size);
 }
 
 static __always_inline int leave(struct __sk_buff *skb, const enum hook hook)
 {
-	__u32 number = take_ticket(skb);
+	__u32 number = take_probe_number(skb);
 
 	if (number && skb->protocol == bpf_htons(ETH_P_IP))
 		learn(skb, number, hook, false);
@@ -91,10 +91,10 @@ int to_underlay(struct __sk_buff *skb)
 SEC("tc")
 int from_tunnel(struct __sk_buff *skb)
 {
-	struct ticket *ticket = skb->tc_index ? find_ticket(skb->tc_index) : NULL;
+	struct probe *probe = skb->tc_index ? find_probe(skb->tc_index) : NULL;
 
-	// A flow's ticket goes on to the pod.
-	return ticket && ticket->for_wrapping ? leave(skb, FROM_TUNNEL) : TC_ACT_UNSPEC;
+	// A flow's probe goes on to the pod.
+	return probe && probe->for_wrapping ? leave(skb, FROM_TUNNEL) : TC_ACT_UNSPEC;
 }
 
 SEC("tc")

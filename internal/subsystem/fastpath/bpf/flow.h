@@ -73,7 +73,7 @@ static __always_inline void request_admission(struct flow_key *key, struct flow 
 // Forgets both directions, so that conntrack sees all of an opening or a close.
 static __always_inline void forget(const struct flow_key *key, const struct flow *flow)
 {
-	struct flow_key reply = reply_key(&flow->lesson.departure.tuple, flow->lesson.departure.ifindex);
+	struct flow_key reply = reply_key(&flow->action.departure.tuple, flow->action.departure.ifindex);
 
 	bpf_map_delete_elem(&flows, key);
 	bpf_map_delete_elem(&flows, &reply);
@@ -106,7 +106,7 @@ static __always_inline void note_sender(struct __sk_buff *skb)
 
 // Lets a frame go that is of no flow. A pod that only receives still sends
 // such frames, to answer ARP or NDP.
-static __always_inline int pass_stranger(struct __sk_buff *skb, const enum hook hook)
+static __always_inline int pass_other(struct __sk_buff *skb, const enum hook hook)
 {
 	if (hook == FROM_POD)
 		note_sender(skb);
@@ -142,8 +142,8 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, __u64 
 	// of a stripped tunnel would mislead.
 	if (p->unusual || p->ip.ttl <= 1 || (!from_pod && p->ip.protocol == IPPROTO_UDP && skb->gso_size))
 		return TC_ACT_UNSPEC;
-	if (!lesson_covers(&flow->lesson, p, now) || !same(&p->envelope, &flow->lesson.arrival)) {
-		if (issue_ticket(skb, p, &flow->lesson, now, hook) && from_pod) {
+	if (!action_covers(&flow->action, p, now) || !same(&p->envelope, &flow->action.arrival)) {
+		if (start_probe(skb, p, &flow->action, now, hook) && from_pod) {
 			struct bpf_sock *sk = skb->sk;
 
 			flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
@@ -156,7 +156,7 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, __u64 
 		return TC_ACT_UNSPEC;
 	}
 
-	int verdict = repeat(skb, p, &flow->lesson.departure, from_pod, v6);
+	int verdict = repeat(skb, p, &flow->action.departure, from_pod, v6);
 
 	if (verdict == TC_ACT_REDIRECT)
 		count(p, flow);
@@ -164,7 +164,7 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, __u64 
 }
 
 // Returns the pod that a packet is leaving for, if later ones may be sent there.
-static __always_inline struct pod *receiving_pod(const struct packet *p, const struct ticket *ticket)
+static __always_inline struct pod *receiving_pod(const struct packet *p, const struct probe *probe)
 {
 	struct pod *pod = bpf_map_lookup_elem(&pods, &p->key.ifindex);
 
@@ -179,7 +179,7 @@ static __always_inline struct pod *receiving_pod(const struct packet *p, const s
 
 	// A program cannot clear a packet's tunnel offload flags. A socket ignores
 	// them, but they would mislead a NIC if the pod forwarded the packet.
-	if (ticket->arrival.tunnelled && p->ip.protocol == IPPROTO_TCP) {
+	if (probe->arrival.tunnelled && p->ip.protocol == IPPROTO_TCP) {
 		struct flow_key key = reply_key(&p->key.tuple, p->key.ifindex);
 		struct flow *reply = bpf_map_lookup_elem(&flows, &key);
 
@@ -189,26 +189,26 @@ static __always_inline struct pod *receiving_pod(const struct packet *p, const s
 	return pod;
 }
 
-// Returns the lesson that a flow's ticket teaches, if any, and completes the departure.
-static __always_inline struct lesson *flow_lesson(const struct packet *p, const struct ticket *ticket, __u32 number,
+// Returns the action that a flow's probe fills in, if any, and completes the departure.
+static __always_inline struct action *flow_action(const struct packet *p, const struct probe *probe, __u32 number,
 						  struct departure *departure, const enum hook hook)
 {
 	if (hook == TO_POD) {
-		struct pod *pod = receiving_pod(p, ticket);
+		struct pod *pod = receiving_pod(p, probe);
 
 		if (!pod)
 			return NULL;
 		departure->delivery = pod->delivery;
-	} else if (ticket->hook != FROM_POD) {
+	} else if (probe->hook != FROM_POD) {
 		return NULL;
 	}
 
-	struct flow *flow = bpf_map_lookup_elem(&flows, &ticket->key);
+	struct flow *flow = bpf_map_lookup_elem(&flows, &probe->key);
 
-	if (!flow || !redeem(&flow->lesson, number))
+	if (!flow || !end_probe(&flow->action, number))
 		return NULL;
 	// Another translation means another conntrack entry.
-	if (!same(&flow->lesson.departure.tuple, &departure->tuple))
+	if (!same(&flow->action.departure.tuple, &departure->tuple))
 		flow->admitted = false;
-	return &flow->lesson;
+	return &flow->action;
 }

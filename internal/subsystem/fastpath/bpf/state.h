@@ -13,7 +13,7 @@
 #define MAX_FLOWS 32768
 #define MAX_PODS 4096
 #define MAX_WRAPPINGS 2048
-#define MAX_TICKETS 1024
+#define MAX_PROBES 1024
 
 // Where a packet is seen.
 enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY, FROM_TUNNEL, TO_TUNNEL };
@@ -81,19 +81,19 @@ struct departure {
 	enum delivery delivery;
 };
 
-// Until a lesson expires and while its epoch lasts, a packet that arrives so,
+// Until an action expires and while its epoch lasts, a packet that arrives so,
 // and is no larger than max_size, departs so.
-struct lesson {
+struct action {
 	__u64 expires;
 	__u32 epoch, max_size;
 	struct envelope arrival;
 	struct departure departure;
-	__u64 next_ticket;
-	__u32 ticket; // The one that is outstanding, or zero.
+	__u64 next_probe;
+	__u32 probe; // The one that is outstanding, or zero.
 };
 
 struct flow {
-	struct lesson lesson;
+	struct action action;
 	__u64 born, seen;
 	__u64 packets, bytes; // On the fast path.
 	__u64 next_request;
@@ -114,14 +114,14 @@ struct wrapping_key {
 
 // A wrapping is to the frames for one peer, or from it, what a flow is to a connection's packets.
 struct wrapping {
-	struct lesson lesson;
+	struct action action;
 	// How many frames it has left to the VXLAN device since a time.
 	__u64 since;
 	__u32 frames;
 };
 
-// A ticket describes the arrival of a packet that is on the slow path.
-struct ticket {
+// A probe describes the arrival of a packet that is on the slow path.
+struct probe {
 	__u64 issued;
 	__u32 number, epoch, fingerprint;
 	enum hook hook;
@@ -156,11 +156,11 @@ struct network {
 };
 
 struct network networks[2];
-// The agent ends every lesson at once by changing the epoch.
+// The agent ends every action at once by changing the epoch.
 volatile __u32 epoch;
-// The agent keeps this ahead of the clock for as long as it tends conntrack.
+// The agent keeps this ahead of the clock for as long as it manages conntrack.
 volatile __u64 open_until;
-__u32 tickets_issued;
+__u32 probes_issued;
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -179,10 +179,10 @@ struct {
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_TICKETS);
+	__uint(max_entries, MAX_PROBES);
 	__type(key, __u32);
-	__type(value, struct ticket);
-} tickets SEC(".maps");
+	__type(value, struct probe);
+} probes SEC(".maps");
 
 // By the index of the pod's veth.
 struct {

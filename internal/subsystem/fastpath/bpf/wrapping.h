@@ -1,14 +1,14 @@
 // Wrappings: doing the VXLAN device's work for packets that are of no flow, such as
 // those of short connections. Such a packet meets conntrack and every firewall as
 // usual, and only the tunnel's packet around it does not. That one fares alike for
-// all the frames of one peer, so one lesson each way serves them all.
+// all the frames of one peer, so one action each way serves them all.
 #pragma once
 
 #include "learn.h"
 #include "repeat.h"
 
 // So many of a peer's frames take the slow path within a second before one takes a
-// ticket. So a capture on the device misses nothing of a few trial connections.
+// probe. So a capture on the device misses nothing of a few trial connections.
 #define BUSY_FRAMES 32
 
 static const struct wrapping new_wrapping;
@@ -35,11 +35,11 @@ static __always_inline bool is_busy(struct wrapping *wrapping, __u64 now)
 	return ++wrapping->frames > BUSY_FRAMES;
 }
 
-// Returns the lesson that covers a packet. Without one, the packet may take a ticket.
-static __always_inline struct lesson *find_wrapping(struct __sk_buff *skb, const struct packet *p, __u64 now,
+// Returns the action that covers a packet. Without one, the packet may become a probe.
+static __always_inline struct action *find_wrapping(struct __sk_buff *skb, const struct packet *p, __u64 now,
 						    const enum hook hook)
 {
-	// A flow's ticket must see what the slow path does, and not what it did a second ago.
+	// A flow's probe must see what the slow path does, and not what it did a second ago.
 	if (skb->tc_index || now >= open_until || p->unusual)
 		return NULL;
 
@@ -60,17 +60,17 @@ static __always_inline struct lesson *find_wrapping(struct __sk_buff *skb, const
 		return NULL;
 	}
 
-	struct lesson *lesson = &wrapping->lesson;
+	struct action *action = &wrapping->action;
 
-	if (lesson_covers(lesson, p, now) && (hook == TO_TUNNEL || same(&p->envelope, &lesson->arrival)))
-		return lesson;
+	if (action_covers(action, p, now) && (hook == TO_TUNNEL || same(&p->envelope, &action->arrival)))
+		return action;
 
-	struct ticket *ticket = is_busy(wrapping, now) ? issue_ticket(skb, p, lesson, now, hook) : NULL;
+	struct probe *probe = is_busy(wrapping, now) ? start_probe(skb, p, action, now, hook) : NULL;
 
-	if (ticket) {
-		ticket->for_wrapping = true;
-		ticket->wrapping = key;
-		ticket->hash = hook == TO_TUNNEL ? bpf_get_hash_recalc(skb) : 0;
+	if (probe) {
+		probe->for_wrapping = true;
+		probe->wrapping = key;
+		probe->hash = hook == TO_TUNNEL ? bpf_get_hash_recalc(skb) : 0;
 	}
 	return NULL;
 }
@@ -95,16 +95,16 @@ static __always_inline int wrap(struct __sk_buff *skb, const bool v6)
 	if (!can_wrap(skb, v6) || !parse(skb, &p, TO_TUNNEL, v6))
 		return TC_ACT_UNSPEC;
 
-	struct lesson *lesson = find_wrapping(skb, &p, bpf_ktime_get_coarse_ns(), TO_TUNNEL);
+	struct action *action = find_wrapping(skb, &p, bpf_ktime_get_coarse_ns(), TO_TUNNEL);
 
-	if (!lesson)
+	if (!action)
 		return TC_ACT_UNSPEC;
 
 	__be16 port = source_port(bpf_get_hash_recalc(skb), v6);
 
 	if (make_room_for_tunnel(skb, &p, v6))
 		return TC_ACT_UNSPEC;
-	return write_tunnel(skb, &p.ip, &lesson->departure, port, v6) ? TC_ACT_SHOT : send_on(skb, &lesson->departure, 0);
+	return write_tunnel(skb, &p.ip, &action->departure, port, v6) ? TC_ACT_SHOT : send_on(skb, &action->departure, 0);
 }
 
 // The device queues what it unwraps, and a frame from here would overtake that. So
@@ -115,27 +115,27 @@ static __always_inline int unwrap(struct __sk_buff *skb, const struct packet *p,
 	if (!p->envelope.tunnelled || !p->bare || p->ip.tos & ECN_MASK)
 		return TC_ACT_UNSPEC;
 
-	struct lesson *lesson = find_wrapping(skb, p, now, FROM_UNDERLAY);
+	struct action *action = find_wrapping(skb, p, now, FROM_UNDERLAY);
 
-	return !lesson || strip_tunnel(skb, v6) ? TC_ACT_UNSPEC : send_on(skb, &lesson->departure, BPF_F_INGRESS);
+	return !action || strip_tunnel(skb, v6) ? TC_ACT_UNSPEC : send_on(skb, &action->departure, BPF_F_INGRESS);
 }
 
-// Returns the lesson that a wrapping's ticket teaches, if any, and takes out of
+// Returns the action that a wrapping's probe fills in, if any, and takes out of
 // the departure what differs from frame to frame.
-static __always_inline struct lesson *wrapping_lesson(const struct ticket *ticket, __u32 number,
+static __always_inline struct action *wrapping_action(const struct probe *probe, __u32 number,
 						      struct departure *departure, const enum hook hook, const bool v6)
 {
-	struct wrapping *wrapping = bpf_map_lookup_elem(&wrappings, &ticket->wrapping);
-	bool outbound = ticket->hook == TO_TUNNEL && hook == TO_UNDERLAY && departure->envelope.tunnelled;
-	bool inbound = ticket->hook == FROM_UNDERLAY && hook == FROM_TUNNEL;
+	struct wrapping *wrapping = bpf_map_lookup_elem(&wrappings, &probe->wrapping);
+	bool outbound = probe->hook == TO_TUNNEL && hook == TO_UNDERLAY && departure->envelope.tunnelled;
+	bool inbound = probe->hook == FROM_UNDERLAY && hook == FROM_TUNNEL;
 
-	if (!wrapping || !(outbound || inbound) || !redeem(&wrapping->lesson, number))
+	if (!wrapping || !(outbound || inbound) || !end_probe(&wrapping->action, number))
 		return NULL;
-	if (outbound && departure->style.src_port != source_port(ticket->hash, v6)) {
+	if (outbound && departure->style.src_port != source_port(probe->hash, v6)) {
 		picks_last_port = !picks_last_port;
 		return NULL;
 	}
 	departure->tuple = (struct tuple){};
 	departure->style.src_port = 0;
-	return &wrapping->lesson;
+	return &wrapping->action;
 }
