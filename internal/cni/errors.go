@@ -22,8 +22,8 @@ func Invalid(key, format string, args ...any) error {
 }
 
 // Unsupported refuses a setting of the reference plugins that twill lacks.
-func Unsupported(key, cure string) error {
-	return Errorf(types.ErrUnsupportedField, "%s: twill does not implement this setting; %s, or install the reference plugin", key, cure)
+func Unsupported(key, remedy string) error {
+	return Errorf(types.ErrUnsupportedField, "%s: twill does not implement this setting; %s, or install the reference plugin", key, remedy)
 }
 
 // RequireNFTables refuses a key that selects any other firewall.

@@ -97,11 +97,11 @@ func RemoveAttachment(id ID) error { return atomicfile.Remove(id.path()) }
 
 // Attachments returns the records of the attachments that are complete.
 func Attachments() ([]Attachment, error) {
-	records, err := BegunAttachments()
+	records, err := AllAttachments()
 	return slices.DeleteFunc(records, func(r Attachment) bool { return r.HostIndex == 0 }), err
 }
 
-// BegunAttachments returns every record, with those whose ADD has not finished.
-func BegunAttachments() ([]Attachment, error) {
+// AllAttachments returns every record, with those whose ADD has not finished.
+func AllAttachments() ([]Attachment, error) {
 	return smallfile.ReadAllJSON[Attachment](AttachmentDir)
 }

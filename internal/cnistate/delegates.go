@@ -13,7 +13,7 @@ import (
 // DelegateDir holds, by default, the configuration that each pod's delegate was given.
 const DelegateDir = "/var/lib/cni/flannel"
 
-// IfNameKey, in a saved configuration, says which interface it is for. Flannel's
+// IfNameKey says which interface a saved configuration is for. Flannel's
 // own plugin writes no such key, and delegates pass over it.
 const IfNameKey = "twill/ifName"
 

@@ -102,7 +102,7 @@ func detachForeign(call *cni.Call, node *netlink.Handle) error {
 
 // GC implements cni.Plugin.
 func (p Plugin) GC(call *cni.Call) error {
-	records, err := cnistate.BegunAttachments()
+	records, err := cnistate.AllAttachments()
 	errs := []error{err, atomicfile.Sweep(cnistate.AttachmentDir)}
 	for _, record := range records {
 		if call.Stale(record.ID) {

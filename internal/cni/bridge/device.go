@@ -132,18 +132,18 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 		if slices.Contains(held, gateway) {
 			continue
 		}
-		var rivals []netip.Prefix
+		var conflicts []netip.Prefix
 		for _, other := range held {
 			// A link may be in many IPv6 subnets, unless it is there for one alone.
 			exclusive := gateway.Addr().Is4() || p.OwnsBridge && other.Addr().IsGlobalUnicast()
 			if other.Addr().Is4() == gateway.Addr().Is4() && (exclusive || other.Overlaps(gateway)) && !slices.Contains(gateways, other) {
-				rivals = append(rivals, other)
+				conflicts = append(conflicts, other)
 			}
 		}
-		if len(rivals) > 0 && !force && !p.OwnsBridge {
-			return cni.Invalid("forceAddress", "%s already has the address %s, not %s; set this key to replace it", link.Attrs().Name, rivals[0], gateway)
+		if len(conflicts) > 0 && !force && !p.OwnsBridge {
+			return cni.Invalid("forceAddress", "%s already has the address %s, not %s; set this key to replace it", link.Attrs().Name, conflicts[0], gateway)
 		}
-		if err := cmp.Or(pinMAC(node, link), kernel.Readdress(node, link, rivals, gateway)); err != nil {
+		if err := cmp.Or(pinMAC(node, link), kernel.Readdress(node, link, conflicts, gateway)); err != nil {
 			return err
 		}
 	}

@@ -166,15 +166,15 @@ func (s *Sandbox) AwaitDAD(link netlink.Link) error {
 // Await waits for something that the kernel does in the background. It
 // sleeps only if that is not done already.
 func Await(what string, done func() (bool, error)) error {
-	const patience = 10 * time.Second
+	const timeout = 10 * time.Second
 	// Counting only the pauses keeps a process that was starved from giving up unasked.
 	pause := 50 * time.Microsecond
-	for waited := time.Duration(0); waited < patience; waited += pause {
+	for waited := time.Duration(0); waited < timeout; waited += pause {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
 		time.Sleep(pause)
 		pause = min(2*pause, 20*time.Millisecond)
 	}
-	return fmt.Errorf("waited %s for %s", patience, what)
+	return fmt.Errorf("waited %s for %s", timeout, what)
 }
