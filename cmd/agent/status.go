@@ -27,6 +27,9 @@ func statusCommand() *cobra.Command {
 			} else if err != nil {
 				return err
 			}
+			if asJSON {
+				s.Rows = nil // They say for people what the sections say.
+			}
 			return printAnswer(command.OutOrStdout(), s, asJSON, func(w io.Writer, s status.Status) { s.Print(w, all) })
 		},
 	}

@@ -48,7 +48,7 @@ type Status struct {
 
 	// Sections holds the subsystems' details, and Rows what they say to people.
 	Sections map[string]json.RawMessage `json:"-"`
-	Rows     []Row                      `json:"rows"`
+	Rows     []Row                      `json:"rows,omitempty"`
 
 	// PeerCounts counts each peer once in each family.
 	PeerCounts map[PeerState]int `json:"peerCounts"`

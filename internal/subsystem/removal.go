@@ -1,6 +1,7 @@
 package subsystem
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -74,4 +75,11 @@ func (r *Removal) Finish() error {
 	}
 	r.last = nil
 	return r.errs
+}
+
+// A Refuser is a Subsystem whose removal can cut pods off.
+type Refuser interface {
+	// Refuse says why `twill uninstall` should not begin, or returns nil. It may
+	// block. --force skips it.
+	Refuse(ctx context.Context, removal *Removal) error
 }

@@ -6,13 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
+	"os"
+	"path/filepath"
 	"slices"
 
 	"twill/internal/control"
-	"twill/internal/journal"
-	"twill/internal/linux/kernel"
+	"twill/internal/leasecache"
 	"twill/internal/linux/nft"
+	"twill/internal/ops/install"
 	"twill/internal/subsystem"
 )
 
@@ -30,117 +31,90 @@ type Options struct {
 	Release func(ctx context.Context, dryRun bool) ([]string, error)
 }
 
-// A step removes one kind of thing, or in a dry run only finds it, and names each.
-type step func(context.Context) ([]string, error)
-
-type uninstaller struct {
-	Options
-	nftables *nft.Conn
-	removal  *subsystem.Removal
-}
-
 // Run uninstalls, and writes a line to out for each thing. A step that fails
 // stops no other, and running it again finishes the job.
-func Run(ctx context.Context, options Options, out io.Writer) error {
-	u := &uninstaller{Options: options}
+func Run(ctx context.Context, o Options, out io.Writer) error {
 	verb := "would remove"
-	if !u.DryRun {
+	if !o.DryRun {
 		verb = "removed"
 		if err := control.Lock(ctx); err != nil {
 			return err
 		}
 	}
-	var err error
-	if u.nftables, err = nft.Open(); err != nil {
-		return err
-	}
-	defer u.nftables.Close()
-	u.removal = &subsystem.Removal{
-		Paths: u.Paths, Nftables: u.nftables, DryRun: u.DryRun, ToFlannel: u.ToFlannel,
-		Removed: func(what string) { fmt.Fprintln(out, verb, what) }, Kept: func(what string) { fmt.Fprintln(u.Notes, what) },
-	}
-	steps, refusal, err := u.plan(ctx)
+	nftables, err := nft.Open()
 	if err != nil {
 		return err
 	}
-	if refusal != nil {
-		if !u.DryRun {
-			return refusal
+	defer nftables.Close()
+	removal := &subsystem.Removal{
+		Paths: o.Paths, Nftables: nftables, DryRun: o.DryRun, ToFlannel: o.ToFlannel,
+		Removed: func(what string) { fmt.Fprintln(out, verb, what) }, Kept: func(what string) { fmt.Fprintln(o.Notes, what) },
+	}
+	if err := o.refusal(ctx, removal); err != nil {
+		if !o.DryRun {
+			return err
 		}
-		fmt.Fprintln(out, "would refuse:", refusal)
+		fmt.Fprintln(out, "would refuse:", err)
 	}
-	var errs error
-	for _, remove := range steps {
-		errs = errors.Join(errs, u.report(ctx, out, verb, remove))
+	if o.ToFlannel {
+		err = errors.Join(o.removeSubsystems(ctx, removal), disownOverlay(removal))
+	} else {
+		// The conflist goes first, so that no pod arrives meanwhile.
+		err = errors.Join(install.RemoveConflists(removal), o.release(ctx, removal), o.removeSubsystems(ctx, removal), removeOverlay(removal))
 	}
-	if errs == nil {
-		errs = u.removePlugins()
+	// The filters go here, after the tunnel, so that it is never unguarded.
+	if err := errors.Join(err, removal.Finish()); err != nil {
+		return err // The next try needs the plugin and the saved lease.
 	}
-	if errs != nil {
-		return errs // The saved lease stays: the next try needs it.
+	if !o.ToFlannel {
+		install.RemovePlugins(removal)
 	}
-	return u.report(ctx, out, verb, u.removeState)
+	if err := removal.Finish(); err != nil {
+		return err
+	}
+	removeState(removal)
+	return removal.Finish()
 }
 
-// plan returns the steps, and any reason not to take them that Force has not overruled.
-func (u *uninstaller) plan(ctx context.Context) (steps []step, refusal, err error) {
-	if u.ToFlannel {
-		if !u.Force {
-			refusal = u.awaitFlannel(ctx)
+// refusal returns any reason not to begin.
+func (o Options) refusal(ctx context.Context, removal *subsystem.Removal) error {
+	for _, s := range o.Subsystems {
+		if refuser, ok := s.(subsystem.Refuser); ok && !o.Force {
+			if err := refuser.Refuse(ctx, removal); err != nil {
+				return err
+			}
 		}
-		return []step{u.removeSubsystems, u.finish, u.disownOverlay}, refusal, nil
 	}
-	if !u.Force {
-		if refusal, err = attachedPods(); err != nil {
-			return nil, nil, err
-		}
+	if o.ToFlannel || o.DryRun {
+		return nil
 	}
 	// A store that is out of reach must show before anything is gone.
-	if refusal == nil && !u.DryRun {
-		if _, err := u.Release(ctx, true); err != nil {
-			return nil, nil, err
-		}
-	}
-	// The conflist goes first, so that no pod arrives meanwhile, and the
-	// filters after the tunnel, so that it is never unguarded.
-	return []step{u.removeConflists, u.release, u.removeSubsystems, u.removeOverlay, u.finish}, refusal, nil
+	_, err := o.Release(ctx, true)
+	return err
 }
 
-func (u *uninstaller) report(ctx context.Context, out io.Writer, verb string, remove step) error {
-	things, err := remove(ctx)
-	for _, thing := range things {
-		fmt.Fprintln(out, verb, thing)
+func (o Options) release(ctx context.Context, removal *subsystem.Removal) error {
+	released, err := o.Release(ctx, o.DryRun)
+	for _, thing := range released {
+		removal.Removed(thing)
 	}
 	return err
 }
 
-func (u *uninstaller) release(ctx context.Context) ([]string, error) { return u.Release(ctx, u.DryRun) }
-
-func (u *uninstaller) removeSubsystems(ctx context.Context) (_ []string, errs error) {
-	for _, s := range slices.Backward(u.Subsystems) {
-		errs = errors.Join(errs, s.Remove(ctx, u.removal))
+func (o Options) removeSubsystems(ctx context.Context, removal *subsystem.Removal) (errs error) {
+	for _, s := range slices.Backward(o.Subsystems) {
+		errs = errors.Join(errs, s.Remove(ctx, removal))
 	}
-	return nil, errs
+	return errs
 }
 
-func (u *uninstaller) finish(context.Context) ([]string, error) { return nil, u.removal.Finish() }
-
-// removeOverlay is a pass of the agent's own, toward an empty plan.
-func (u *uninstaller) removeOverlay(context.Context) ([]string, error) {
-	k, err := kernel.Open(journal.New(slog.New(slog.DiscardHandler)))
-	if err != nil {
-		return nil, err
+// removeState removes the agent's own files. A folder stays if it holds
+// something of another's, or is a mount point.
+func removeState(removal *subsystem.Removal) {
+	removal.Files(control.SocketPath, filepath.Join(removal.StateDir, leasecache.File))
+	for _, dir := range []string{removal.StateDir, control.Dir, filepath.Dir(control.Dir)} {
+		if !removal.DryRun {
+			_ = os.Remove(dir)
+		}
 	}
-	defer k.Close()
-	k.WantDevices(nil)
-	if err := k.Refresh(); err != nil || u.DryRun {
-		return k.Surplus(), err
-	}
-	found := k.Surplus()
-	deviceErr := k.SyncDevices(true)
-	_, routeErr := k.SyncEntries(true)
-	if left := k.Surplus(); len(left) > 0 {
-		return nil, errors.Join(fmt.Errorf("the kernel kept %s", left[0]), deviceErr, routeErr)
-	}
-	return found, nil
 }

@@ -73,7 +73,7 @@ func (*forward) Remove(_ context.Context, removal *subsystem.Removal) error {
 	return nil
 }
 
-// Opened says in which families the host has twill's rules.
-func Opened(conn *nft.Conn) ([2]bool, error) {
+// opened says in which families the host has twill's rules.
+func opened(conn *nft.Conn) ([2]bool, error) {
 	return xtables.Families(conn, "filter", "FORWARD", isOwn)
 }

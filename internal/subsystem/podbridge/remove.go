@@ -12,8 +12,8 @@ import (
 	"twill/internal/subsystem"
 )
 
-// Links returns the bridge and its pods' ports. A node that has had no pod has neither.
-func Links() (bridge netlink.Link, ports []netlink.Link, err error) {
+// bridgeAndPorts returns the bridge and its pods' ports. A node that has had no pod has neither.
+func bridgeAndPorts() (bridge netlink.Link, ports []netlink.Link, err error) {
 	if bridge, err = kernel.FindLink(new(netlink.Handle), kernel.PodBridge); bridge == nil {
 		return nil, nil, err
 	}
@@ -34,7 +34,7 @@ func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
 	if r.ToFlannel {
 		return nil
 	}
-	bridge, ports, err := Links()
+	bridge, ports, err := bridgeAndPorts()
 	if err != nil {
 		return err
 	}
@@ -45,4 +45,13 @@ func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
 	}
 	r.Files(cnistate.AttachmentDir, cnistate.ClaimDir)
 	return nil
+}
+
+// Refuse objects while the node has pods.
+func (*podBridge) Refuse(_ context.Context, r *subsystem.Removal) error {
+	_, ports, err := bridgeAndPorts()
+	if len(ports) > 0 && !r.ToFlannel {
+		return fmt.Errorf("pods are attached to %s (%d), and would lose their network; drain the node first, or pass --force", kernel.PodBridge, len(ports))
+	}
+	return err
 }
