@@ -30,13 +30,20 @@ type pair struct {
 // newPair makes the far node as it is told, and the near one plain.
 func newPair(t *testing.T, r row, options lab.Options, far lab.NodeOptions) *pair {
 	t.Helper()
+	return newPairWith(t, r, options, func(c *lab.Cluster, link *lab.Segment) *lab.Node {
+		far.Segment = link
+		return c.AddNode(far)
+	})
+}
+
+func newPairWith(t *testing.T, r row, options lab.Options, addFar func(*lab.Cluster, *lab.Segment) *lab.Node) *pair {
+	t.Helper()
 	p := &pair{T: t, row: r, cluster: lab.New(t, options)}
 	if r.routed {
 		p.farLink = p.cluster.AddSegment()
-		far.Segment = p.farLink
 	}
 	p.near = p.cluster.AddNode().AddPod(lab.PodOptions{Labels: map[string]string{"side": "near"}})
-	p.far = p.cluster.AddNode(far).AddPod(lab.PodOptions{Labels: map[string]string{"side": "far"}})
+	p.far = addFar(p.cluster, p.farLink).AddPod(lab.PodOptions{Labels: map[string]string{"side": "far"}})
 	if r.backend == "alloc" {
 		for _, node := range []*lab.Node{p.near.Node, p.far.Node} {
 			for _, family := range options.Families {
@@ -176,7 +183,7 @@ func (p *pair) repairsDamage() {
 		return
 	}
 	node := p.near.Node
-	p.heals("its routes are deleted", "route", "missing", func() {
+	p.repairs("its routes are deleted", "route", "missing", func() {
 		for _, route := range p.routes() {
 			if route.Protocol == kernel.RouteProtocol {
 				p.check(node.Netlink().RouteDel(&route))
@@ -184,15 +191,15 @@ func (p *pair) repairsDamage() {
 		}
 	})
 	if p.device != "" {
-		p.heals("its device is set down", "device", "down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
+		p.repairs("its device is set down", "device", "down", func() { p.check(node.Netlink().LinkSetDown(p.link(node, p.device))) })
 		// The kernel sets a link down before it deletes it, and the agent may see either.
-		p.heals("its device is deleted", "device", "(missing|down)", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
+		p.repairs("its device is deleted", "device", "(missing|down)", func() { p.check(node.Netlink().LinkDel(p.link(node, p.device))) })
 	}
 }
 
-// heals damages the near node, and waits for traffic to pass and for its agent
+// repairs damages the near node, and waits for traffic to pass and for its agent
 // to name this repair: a line about the last damage may still be on its way.
-func (p *pair) heals(what, kind, fault string, damage func()) {
+func (p *pair) repairs(what, kind, fault string, damage func()) {
 	p.Log("repair after:", what)
 	line := regexp.MustCompile(`msg=repaired kind=` + kind + ` .* fault="?` + fault)
 	repairs := func() int { return len(line.FindAllString(p.near.Node.Agent.Log(), -1)) }

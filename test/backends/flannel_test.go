@@ -1,12 +1,10 @@
 package backends
 
 import (
-	"context"
-	"encoding/json"
+	"regexp"
+	"strings"
 	"testing"
 	"time"
-
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"twill/internal/lab"
 )
@@ -15,15 +13,40 @@ import (
 func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
 	options.Families = r.flannel
 	p := newPair(t, r, options, lab.NodeOptions{Flannel: true})
-	p.carriesTraffic()
 	node := p.far.Node
+	p.takesOver(func() { node.Agent.Stop(); node.InstallAgent(lab.Twill) })
 
+	t.Log("back to Flannel")
+	node.Agent.Stop()
+	node.InstallAgent(lab.Flannel)
+	node.Agent.Start()
+	lab.Mesh(t, p.far, p.near)
+}
+
+// worksBesideStandIn is worksBesideFlannel with no need for upstream's binaries.
+func worksBesideStandIn(t *testing.T, r row, options lab.Options) {
+	options.Families = r.flannel
+	var flannel *standIn
+	p := newPairWith(t, r, options, func(c *lab.Cluster, link *lab.Segment) *lab.Node {
+		flannel = addStandIn(t, c, r.name, r.mtu, lab.NodeOptions{Segment: link})
+		return flannel.node
+	})
+	flannel.addPeer(p.near.Node)
+	p.takesOver(flannel.stop)
+}
+
+// takesOver checks the traffic with Flannel at the far end, and starts twill in its place.
+func (p *pair) takesOver(stopFlannel func()) {
+	t, r, node := p.T, p.row, p.far.Node
+	p.carriesTraffic()
 	before := p.published(node)
+	if form := leaseForm(before); form != r.flannelData {
+		t.Errorf("Flannel's lease has the data %s, want the form %s", before, r.flannelData)
+	}
 	// The traffic starts at the other node, which cannot know of the change.
 	stream := p.near.Stream(p.far.Echo(lab.IPv4))
 	began := time.Now()
-	node.Agent.Stop()
-	node.InstallAgent(lab.Twill)
+	stopFlannel()
 	node.Agent.Start()
 	unready := time.Since(began)
 	stream.WaitFlowing()
@@ -37,43 +60,31 @@ func worksBesideFlannel(t *testing.T, r row, options lab.Options) {
 		t.Errorf("Flannel published %s, and twill %s", before, after)
 	}
 	lab.Mesh(t, p.near, p.far)
-
-	t.Log("back to Flannel")
-	node.Agent.Stop()
-	node.InstallAgent(lab.Flannel)
-	node.Agent.Start()
-	lab.Mesh(t, p.far, p.near)
 }
 
 // published returns a node's backend data in both families.
 func (p *pair) published(node *lab.Node) string {
-	if !p.cluster.Options.Etcd {
-		return node.Annotation("backend-data") + " " + node.Annotation("backend-v6-data")
-	}
-	found, err := p.cluster.Etcd.Client.Get(context.Background(), etcdKey(node, lab.IPv4), clientv3.WithPrefix())
-	var lease struct{ BackendData, BackendV6Data json.RawMessage }
-	if err != nil || len(found.Kvs) != 1 || json.Unmarshal(found.Kvs[0].Value, &lease) != nil {
-		p.Fatalf("the lease of %s is %v, error %v", node, found, err)
-	}
+	lease := leaseOf(p.T, p.cluster, node)
 	return string(lease.BackendData) + " " + string(lease.BackendV6Data)
+}
+
+var identities = regexp.MustCompile(`("VtepMAC"|"PublicKey"):"[^"]+"`)
+
+// leaseForm leaves out of published data what differs by node or by store. It
+// holds the stand-in and Flannel itself to one form.
+func leaseForm(data string) string {
+	return strings.TrimSpace(identities.ReplaceAllString(strings.ReplaceAll(data, "null", ""), "$1:…"))
 }
 
 // sharedWithFlannel returns the rows that Flannel runs too, for both stores.
 func sharedWithFlannel(rows []row) (shared []row) {
 	for _, r := range rows {
 		if r.store = ""; r.flannel != nil {
+			if r.name == "extension" { // Flannel no longer runs commands through a shell, so these need none.
+				r.backend = `{"Type": "extension", "PreStartupCommand": "echo data", "SubnetAddCommand": "ip route replace $SUBNET via $PUBLIC_IP"}`
+			}
 			shared = append(shared, r)
 		}
 	}
 	return shared
-}
-
-// Flannel no longer runs commands through a shell, so these need none.
-func TestExtensionBesideFlannel(t *testing.T) {
-	lab.NeedFlannel(t)
-	t.Parallel()
-	r := row{mtu: 1500, flannel: lab.IPv4Only, backend: `{
-		"Type": "extension", "PreStartupCommand": "echo data", "SubnetAddCommand": "ip route replace $SUBNET via $PUBLIC_IP"
-	}`}
-	worksBesideFlannel(t, r, lab.Options{Backend: r.backend})
 }

@@ -25,6 +25,8 @@ type row struct {
 	agentForwards bool
 	// flannel holds the families in which Flannel runs this backend too.
 	flannel []lab.Family
+	// flannelData is the form of the data that Flannel publishes, in both families.
+	flannelData string
 	// store, if set, is the only one for this row: two rows of one backend share
 	// the stores out, because each cluster in a virtual machine costs seconds.
 	store string
@@ -58,7 +60,10 @@ const (
 
 // everyKernel holds the rows that need no more of the kernel than twill itself does.
 var everyKernel = []row{
-	{name: "vxlan", backend: "vxlan", families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true, flannel: lab.DualStack, store: kubernetes},
+	{
+		name: "vxlan", backend: "vxlan", families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true, store: kubernetes,
+		flannel: lab.DualStack, flannelData: `{"VNI":1,"VtepMAC":…} {"VNI":1,"VtepMAC":…}`,
+	},
 	{
 		name: "vxlan direct", backend: directRouting("vxlan"), families: lab.DualStack, mtu: 1430, device: "flannel.1", routed: true,
 		store: etcd, also: (*pair).tunnelsOnlyAcrossRouters,
@@ -67,14 +72,14 @@ var everyKernel = []row{
 	{name: "udp", backend: "udp", families: lab.DualStack, mtu: 1472, device: "flannel0", routed: true, agentForwards: true, flannel: lab.IPv4Only},
 	{name: "udp over IPv6", backend: "udp", families: lab.IPv6Only, mtu: 1452, device: "flannel0", agentForwards: true},
 	{name: "alloc", backend: "alloc", families: lab.DualStack, mtu: 1500, routed: true, othersRoute: true, flannel: lab.IPv4Only},
-	{name: "extension", backend: extension, families: lab.DualStack, mtu: 1500, othersRoute: true},
+	{name: "extension", backend: extension, families: lab.DualStack, mtu: 1500, othersRoute: true, flannel: lab.IPv4Only, flannelData: `"data"`},
 }
 
 // withModules holds the rows that need WireGuard, IPIP or GRE.
 var withModules = []row{
 	{
 		name: "wireguard", backend: wireGuard, families: lab.DualStack, mtu: 1420, device: "flannel-wg", routed: true, flannel: lab.DualStack,
-		store: kubernetes, also: (*pair).keepsWireGuardsState,
+		flannelData: `{"PublicKey":…,"Port":51820} {"PublicKey":…,"Port":51821}`, store: kubernetes, also: (*pair).keepsWireGuardsState,
 	},
 	{
 		name: "wireguard in mode ipv4", backend: wireGuardIn("ipv4"), families: lab.DualStack, underlay: lab.IPv4Only, mtu: 1420, device: "flannel-wg",
@@ -119,6 +124,11 @@ func TestBesideFlannel(t *testing.T) {
 	each(t, sharedWithFlannel(everyKernel), worksBesideFlannel)
 }
 
+func TestBesideStandIn(t *testing.T) {
+	t.Parallel()
+	each(t, sharedWithFlannel(everyKernel), worksBesideStandIn)
+}
+
 // One virtual machine serves all of these, where this kernel lacks their modules.
 func TestWithModules(t *testing.T) {
 	t.Parallel()
@@ -126,6 +136,11 @@ func TestWithModules(t *testing.T) {
 		return
 	}
 	t.Run("behaviour", func(t *testing.T) { each(t, withModules, behaves) })
+	t.Run("beside a stand-in for Flannel", func(t *testing.T) {
+		rows := sharedWithFlannel(withModules)
+		rows[0].store, rows[1].store = etcd, kubernetes
+		each(t, rows, worksBesideStandIn)
+	})
 	t.Run("wireguard modes", wireGuardModes)
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -75,10 +76,37 @@ func wireGuardModes(t *testing.T) {
 	}
 }
 
+// reportsHandshakes checks the metrics and doctor, with a session and with a peer that has never answered.
+func (p *pair) reportsHandshakes() {
+	p.Log("handshakes")
+	node := p.near.Node
+	silent := p.cluster.AddNode(lab.NodeOptions{Name: "silent", Stopped: true})
+	data := fmt.Appendf(nil, `{"PublicKey":"%s"}`, wgtypes.Key{9})
+	(&standIn{t: p.T, cluster: p.cluster, node: silent}).publish(flannelLease{silent.IP(lab.IPv4), new(silent.IP(lab.IPv6)), "wireguard", data, data})
+	const metric = `twill_wireguard_last_handshake_timestamp_seconds{device="flannel-wg",peer="%s"} `
+	lab.Eventually(p, func() error {
+		page, err := node.Get(lab.HealthURL + "/metrics")
+		if !regexp.MustCompile(regexp.QuoteMeta(fmt.Sprintf(metric, p.far.Node))+"[1-9]").MatchString(page) || !strings.Contains(page, fmt.Sprintf(metric, silent)+"0\n") {
+			return fmt.Errorf("the metrics lack a handshake with one peer, and none with the other: %w", err)
+		}
+		return nil
+	})
+	if report, _ := node.Twill("doctor"); !strings.Contains(report, "no handshake with silent") || strings.Contains(report, "no handshake with "+p.far.Node.Name) {
+		p.Errorf("doctor should name only the silent peer:\n%s", report)
+	}
+	silent.Unregister()
+	lab.Eventually(p, func() error {
+		if peers := wireGuardDevice(node).Peers; len(peers) != 1 {
+			return fmt.Errorf("the device still has %d peers", len(peers))
+		}
+		return nil
+	})
+}
+
 // keepsWireGuardsState checks what only this backend has: settings, a key, and secrecy.
 func (p *pair) keepsWireGuardsState() {
 	node := p.near.Node
-	p.heals("a route of another backend leads around the tunnel", "route", "changed to", func() {
+	p.repairs("a route of another backend leads around the tunnel", "route", "changed to", func() {
 		around := &netlink.Route{Dst: kernel.IPNet(p.far.Node.Subnet(lab.IPv4)), Gw: p.cluster.Underlay.Gateway(lab.IPv4).AsSlice()}
 		p.check(node.Netlink().RouteReplace(around))
 	})
@@ -88,6 +116,7 @@ func (p *pair) keepsWireGuardsState() {
 		add rule inet watch out oifname eth0 ip daddr %s counter name clear;
 		add rule inet watch out oifname eth0 ip6 daddr %s counter name clear`, p.cluster.Network(lab.IPv4), p.cluster.Network(lab.IPv6)))
 
+	p.reportsHandshakes()
 	original := wireGuardDevice(node)
 	peer, stranger := original.Peers[0].PublicKey, wgtypes.Key{8, 7}
 	configure := func(config wgtypes.Config) {
@@ -102,7 +131,7 @@ func (p *pair) keepsWireGuardsState() {
 		{"its subnet is taken", "wrong allowed IPs", wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: stranger, AllowedIPs: original.Peers[0].AllowedIPs}}}},
 		{"its secret changes", "wrong preshared key", wgtypes.Config{Peers: []wgtypes.PeerConfig{{PublicKey: peer, PresharedKey: &stranger}}}},
 	} {
-		p.heals(damage.what, "wireguard", damage.fault, func() { configure(damage.config) })
+		p.repairs(damage.what, "wireguard", damage.fault, func() { configure(damage.config) })
 	}
 
 	p.Log("a peer leaves while the agent is down")
@@ -132,7 +161,7 @@ func (p *pair) keepsWireGuardsState() {
 			p.Errorf("with no device, the way to %s is not closed: %v", p.far.IP(family), err)
 		}
 	}
-	// With the peer's requests for a handshake dropped, only this node's greeting can make a session.
+	// With the peer's requests for a handshake dropped, only this node's own handshake can make a session.
 	node.Run("nft", fmt.Sprintf(`add chain inet watch in { type filter hook input priority -500; };
 		add rule inet watch in udp dport %d @th,64,8 1 drop`, original.ListenPort))
 	node.Agent.Start()
