@@ -87,7 +87,7 @@ func (b *bgp) Sync(pass *model.Pass) error {
 }
 
 func (b *bgp) Learned(pass *model.Pass) backend.Learned {
-	return b.routes.update(b.latest.Load(), pass.Node.Segments, pass.Replanned)
+	return b.routes.update(b.latest.Load(), pass.Node, pass.Replanned)
 }
 
 // Remove has a running speaker end its sessions for good, so that the routers

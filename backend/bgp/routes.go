@@ -33,7 +33,7 @@ func newRouteTable() routeTable {
 
 // update returns what changed since the last call. Replanned says that the
 // node's links may have.
-func (t *routeTable) update(source *rib, links model.Segments, replanned bool) backend.Learned {
+func (t *routeTable) update(source *rib, node model.Node, replanned bool) backend.Learned {
 	if source != t.source {
 		t.source, t.stale = source, map[netip.Prefix]struct{}{}
 		for prefix := range t.planned {
@@ -54,8 +54,8 @@ func (t *routeTable) update(source *rib, links model.Segments, replanned bool) b
 	learned := backend.Learned{Incomplete: !t.settled && !complete}
 	for prefix, best := range offers {
 		old, had := t.planned[prefix]
-		route, usable := best.route(prefix, links)
-		if divertsLink(prefix, links, source.setup.networks) {
+		route, usable := best.route(prefix, node)
+		if divertsLink(prefix, node.Segments, source.setup.networks) {
 			route, usable = kernel.Route{}, false
 		}
 		if had && route != old {
@@ -80,12 +80,12 @@ func divertsLink(prefix netip.Prefix, links model.Segments, pods subnet.Networks
 
 // route returns the offer as a route. One whose next hop is on none of the
 // node's links, as a reflector passes it on, is left to the default route.
-func (o offer) route(prefix netip.Prefix, links model.Segments) (route kernel.Route, usable bool) {
+func (o offer) route(prefix netip.Prefix, node model.Node) (route kernel.Route, usable bool) {
 	neighbor := o.nextHop
 	if neighbor.IsLinkLocalUnicast() {
 		neighbor = o.router
 	}
-	link, onLink := links.Find(neighbor)
+	link, onLink := node.LinkTo(neighbor)
 	// The kernel takes an IPv6 next hop for IPv4, but not the reverse.
 	if !onLink || prefix.Addr().Is6() && o.nextHop.Is4() {
 		return route, false

@@ -9,6 +9,7 @@ import (
 	"pgregory.net/rapid"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 	"twill/subnet"
 )
 
@@ -31,7 +32,7 @@ func TestWhichNextHopsAreUsable(t *testing.T) {
 		{"fd00:244:0:2::/64", "fe80::1", true},
 		{"fd00:244:0:2::/64", "192.0.2.1", false},
 	} {
-		route, usable := offer{testRouter, netip.MustParseAddr(test.nextHop)}.route(netip.MustParsePrefix(test.prefix), testLinks)
+		route, usable := offer{testRouter, netip.MustParseAddr(test.nextHop)}.route(netip.MustParsePrefix(test.prefix), model.Node{Segments: testLinks})
 		if usable != test.usable || usable && route.Link != "eth0" {
 			t.Errorf("%s via %s gives %v, %t", test.prefix, test.nextHop, route, usable)
 		}
@@ -42,12 +43,12 @@ func TestEveryCarriedFamilyMustEnd(t *testing.T) {
 	table, r := newRouteTable(), testRIB()
 	r.setState(testRouter, "established", true, [2]bool{true, true})
 	for _, family := range subnet.Families {
-		if !table.update(r, testLinks, false).Incomplete {
+		if !table.update(r, model.Node{Segments: testLinks}, false).Incomplete {
 			t.Errorf("complete before End-of-RIB in %s", family)
 		}
 		r.endOfRIB(testRouter, family)
 	}
-	if table.update(r, testLinks, false).Incomplete || table.update(testRIB(), testLinks, false).Incomplete {
+	if table.update(r, model.Node{Segments: testLinks}, false).Incomplete || table.update(testRIB(), model.Node{Segments: testLinks}, false).Incomplete {
 		t.Error("incomplete after End-of-RIB, or after a change of settings")
 	}
 }
@@ -80,7 +81,7 @@ func TestRoutesFollowOffersAcrossRestarts(t *testing.T) {
 				maps.DeleteFunc(want, func(prefix netip.Prefix, _ kernel.Route) bool { return !fresh[prefix] })
 			},
 			"": func(t *rapid.T) {
-				learned := table.update(r, testLinks, rapid.Bool().Draw(t, "replanned"))
+				learned := table.update(r, model.Node{Segments: testLinks}, rapid.Bool().Draw(t, "replanned"))
 				for _, route := range learned.Withdrawn {
 					delete(held, route.Dst)
 				}
@@ -108,7 +109,7 @@ func TestNoRouteDivertsALink(t *testing.T) {
 		table, r := newRouteTable(), testRIB()
 		r.setup.networks = subnet.Networks{netip.MustParsePrefix(test.network)}
 		r.setBest(netip.MustParsePrefix(test.prefix), offer{testRouter, testRouter})
-		if added := table.update(r, testLinks, false).Added; len(added) > 0 != test.taken {
+		if added := table.update(r, model.Node{Segments: testLinks}, false).Added; len(added) > 0 != test.taken {
 			t.Errorf("%s in the pod network %s adds %v", test.prefix, test.network, added)
 		}
 	}
@@ -117,10 +118,10 @@ func TestNoRouteDivertsALink(t *testing.T) {
 func TestTheFirstRoutersAreAwaitedHoweverLateTheyAreNamed(t *testing.T) {
 	table, none := newRouteTable(), newRIB(setup{})
 	none.deadline = time.Time{}
-	if table.update(none, testLinks, false).Incomplete {
+	if table.update(none, model.Node{Segments: testLinks}, false).Incomplete {
 		t.Error("the wait for no router has no end")
 	}
-	if !table.update(testRIB(), testLinks, false).Incomplete {
+	if !table.update(testRIB(), model.Node{Segments: testLinks}, false).Incomplete {
 		t.Error("an earlier agent's routes may go before any router has spoken")
 	}
 }

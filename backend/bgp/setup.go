@@ -47,7 +47,7 @@ func (o options) setupFor(node model.Node) (setup, error) {
 		if family := subnet.FamilyOf(r.address); !s.addresses[family].IsValid() {
 			return setup{}, fmt.Errorf("the node has no %s address to reach the router %s from; add one, or list the router's other address in Peers", family, r.address)
 		}
-		if _, onLink := node.Segments.Find(r.address); !onLink {
+		if _, onLink := node.LinkTo(r.address); !onLink {
 			s.distant = append(s.distant, r.address)
 		}
 	}

@@ -57,9 +57,11 @@ func (g gre) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) 
 		return plan, err
 	}
 	endpoint := peer.Endpoints[family]
-	if route, err := node.DirectRoute(endpoint); err == nil && g.directRouting {
-		plan.Routes = []kernel.Route{route}
-		return plan, nil
+	if g.directRouting {
+		if route, err := node.DirectRoute(endpoint); err == nil {
+			plan.Routes = []kernel.Route{route}
+			return plan, nil
+		}
 	}
 	nextHop := endpoint.Subnet.Addr()
 	plan.Neighbors = []kernel.Neighbor{{Link: deviceName, IP: nextHop, Remote: remote}}

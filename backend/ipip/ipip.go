@@ -52,9 +52,11 @@ func (i ipip) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family)
 	if err != nil {
 		return plan, err
 	}
-	route, err := node.DirectRoute(peer.Endpoints[family])
-	if err != nil || !i.directRouting {
-		route = kernel.Route{Dst: peer.Endpoints[family].Subnet, Link: deviceName, Via: remote, OnLink: true}
+	route := kernel.Route{Dst: peer.Endpoints[family].Subnet, Link: deviceName, Via: remote, OnLink: true}
+	if i.directRouting {
+		if direct, err := node.DirectRoute(peer.Endpoints[family]); err == nil {
+			route = direct
+		}
 	}
 	plan.Routes = []kernel.Route{route}
 	return plan, nil

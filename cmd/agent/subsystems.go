@@ -2,6 +2,7 @@ package main
 
 import (
 	"twill/internal/subsystem"
+	"twill/internal/subsystem/absentpods"
 	"twill/internal/subsystem/fastpath"
 	"twill/internal/subsystem/firewall"
 	"twill/internal/subsystem/forward"
@@ -25,6 +26,7 @@ func subsystems() []subsystem.Subsystem {
 		sysctls.New(),
 		masquerading,
 		tunnelfilter.New(table),
+		absentpods.New(table),
 		table,
 		forward.New(),
 		hostfirewall.New(),

@@ -2,59 +2,68 @@ package agent
 
 import (
 	"net/netip"
-	"net/url"
-	"os"
 	"slices"
 
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
+	"twill/internal/prefixset"
 )
 
-// backstops returns the routes that keep traffic for absent pods off the default route.
-func (a *Agent) backstops(node model.Node, plan model.NodePlan) []kernel.Route {
-	var routes []kernel.Route
-	others := a.otherAddresses(node)
+// A backstop is an unreachable route that any other to the same range beats. It
+// keeps traffic for pods off the default route while their own route is missing.
+func backstop(dst netip.Prefix) kernel.Route {
+	return kernel.Route{Dst: dst, Type: kernel.Unreachable, Metric: kernel.LastResort}
+}
+
+// ownBackstops lie under the node's subnets, and under each network that the
+// backend routes whole.
+func (a *Agent) ownBackstops(node model.Node, plan model.NodePlan) (routes []kernel.Route) {
 	for _, network := range node.Networks {
-		// Closing a network that machines or Services share would cut the node
-		// off from them, unless the backend takes all of it anyway.
-		taken := slices.ContainsFunc(plan.Routes, func(r kernel.Route) bool { return r.Dst == network })
-		if !plan.RoutedElsewhere && (taken || !slices.ContainsFunc(others, network.Contains)) {
-			routes = append(routes, kernel.Route{Dst: network, Type: kernel.Unreachable, Metric: kernel.LastResort})
+		if plan.RoutesWhole(network) {
+			routes = append(routes, backstop(network))
 		}
-	}
-	own := kernel.Route{Type: kernel.Unreachable, Metric: kernel.LastResort - 1}
-	if a.options.Blackhole {
-		own.Type = kernel.Blackhole
 	}
 	for _, family := range node.Families() {
-		own.Dst = node.Subnets[family]
-		if a.options.Blackhole || !slices.ContainsFunc(routes, func(r kernel.Route) bool { return r.Dst.Overlaps(own.Dst) }) {
-			routes = append(routes, own)
+		// A metric of its own, since a peer's range may have the same destination for a moment.
+		own := kernel.Route{Dst: node.Subnets[family], Type: kernel.Unreachable, Metric: kernel.LastResort - 1}
+		if a.options.Blackhole {
+			own.Type = kernel.Blackhole
 		}
+		routes = append(routes, own)
 	}
 	return routes
 }
 
-// otherAddresses returns some addresses that the node needs, and that are not pods'.
-func (a *Agent) otherAddresses(node model.Node) []netip.Addr {
-	others := a.peers.SampleAddresses(peersAsked)
-	for _, underlay := range node.Underlay {
-		others = append(others, underlay.Address)
-	}
-	for _, route := range a.kernel.Host().Routes {
-		others = append(others, route.Via)
-	}
-	// The first is a Service's, and so stands for all of them.
-	servers := []string{os.Getenv("KUBERNETES_SERVICE_HOST")}
-	if a.options.Kubernetes != nil {
-		if server, err := url.Parse(a.options.Kubernetes.Host); err == nil {
-			servers = append(servers, server.Hostname())
+// peerBackstops lie under the peers' subnets, and under nothing else: the rest
+// of a pod network may be the site's.
+type peerBackstops struct {
+	subnets prefixset.Set
+	// wanted says that the plan in force has them.
+	wanted bool
+}
+
+// peerMetric differs from that of a network's backstop, which a range may equal.
+const peerMetric = kernel.LastResort + 1
+
+func (b *peerBackstops) sync(k *kernel.Kernel, pass *model.Pass) {
+	entries := func(ranges []netip.Prefix) (e kernel.Entries) {
+		for _, dst := range ranges {
+			e.Routes = append(e.Routes, kernel.Route{Dst: dst, Type: kernel.Unreachable, Metric: peerMetric})
 		}
+		return e
 	}
-	for _, server := range servers {
-		if addr, err := netip.ParseAddr(server); err == nil {
-			others = append(others, addr)
-		}
+	if b.wanted && pass.Plan.RoutedElsewhere {
+		k.Withdraw(entries(slices.Collect(b.subnets.Ranges())))
 	}
-	return others
+	pass.FollowSubnets(&b.subnets, func(*model.Peer) bool { return true })
+	added, removed := b.subnets.Take()
+	switch {
+	case pass.Plan.RoutedElsewhere:
+	case b.wanted:
+		k.Withdraw(entries(removed))
+		k.Want(entries(added))
+	default:
+		k.Want(entries(slices.Collect(b.subnets.Ranges())))
+	}
+	b.wanted = !pass.Plan.RoutedElsewhere
 }

@@ -15,7 +15,8 @@ const stuckAfter = time.Minute
 
 // health is the outcome of the latest pass, for other goroutines to read.
 type health struct {
-	log *slog.Logger
+	log    *slog.Logger
+	notify sync.Once
 
 	mu       sync.Mutex
 	unready  error
@@ -34,10 +35,17 @@ func (h *health) set(unready error) {
 	if unready == nil && !h.wasReady {
 		h.wasReady = true
 		h.log.Info("ready")
+	}
+}
+
+// podsCanStart tells systemd, which would otherwise end an agent that runs from
+// its saved lease, and hold back the container runtime that waits for it.
+func (h *health) podsCanStart() {
+	h.notify.Do(func() {
 		if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
 			h.log.Warn("cannot tell systemd that the agent is ready", "error", err)
 		}
-	}
+	})
 }
 
 // alive returns an error if the loop is stuck, which only a restart cures.

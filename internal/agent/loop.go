@@ -55,6 +55,11 @@ func (a *Agent) converge() error {
 		fault = cmp.Or(fault, a.apply())
 	}
 
+	// From the saved lease, a subsystem may be waiting for the store as well.
+	if a.pass.Config != nil && !a.pass.Unleased && a.pass.HeldBy == "" && (fault == nil || !a.view.Listed) {
+		a.health.podsCanStart()
+	}
+
 	switch {
 	case fault != nil:
 	case !a.view.Listed:
@@ -88,6 +93,8 @@ func (a *Agent) apply() error {
 			a.kernel.Want(change.New.Plan.Entries)
 		}
 	}
+
+	a.planner.backstops.sync(a.kernel, pass)
 
 	fault := a.report("devices", a.kernel.SyncDevices(pass.Listed))
 	pass.Host = a.kernel.Host()

@@ -37,6 +37,7 @@ type planner struct {
 	// lease and ownRoutes are those of the plan in force, which may be older.
 	lease     subnet.Lease
 	ownRoutes kernel.Entries
+	backstops peerBackstops
 }
 
 type planInputs struct {
@@ -89,14 +90,14 @@ func (a *Agent) replan() error {
 	if err := a.configure(config, previous); err != nil {
 		return err
 	}
-	choices, err := a.chooseUnderlay(previous)
+	choices, err := a.chooseUnderlay(config, previous)
 	if err != nil {
 		return err
 	}
 	node := model.Node{
 		Name: own.Name, Networks: config.Networks, Subnets: own.Subnets(), Annotations: annotations,
 		Underlay: [2]model.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
-		Segments: model.SegmentsOf(inputs.host),
+		Segments: model.SegmentsOf(inputs.host), OnLink: inputs.host.OnLink,
 	}
 	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host, AllowChange: a.options.AllowBackendChange})
 	if err != nil {
@@ -142,7 +143,7 @@ func (a *Agent) lastLease(name string) subnet.Lease {
 	lease := a.leases.Lease(name)
 	if !lease.HasSubnets() {
 		text, _ := os.ReadFile(a.options.SubnetFile)
-		env, _ := subnet.ParseEnv(text) // With no readable file, the node wishes for nothing.
+		env, _ := subnet.ParseEnv(text) // With no readable file, the node asks for no subnet in particular.
 		for family, gateway := range env.Gateways {
 			lease.Endpoints[family].Subnet = gateway.Masked()
 		}
@@ -191,9 +192,16 @@ func (a *Agent) adopt(config *subnet.Config, node model.Node, plan model.NodePla
 	}
 	pass.Config, pass.Node, pass.Plan, pass.Replanned = config, node, plan, true
 
+	last := a.lastLease(node.Name).Subnets()
+	a.kernel.SetPodRanges(slices.Concat(node.Networks, last[:]))
+	if plan.RoutedElsewhere { // Other programs may then have a route for every peer.
+		a.kernel.ListRoutesInto(nil)
+	} else {
+		a.kernel.ListRoutesInto(node.Networks)
+	}
 	a.kernel.WantDevices(plan.Devices)
 	a.kernel.Withdraw(p.ownRoutes)
-	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.backstops(node, plan))}
+	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.ownBackstops(node, plan))}
 	a.kernel.Want(p.ownRoutes)
 	p.lease = subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints}
 	a.peers.Replan(p.backend, node, p.lease)

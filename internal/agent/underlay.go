@@ -10,8 +10,8 @@ import (
 const peersAsked = 16
 
 // chooseUnderlay gathers the clues, and remembers where the node was found first.
-func (a *Agent) chooseUnderlay(previous subnet.Lease) ([2]underlay.Choice, error) {
-	clues := underlay.Clues{Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
+func (a *Agent) chooseUnderlay(config *subnet.Config, previous subnet.Lease) ([2]underlay.Choice, error) {
+	clues := underlay.Clues{Networks: config.Networks, Preferred: a.view.Preferred, Home: a.planner.home, Internal: a.view.Internal, Peers: a.peers.SampleAddresses(peersAsked)}
 	if previous.Runs("") == "" {
 		previous = a.leases.Lease(previous.Name)
 	}

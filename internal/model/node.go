@@ -24,6 +24,8 @@ type Node struct {
 	// that of a family in use: MTU says so.
 	Underlay [2]Underlay
 	Segments Segments
+	// OnLink answers for the addresses that are in none of the Segments.
+	OnLink *kernel.OnLink
 	// Annotations are the node's own settings from the store.
 	Annotations map[string]string
 }
@@ -31,7 +33,7 @@ type Node struct {
 // Equal reports whether two situations are the same.
 func (n Node) Equal(other Node) bool {
 	return n.Name == other.Name && n.Subnets == other.Subnets && n.Underlay == other.Underlay && slices.Equal(n.Networks, other.Networks) &&
-		slices.Equal(n.Segments, other.Segments) && maps.Equal(n.Annotations, other.Annotations)
+		slices.Equal(n.Segments, other.Segments) && n.OnLink == other.OnLink && maps.Equal(n.Annotations, other.Annotations)
 }
 
 // Families returns the families in use.
@@ -86,9 +88,17 @@ func (n Node) TunnelAddresses() []netip.Prefix {
 	return addresses
 }
 
+// LinkTo returns the interface that reaches addr with no router between.
+func (n Node) LinkTo(addr netip.Addr) (name string, found bool) {
+	if name, found = n.Segments.Find(addr); found {
+		return name, true
+	}
+	return n.OnLink.Find(addr)
+}
+
 // DirectRoute returns the route to a peer that is on one of the node's links.
 func (n Node) DirectRoute(peer subnet.Endpoint) (kernel.Route, error) {
-	link, found := n.Segments.Find(peer.PublicIP)
+	link, found := n.LinkTo(peer.PublicIP)
 	if !found {
 		return kernel.Route{}, fmt.Errorf("its address %s is not on any of this node's links", peer.PublicIP)
 	}

@@ -14,6 +14,9 @@ import (
 	"twill/subnet"
 )
 
+// maxMTU is the most that a veth or a tunnel takes. The loopback device has one more.
+const maxMTU = 65535
+
 // Flags is the operator's say in the choice.
 type Flags struct {
 	// Interfaces holds names or addresses, and Patterns matches either. The
@@ -32,6 +35,8 @@ func (f Flags) nameInterface() bool {
 
 // Clues is what the cluster and the past suggest. Arrays are indexed by family.
 type Clues struct {
+	// Networks are the pods'. A family without one has a say only where no other has.
+	Networks subnet.Networks
 	// Preferred is the node-public-ip annotation, which overrides Flags.Public.
 	Preferred [2]netip.Addr
 	// Published is the address that peers know.
@@ -63,7 +68,10 @@ func Choose(host *kernel.Host, route Router, flags Flags, clues Clues) ([2]Choic
 	}
 	var choices [2]Choice
 	if flags.nameInterface() {
-		named, err := c.named()
+		named, err := c.inUse().named()
+		if err != nil {
+			named, err = c.named() // One family's tunnel may carry the other's pods.
+		}
 		if err != nil {
 			return choices, err
 		}
@@ -93,11 +101,24 @@ type chooser struct {
 	clues Clues
 }
 
+// inUse returns a chooser that sees only the addresses of the pods' families.
+func (c chooser) inUse() chooser {
+	host := &kernel.Host{Routes: c.host.Routes}
+	for _, link := range c.host.Interfaces {
+		link.Addresses = slices.DeleteFunc(slices.Clone(link.Addresses), func(p netip.Prefix) bool { return !c.clues.Networks.Has(subnet.FamilyOf(p.Addr())) })
+		host.Interfaces = append(host.Interfaces, link)
+	}
+	c.host = host
+	return c
+}
+
 // A lead points to an interface, and perhaps to one of its addresses.
 type lead struct {
-	link    string
-	address netip.Addr
-	reason  string
+	link string
+	// address was stated or is in use. source is only the kernel's pick, which is
+	// the first on the link, and may be a floating one.
+	address, source netip.Addr
+	reason          string
 }
 
 // named follows the flags that name an interface.
@@ -121,7 +142,7 @@ func (c chooser) named() (lead, error) {
 		if err != nil {
 			return lead{}, fmt.Errorf("--iface-can-reach: %w; add a route, or give another address", err)
 		}
-		return lead{link, source, "--iface-can-reach leads through it"}, nil
+		return lead{link: link, source: source, reason: "--iface-can-reach leads through it"}, nil
 	}
 	var have []string
 	for _, link := range c.candidates() {
@@ -137,7 +158,7 @@ func (c chooser) matching(pattern *regexp.Regexp) lead {
 	for _, link := range candidates {
 		for _, address := range link.Addresses {
 			if pattern.MatchString(address.Addr().String()) {
-				return lead{link.Name, address.Addr(), reason}
+				return lead{link: link.Name, address: address.Addr(), reason: reason}
 			}
 		}
 	}
@@ -191,7 +212,7 @@ func (c chooser) towardsPeers(family subnet.Family) lead {
 			continue
 		}
 		if votes[link]++; votes[link] > votes[best.link] {
-			best = lead{link, source, "it routes to the peers"}
+			best = lead{link: link, source: source, reason: "it routes to the peers"}
 		}
 	}
 	return best
@@ -211,7 +232,7 @@ func (c chooser) candidates() []kernel.Interface {
 func (c chooser) holder(addr netip.Addr, reason string) lead {
 	for _, link := range c.candidates() {
 		if holds(link, addr) {
-			return lead{link.Name, addr, reason}
+			return lead{link: link.Name, address: addr, reason: reason}
 		}
 	}
 	return lead{}
@@ -224,20 +245,20 @@ func holds(link kernel.Interface, addr netip.Addr) bool {
 // choice picks an address on the lead's interface. It is invalid if there is none.
 func (c chooser) choice(family subnet.Family, l lead) Choice {
 	link, _ := c.host.Interface(l.link)
-	wishes := append([]netip.Addr{l.address, c.flags.Public[family], c.clues.Published[family]}, c.clues.Internal...)
+	preferred := slices.Concat([]netip.Addr{l.address, c.flags.Public[family], c.clues.Published[family]}, c.clues.Internal, []netip.Addr{l.source})
 	// A host address comes last: it is often a virtual one that moves between nodes.
 	for _, hostOnly := range [...]bool{false, true} {
 		for _, address := range link.Addresses {
 			if address.IsSingleIP() == hostOnly {
-				wishes = append(wishes, address.Addr())
+				preferred = append(preferred, address.Addr())
 			}
 		}
 	}
-	for _, addr := range wishes {
+	for _, addr := range preferred {
 		if subnet.FamilyOf(addr) != family || !holds(link, addr) {
 			continue
 		}
-		chosen := model.Underlay{Interface: link.Name, Index: link.Index, MTU: link.MTU, Address: addr, Public: addr}
+		chosen := model.Underlay{Interface: link.Name, Index: link.Index, MTU: min(link.MTU, maxMTU), Address: addr, Public: addr}
 		if public := c.flags.Public[family]; public.IsValid() {
 			chosen.Public = public
 		}

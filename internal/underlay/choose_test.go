@@ -11,6 +11,7 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
 	"twill/internal/underlay"
+	"twill/subnet"
 )
 
 var addr = netip.MustParseAddr
@@ -31,6 +32,7 @@ var vagrant = &kernel.Host{
 		link(3, "eth1", "192.0.2.99/32", "192.0.2.10/24", "192.0.2.11/24", "2001:db8::10/64"),
 		link(4, "flannel.1", "10.244.1.0/32"),
 		link(5, "bare0"),
+		link(6, "vpn0", "fd00:e::2/64"),
 	},
 	Routes: []kernel.Route{{Dst: netip.MustParsePrefix("0.0.0.0/0"), Link: "nat0", Via: addr("10.0.2.2")}},
 }
@@ -53,30 +55,35 @@ func TestChoose(t *testing.T) {
 		clues underlay.Clues
 		want  string
 	}{
-		"with no clue, the default route":   {want: "nat0 10.0.2.15 10.0.2.15"},
-		"InternalIP beats that":             {clues: underlay.Clues{Internal: []netip.Addr{addr("192.0.2.11")}}, want: "eth1 192.0.2.11 192.0.2.11"},
-		"but not on lo":                     {clues: underlay.Clues{Internal: []netip.Addr{addr("198.51.100.1")}}, want: "nat0 10.0.2.15 10.0.2.15"},
-		"peers beat InternalIP":             {clues: underlay.Clues{Peers: peer, Internal: []netip.Addr{addr("10.0.2.15")}}, want: "eth1 192.0.2.10 192.0.2.10"},
-		"the published address beats peers": {clues: underlay.Clues{Peers: peer, Published: v4("10.0.2.15")}, want: "nat0 10.0.2.15 10.0.2.15"},
-		"unless it is gone":                 {clues: underlay.Clues{Peers: peer, Published: v4("192.0.2.77")}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"with no clue, the default route":              {want: "nat0 10.0.2.15 10.0.2.15"},
+		"InternalIP beats that":                        {clues: underlay.Clues{Internal: []netip.Addr{addr("192.0.2.11")}}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"but not on lo":                                {clues: underlay.Clues{Internal: []netip.Addr{addr("198.51.100.1")}}, want: "nat0 10.0.2.15 10.0.2.15"},
+		"peers beat InternalIP":                        {clues: underlay.Clues{Peers: peer, Internal: []netip.Addr{addr("10.0.2.15")}}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"but on their link it beats the first address": {clues: underlay.Clues{Peers: peer, Internal: []netip.Addr{addr("192.0.2.11")}}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"the published address beats peers":            {clues: underlay.Clues{Peers: peer, Published: v4("10.0.2.15")}, want: "nat0 10.0.2.15 10.0.2.15"},
+		"unless it is gone":                            {clues: underlay.Clues{Peers: peer, Published: v4("192.0.2.77")}, want: "eth1 192.0.2.10 192.0.2.10"},
 		"a new address on the same link": {
 			clues: underlay.Clues{Home: [2]model.Underlay{{Interface: "eth1", Address: addr("192.0.2.77")}}, Published: v4("10.0.2.15")},
 			want:  "eth1 192.0.2.10 192.0.2.10",
 		},
-		"the first --iface that fits":  {flags: underlay.Flags{Interfaces: []string{"absent0", "bare0", "eth1", "nat0"}}, want: "eth1 192.0.2.10 192.0.2.10"},
-		"--iface by address":           {flags: underlay.Flags{Interfaces: []string{"192.0.2.11"}}, want: "eth1 192.0.2.11 192.0.2.11"},
-		"--iface before --iface-regex": {flags: underlay.Flags{Interfaces: []string{"nat0"}, Patterns: patterns("eth")}, want: "nat0 10.0.2.15 10.0.2.15"},
-		"--iface-regex by name":        {flags: underlay.Flags{Patterns: patterns("^eth")}, want: "eth1 192.0.2.10 192.0.2.10"},
-		"--iface-regex by address":     {flags: underlay.Flags{Patterns: patterns(`\.11$`)}, want: "eth1 192.0.2.11 192.0.2.11"},
-		"--iface-can-reach":            {flags: underlay.Flags{CanReach: peer[0]}, want: "eth1 192.0.2.10 192.0.2.10"},
-		"a local --public-ip":          {flags: underlay.Flags{Public: v4("192.0.2.11")}, want: "eth1 192.0.2.11 192.0.2.11"},
-		"--public-ip behind NAT":       {flags: underlay.Flags{Public: v4("203.0.113.5")}, want: "nat0 10.0.2.15 203.0.113.5"},
+		"the first --iface that fits":           {flags: underlay.Flags{Interfaces: []string{"absent0", "bare0", "eth1", "nat0"}}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"--iface by address":                    {flags: underlay.Flags{Interfaces: []string{"192.0.2.11"}}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"--iface before --iface-regex":          {flags: underlay.Flags{Interfaces: []string{"nat0"}, Patterns: patterns("eth")}, want: "nat0 10.0.2.15 10.0.2.15"},
+		"--iface-regex by name":                 {flags: underlay.Flags{Patterns: patterns("^eth")}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"--iface-regex by address":              {flags: underlay.Flags{Patterns: patterns(`\.11$`)}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"an unused family fits no pattern":      {flags: underlay.Flags{Patterns: patterns("eth*|en*")}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"nor an --iface":                        {flags: underlay.Flags{Interfaces: []string{"vpn0", "eth1"}}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"InternalIP on the link that can reach": {flags: underlay.Flags{CanReach: peer[0]}, clues: underlay.Clues{Internal: []netip.Addr{addr("192.0.2.11")}}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"--iface-can-reach":                     {flags: underlay.Flags{CanReach: peer[0]}, want: "eth1 192.0.2.10 192.0.2.10"},
+		"a local --public-ip":                   {flags: underlay.Flags{Public: v4("192.0.2.11")}, want: "eth1 192.0.2.11 192.0.2.11"},
+		"--public-ip behind NAT":                {flags: underlay.Flags{Public: v4("203.0.113.5")}, want: "nat0 10.0.2.15 203.0.113.5"},
 		"node-public-ip overrides it": {
 			flags: underlay.Flags{Public: v4("203.0.113.5")}, clues: underlay.Clues{Preferred: v4("192.0.2.11")}, want: "eth1 192.0.2.11 192.0.2.11",
 		},
-		"never the overlay":   {flags: underlay.Flags{Patterns: patterns("^10.244")}, want: `name one of ["lo 198.51.100.1" "nat0 10.0.2.15" "eth1 192.0.2.99"]`},
+		"never the overlay":   {flags: underlay.Flags{Patterns: patterns("^10.244")}, want: `name one of ["lo 198.51.100.1" "nat0 10.0.2.15" "eth1 192.0.2.99" "vpn0 fd00:e::2"]`},
 		"nothing leads there": {flags: underlay.Flags{CanReach: addr("2001:db8:1::1")}, want: "--iface-can-reach: no route"},
 	} {
+		c.clues.Networks = subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")}
 		choices, err := underlay.Choose(vagrant, route, c.flags, c.clues)
 		got := fmt.Sprint(choices[0].Interface, " ", choices[0].Address, " ", choices[0].Public)
 		if err != nil {

@@ -58,7 +58,7 @@ func TestUninstallRemovesAllOfTwillsAndNothingElse(t *testing.T) {
 	refuses(uninstall, "pods are attached to cni0 (1)")
 	refuses("uninstall --force --kube-subnet-mgr", "cannot give up the lease")
 
-	plan := prints(t, n, uninstall+" --dry-run --force", "device flannel.1", "device cni0", "route unreachable 10.244.0.0/16", "inet twill",
+	plan := prints(t, n, uninstall+" --dry-run --force", "device flannel.1", "device cni0", "route unreachable 10.244.2.0/24", "inet twill",
 		"/opt/cni/bin/flannel", "10-flannel.conflist", "annotation flannel.alpha.coreos.com/backend-data", "lease.json")
 	if diff := cmp.Diff(installed, inventory(n)); diff != "" || !maps.Equal(annotations, n.Object().Annotations) {
 		t.Fatalf("a refusal or a dry run changed the node:\n%s", diff)

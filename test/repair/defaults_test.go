@@ -1,10 +1,13 @@
 package repair_test
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
 )
@@ -48,23 +51,35 @@ EOF`, p.Network(lab.IPv4), p.Network(lab.IPv6))
 	leaks := func() bool {
 		return !strings.Contains(p.Outside.Run("nft", "list", "counter", "inet", "watch", "leaked"), "packets 0 ")
 	}
+	tryFrom := func(from *lab.Host, to netip.Addr) {
+		t.Helper()
+		lab.Eventually(t, func() error { // ICMP errors are rate-limited, and leaks are counted apart.
+			if _, err := from.Dial("tcp", netip.AddrPortFrom(to, lab.EchoPort)); !errors.Is(err, unix.EHOSTUNREACH) && !errors.Is(err, unix.ENETUNREACH) {
+				return fmt.Errorf("from %s to %s: %v", from, to, err) //nolint:errorlint // err may be nil.
+			}
+			return nil
+		})
+	}
+	p.a.Agent.Stop()
+	p.a.Sh("ip link del flannel.1; ip link del flannel-v6.1")
+	for _, family := range lab.DualStack {
+		tryFrom(p.podA.Host, p.podB.IP(family))
+		tryFrom(p.a.Host, p.podB.IP(family))
+	}
+	p.a.Agent.Start()
 	p.b.Unregister()
 	converged(t, p.Cluster, p.a)
 	for _, family := range lab.DualStack {
-		for _, to := range []string{p.podB.IP(family).String(), p.Subnet(family, 200).Addr().Next().String()} {
-			for _, from := range []*lab.Host{p.podA.Host, p.a.Host} {
-				if _, err := from.Exec("bash", "-c", fmt.Sprintf("timeout 0.2 bash -c ': > /dev/tcp/%s/7'", to)); err == nil {
-					t.Errorf("%s reached %s", from, to)
-				}
-			}
-		}
+		tryFrom(p.podA.Host, p.podB.IP(family))
+		tryFrom(p.podA.Host, p.Subnet(family, 200).Addr().Next())
 	}
 	if leaks() {
 		t.Fatal("a packet for the pod network left by the default route")
 	}
 	p.a.Agent.Stop()
-	p.a.Sh("ip route flush proto 116; bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
-	equal(t, "a leak with twill's routes gone", true, leaks)
+	p.a.Sh("nft flush ruleset")
+	p.podA.Sh("bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
+	equal(t, "a leak with twill's rules gone", true, leaks)
 }
 
 func TestReadyMeansThatEveryPeerIsProgrammed(t *testing.T) {

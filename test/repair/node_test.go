@@ -29,7 +29,6 @@ var damages = []damage{
 	{"neighbor", "changed to", "ip neigh replace $hop dev $device lladdr $mac nud stale"},
 	{"fdb", "missing", "bridge fdb del $mac dev $device"},
 	{"fdb", "changed to", "bridge fdb replace $mac dev $device dst $gateway"},
-	{"fdb", "not in the plan", "bridge fdb add 02:00:00:00:00:99 dev $device dst $gateway"},
 	{"device", "down", "ip link set $device down"},
 	{"route", "missing", "ip link set $device down; ip link set $device up"},
 	{"device", "addresses changed", "ip addr flush dev $device scope global"},

@@ -24,7 +24,7 @@ type Device struct {
 	MTU  int
 	// MAC is zero where the kernel may choose.
 	MAC MAC
-	// Addresses are all the device's addresses, besides link-local ones.
+	// Addresses are all that it has in the pods' ranges.
 	Addresses []netip.Prefix
 }
 
@@ -97,12 +97,15 @@ func (k *Kernel) SyncDevices(prune bool) error {
 
 func (k *Kernel) syncDevice(device Device) (repaired bool, err error) {
 	existing, exists := k.host.Interface(device.Name)
+	settled, wasSettled := k.devices.settled[device.Name]
+	existing.Addresses = slices.DeleteFunc(slices.Clone(existing.Addresses), func(p netip.Prefix) bool {
+		return !k.podRanges.Contains(p.Addr()) && !slices.Contains(settled.Addresses, p) && !slices.Contains(device.Addresses, p)
+	})
 	fault := device.fault(existing)
 	if fault == "" {
 		k.devices.settled[device.Name] = device
 		return false, nil
 	}
-	settled, wasSettled := k.devices.settled[device.Name]
 	repair := wasSettled && (!exists || reflect.DeepEqual(settled, device))
 	if repair && !k.journal.MayRepair("device", device.Name) {
 		return false, journal.ErrBackingOff

@@ -15,10 +15,12 @@ import (
 type Host struct {
 	// Interfaces is in the order of their indexes. Pods' veths are left out.
 	Interfaces []Interface
-	// Routes holds the main table's default routes, and its routes to the
-	// ranges on the node's own links. Of the overlay's, it has only the
-	// pod bridge's routes to the ranges on it, whatever the node's lease is.
+	// Routes holds the main table's default routes, its routes to the ranges of
+	// the node's own addresses, and others' routes into the ranges given to
+	// ListRoutesInto. Of the overlay's, it has only the pod bridge's routes to
+	// the ranges on it, whatever the node's lease is.
 	Routes []Route
+	OnLink *OnLink
 }
 
 // An Interface is a link as it was found.
@@ -92,7 +94,7 @@ func (k *Kernel) readLinks(bool) error {
 			addresses[addr.LinkIndex] = append(addresses[addr.LinkIndex], prefix)
 		}
 	}
-	host := &Host{Routes: k.host.Routes}
+	host := &Host{Routes: k.host.Routes, OnLink: k.host.OnLink}
 	k.names = make(map[int]string, len(links))
 	for _, link := range links {
 		index, state := link.Attrs().Index, stateOf(link)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/journal"
+	"twill/subnet"
 )
 
 // A Kernel is the node's network stack. Only one goroutine may use it, besides Watch.
@@ -24,9 +25,15 @@ type Kernel struct {
 	names map[int]string
 	// podSubnets are the node's own, whose routes belong to the CNI plugin.
 	podSubnets [2]netip.Prefix
+	// podRanges hold the addresses that twill may have given its devices.
+	podRanges subnet.Networks
+	// listed are the ranges in which Host has every route of another's.
+	listed subnet.Networks
 
 	devices   devices
 	neighbors *table[neighborKey, Neighbor]
+	// leftovers says which neighbours belong to routes and FDB entries that twill will remove.
+	leftovers leftovers
 	fdb       *table[fdbKey, FDBEntry]
 	routes    *table[routeKey, Route]
 
@@ -42,8 +49,9 @@ const (
 	staleFDB
 	staleRoutes
 	staleLinks
+	staleOnLink
 	// Links take their routes and neighbours with them, often with no event.
-	staleAll = staleNeighbors | staleFDB | staleRoutes | staleLinks
+	staleAll = staleNeighbors | staleFDB | staleRoutes | staleLinks | staleOnLink
 )
 
 // Open connects to the kernel of the caller's network namespace.
@@ -53,9 +61,10 @@ func Open(j *journal.Journal) (*Kernel, error) {
 		return nil, fmt.Errorf("opening a netlink socket: %w", err)
 	}
 	k := &Kernel{netlink: handle, journal: j, host: &Host{}, stale: staleAll}
+	k.host.OnLink = k.newOnLink()
 	k.devices.settled = map[string]Device{}
-	k.neighbors = newTable("neighbor", k.putNeighbor, k.removeNeighbor, func(n Neighbor) bool { return n.permanent() })
-	k.fdb = newTable("fdb", k.putFDB, k.removeFDB, func(e FDBEntry) bool { return e.Remote.IsValid() })
+	k.neighbors = newTable("neighbor", k.putNeighbor, k.removeNeighbor, k.ownsNeighbor)
+	k.fdb = newTable("fdb", k.putFDB, k.removeFDB, func(e FDBEntry) bool { return !e.foreign })
 	k.routes = newTable("route", k.putRoute, k.removeRoute, k.ownsRoute)
 	return k, nil
 }
@@ -71,6 +80,18 @@ func (k *Kernel) Host() *Host { return k.host }
 func (k *Kernel) SetPodSubnets(subnets [2]netip.Prefix) {
 	if subnets != k.podSubnets {
 		k.podSubnets = subnets
+		k.stale |= staleRoutes
+	}
+}
+
+// SetPodRanges names the ranges that pods have, or had last. Any other address on
+// twill's devices is another's, and stays.
+func (k *Kernel) SetPodRanges(ranges subnet.Networks) { k.podRanges = ranges }
+
+// ListRoutesInto has Host list what others route into these ranges.
+func (k *Kernel) ListRoutesInto(ranges subnet.Networks) {
+	if !slices.Equal(ranges, k.listed) {
+		k.listed = ranges
 		k.stale |= staleRoutes
 	}
 }
@@ -94,8 +115,9 @@ func (k *Kernel) read(countAsRepair bool) error {
 	}{
 		{staleLinks, "links", k.readLinks},
 		{staleRoutes, "routes", k.readRoutes},
-		{staleNeighbors, "neighbours", k.readNeighbors},
+		{staleOnLink, "routes to peers", func(bool) error { k.renewOnLink(); return nil }},
 		{staleFDB, "FDB", k.readFDB},
+		{staleNeighbors, "neighbours", k.readNeighbors}, // Whose they are follows from the two above.
 	} {
 		if k.stale&part.stale == 0 {
 			continue
@@ -159,10 +181,8 @@ func (k *Kernel) Surplus() []string {
 			names = append(names, "device "+link.Name)
 		}
 	}
-	for key, d := range k.routes.drift {
-		if _, wanted := k.routes.want[key]; !wanted && d != nil {
-			names = append(names, "route "+d.found.String())
-		}
+	for route := range k.routes.surplus() {
+		names = append(names, "route "+route.String())
 	}
 	slices.Sort(names)
 	return names

@@ -23,22 +23,37 @@ type fdbKey struct {
 func (n Neighbor) key() neighborKey { return neighborKey{n.Link, n.IP} }
 func (e FDBEntry) key() fdbKey      { return fdbKey{e.Link, e.MAC} }
 
-// permanent reports whether a neighbour that was found is a permanent one. Any
-// other is given no link-layer address, so that it never equals a planned one.
-func (n Neighbor) permanent() bool { return n.MAC != MAC{} || n.Remote.IsValid() }
+// ownFDBState marks twill's FDB entries, which have no protocol number. To the
+// kernel and to `bridge fdb` it is the same as plain NUD_PERMANENT.
+const ownFDBState = netlink.NUD_PERMANENT | netlink.NUD_REACHABLE
+
+// leftovers holds the gateways of twill's routes, and the MACs of its FDB entries,
+// that are not in the plan.
+type leftovers struct {
+	gateways map[neighborKey]bool
+	macs     map[fdbKey]bool
+}
+
+// ownsNeighbor reports whether a neighbour is twill's. It has no mark of its own,
+// but lies between a route and an FDB entry, which have. One that is not permanent
+// was given no link-layer address, so that it never equals a planned one.
+func (k *Kernel) ownsNeighbor(n Neighbor) bool {
+	permanent := n.MAC != MAC{} || n.Remote.IsValid()
+	return permanent && (k.leftovers.gateways[n.key()] || k.leftovers.macs[fdbKey{n.Link, n.MAC}])
+}
 
 // A foundNeighbor is a neighbour or FDB entry from netlink, whose link is not yet named.
 type foundNeighbor struct {
-	ip, remote     netip.Addr
-	linkIndex      int
-	mac            MAC
-	fdb, permanent bool
+	ip, remote             netip.Addr
+	linkIndex              int
+	mac                    MAC
+	fdb, permanent, marked bool
 }
 
 func neighborFrom(found *netlink.Neigh) foundNeighbor {
 	return foundNeighbor{
 		ip: Addr(found.IP), remote: Addr(found.LLIPAddr), linkIndex: found.LinkIndex, mac: macOf(found.HardwareAddr),
-		fdb: found.Family == unix.AF_BRIDGE, permanent: found.State&netlink.NUD_PERMANENT != 0,
+		fdb: found.Family == unix.AF_BRIDGE, permanent: found.State&netlink.NUD_PERMANENT != 0, marked: found.State == ownFDBState,
 	}
 }
 
@@ -49,15 +64,19 @@ func (f foundNeighbor) neighbor(link string) Neighbor {
 	return Neighbor{Link: link, IP: f.ip, MAC: f.mac, Remote: f.remote}
 }
 
-// fdbEntry gives a learned entry no remote, so that it is left to the kernel.
 func (f foundNeighbor) fdbEntry(link string) FDBEntry {
-	if !f.permanent {
-		return FDBEntry{Link: link, MAC: f.mac}
-	}
-	return FDBEntry{Link: link, MAC: f.mac, Remote: f.ip}
+	return FDBEntry{Link: link, MAC: f.mac, Remote: f.ip, foreign: !f.marked}
 }
 
 func (k *Kernel) readNeighbors(countAsRepair bool) error {
+	k.leftovers = leftovers{map[neighborKey]bool{}, map[fdbKey]bool{}}
+	defer func() { k.leftovers = leftovers{} }()
+	for route := range k.routes.surplus() {
+		k.leftovers.gateways[neighborKey{route.Link, route.Via}] = true
+	}
+	for entry := range k.fdb.surplus() {
+		k.leftovers.macs[entry.key()] = true
+	}
 	return k.neighbors.observe(countAsRepair, func(visit func(Neighbor)) error {
 		return k.dumpNeighbors(unix.AF_UNSPEC, func(found foundNeighbor, link string) { visit(found.neighbor(link)) })
 	})
@@ -109,7 +128,7 @@ func (k *Kernel) changeFDB(e FDBEntry, change func(*netlink.Neigh) error) error 
 		return err
 	}
 	return change(&netlink.Neigh{
-		LinkIndex: index, Family: unix.AF_BRIDGE, State: netlink.NUD_PERMANENT, Flags: netlink.NTF_SELF,
+		LinkIndex: index, Family: unix.AF_BRIDGE, State: ownFDBState, Flags: netlink.NTF_SELF,
 		IP: e.Remote.AsSlice(), HardwareAddr: e.MAC[:],
 	})
 }

@@ -31,12 +31,8 @@ var addressFamilies = [2]int{subnet.IPv4: unix.AF_INET, subnet.IPv6: unix.AF_INE
 // viaPeersDevice reports whether a route is laid out as VXLAN's are.
 func (r Route) viaPeersDevice() bool { return r.OnLink && r.Via == r.Dst.Addr() }
 
-// ownsRoute reports whether a route is twill's, or one that Flannel made for a
-// peer on a device that is now twill's.
-func (k *Kernel) ownsRoute(r Route) bool {
-	flannels := r.protocol == unix.RTPROT_BOOT && r.viaPeersDevice() && k.devices.plans(r.Link)
-	return k.devices.planned && (!r.foreign || flannels)
-}
+// ownsRoute reports whether a route has twill's mark.
+func (k *Kernel) ownsRoute(r Route) bool { return k.devices.planned && !r.foreign }
 
 // describesHost reports whether a route belongs in Host.Routes.
 func (k *Kernel) describesHost(r Route) bool {
@@ -48,8 +44,14 @@ func (k *Kernel) describesHost(r Route) bool {
 		return r.Link == PodBridge && connected && !r.Dst.IsSingleIP()
 	case r.Dst.Bits() == 0:
 		return true
+	case subnet.Covers(k.podSubnets[subnet.FamilyOf(r.Dst.Addr())], r.Dst):
+		return false
+	case k.listed.Covers(r.Dst):
+		_, planned := k.routes.want[r.key()]
+		return !planned
 	default:
-		return connected && !subnet.Covers(k.podSubnets[subnet.FamilyOf(r.Dst.Addr())], r.Dst)
+		// Other programs may have any number of routes with no gateway: see OnLink.
+		return connected && (r.protocol == unix.RTPROT_KERNEL || r.protocol == unix.RTPROT_RA)
 	}
 }
 
@@ -113,7 +115,7 @@ func (k *Kernel) readRoutes(countAsRepair bool) error {
 		return err
 	}
 	if !slices.Equal(hostRoutes, k.host.Routes) {
-		k.host = &Host{Interfaces: k.host.Interfaces, Routes: hostRoutes}
+		k.host = &Host{Interfaces: k.host.Interfaces, Routes: hostRoutes, OnLink: k.host.OnLink}
 	}
 	return nil
 }

@@ -36,6 +36,9 @@ type FDBEntry struct {
 	Link   string
 	MAC    MAC
 	Remote netip.Addr
+
+	// foreign marks an entry that was found without twill's mark.
+	foreign bool
 }
 
 // A Route is an entry of the main routing table.

@@ -3,6 +3,7 @@ package kernel
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"time"
 
 	"twill/internal/journal"
@@ -111,10 +112,27 @@ func (t *table[K, E]) unset(entries ...E) {
 		key := e.key()
 		found, present := t.held(key)
 		delete(t.want, key)
-		if present && t.ours(found) {
+		if present && (found == e || t.ours(found)) {
 			t.drift.put(key, drift[E]{found: found, present: true})
 		} else {
 			delete(t.drift, key)
+		}
+	}
+}
+
+// isSurplus reports whether an entry that nobody wants is already due for removal.
+func (t *table[K, E]) isSurplus(e E) bool {
+	d, _ := t.drift.get(e.key())
+	return d.present && d.found == e
+}
+
+// surplus yields the entries that are due for removal.
+func (t *table[K, E]) surplus() iter.Seq[E] {
+	return func(yield func(E) bool) {
+		for key, d := range t.drift {
+			if _, wanted := t.want[key]; !wanted && d != nil && !yield(d.found) {
+				return
+			}
 		}
 	}
 }
@@ -144,7 +162,7 @@ func (t *table[K, E]) observe(countAsRepair bool, dump func(visit func(E)) error
 		if wanted {
 			t.want[key] = desired[E]{w.entry, t.readings}
 		}
-		if wanted && found != *w.entry || !wanted && t.ours(found) {
+		if wanted && found != *w.entry || !wanted && (t.ours(found) || t.isSurplus(found)) {
 			differing[key] = found
 		}
 	})

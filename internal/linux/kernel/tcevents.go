@@ -19,26 +19,8 @@ func tcEventOf(e tcEvent) event {
 	return e
 }
 
-// tcSubscribe is like the netlink package's subscriptions, which lack this one.
 func tcSubscribe(updates chan<- tcEvent, done <-chan struct{}) error {
-	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_TC)
-	if err != nil {
-		return err
-	}
-	go func() { <-done; socket.Close() }()
-	go func() {
-		defer close(updates)
-		for {
-			messages, _, err := socket.Receive()
-			if err != nil {
-				return
-			}
-			for _, message := range messages {
-				if len(message.Data) >= nl.SizeofTcMsg {
-					updates <- tcEvent(int32(binary.NativeEndian.Uint32(message.Data[4:])))
-				}
-			}
-		}
-	}()
-	return nil
+	return subscribe(updates, done, nl.SizeofTcMsg, func(message []byte) tcEvent {
+		return tcEvent(int32(binary.NativeEndian.Uint32(message[4:])))
+	}, unix.RTNLGRP_TC)
 }

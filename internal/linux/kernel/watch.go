@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
@@ -57,11 +58,12 @@ func (k *Kernel) Watch(ctx context.Context, wake func()) error {
 	group.Go(func() error { return follow(ctx, netlink.RouteSubscribe, routeEventOf, post) })
 	group.Go(func() error { return follow(ctx, netlink.NeighSubscribe, neighborEventOf, post) })
 	group.Go(func() error { return follow(ctx, tcSubscribe, tcEventOf, post) })
+	group.Go(func() error { return follow(ctx, ruleSubscribe, func(e ruleEvent) event { return e }, post) })
 	return group.Wait()
 }
 
 type update interface {
-	netlink.LinkUpdate | netlink.AddrUpdate | netlink.RouteUpdate | netlink.NeighUpdate | tcEvent
+	netlink.LinkUpdate | netlink.AddrUpdate | netlink.RouteUpdate | netlink.NeighUpdate | tcEvent | ruleEvent
 }
 
 // follow keeps one subscription alive. It ends whenever its socket overflows.
@@ -79,6 +81,30 @@ func follow[U update](ctx context.Context, subscribe func(chan<- U, <-chan struc
 		}
 		cancel()
 	}
+	return nil
+}
+
+// subscribe is like the netlink package's subscriptions, for the groups that it lacks.
+func subscribe[U update](updates chan<- U, done <-chan struct{}, headerSize int, decode func([]byte) U, groups ...uint) error {
+	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, groups...)
+	if err != nil {
+		return err
+	}
+	go func() { <-done; socket.Close() }()
+	go func() {
+		defer close(updates)
+		for {
+			messages, _, err := socket.Receive()
+			if err != nil {
+				return
+			}
+			for _, message := range messages {
+				if len(message.Data) >= headerSize {
+					updates <- decode(message.Data)
+				}
+			}
+		}
+	}()
 	return nil
 }
 
@@ -118,7 +144,7 @@ func (e linkEvent) invalidates(k *Kernel) staleness {
 // one on which IPVS keeps every Service's address, carry nothing that matters.
 func (k *Kernel) affectedBy(link string) staleness {
 	switch {
-	case k.devices.plans(link) || link != PodBridge && slices.ContainsFunc(k.host.Routes, func(r Route) bool { return r.Link == link }):
+	case k.devices.plans(link) || k.host.OnLink.links[link] || link != PodBridge && slices.ContainsFunc(k.host.Routes, func(r Route) bool { return r.Link == link }):
 		return staleAll
 	case link == PodBridge:
 		return staleLinks | staleRoutes
@@ -148,25 +174,38 @@ func (e addressEvent) invalidates(k *Kernel) staleness {
 
 type routeEvent struct {
 	foundRoute
-	deleted bool
+	deleted, main bool
 }
 
 func routeEventOf(u netlink.RouteUpdate) event {
-	if u.Table != unix.RT_TABLE_MAIN || u.Dst == nil || u.Dst.IP.IsLinkLocalUnicast() {
+	if u.Table == unix.RT_TABLE_LOCAL || u.Dst == nil || u.Dst.IP.IsLinkLocalUnicast() {
 		return nil
 	}
-	return routeEvent{routeFrom(&u.Route), u.Type == unix.RTM_DELROUTE}
+	return routeEvent{routeFrom(&u.Route), u.Type == unix.RTM_DELROUTE, u.Table == unix.RT_TABLE_MAIN}
 }
 
 func (e routeEvent) invalidates(k *Kernel) staleness {
 	r := k.named(e.foundRoute)
+	stale := when(r.foreign && !k.host.OnLink.holds(r.Dst), staleLinks|staleOnLink)
+	if !e.main {
+		return stale
+	}
 	// The event for a new link, or for the address behind this route, comes on
 	// another socket, and may be later.
 	if k.describesHost(r) && (r.Link == unknownLink || slices.Contains(k.host.Routes, r) == e.deleted) {
-		return staleLinks | staleRoutes
+		stale |= staleLinks | staleRoutes
 	}
-	return when(k.routes.contradicts(r, e.deleted), staleRoutes)
+	return stale | when(k.routes.contradicts(r, e.deleted), staleRoutes)
 }
+
+// A ruleEvent is a change to the routing rules.
+type ruleEvent struct{}
+
+func ruleSubscribe(updates chan<- ruleEvent, done <-chan struct{}) error {
+	return subscribe(updates, done, 0, func([]byte) ruleEvent { return ruleEvent{} }, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
+}
+
+func (ruleEvent) invalidates(*Kernel) staleness { return staleOnLink }
 
 type neighborEvent struct {
 	foundNeighbor

@@ -1,0 +1,154 @@
+// Package absentpods refuses what pods send to a part of the pod network that no
+// node holds, which would otherwise leave by the default route. An unreachable
+// route would do that too, but would also stop the node's own traffic, and
+// replies, to machines of the site that have an address there.
+package absentpods
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"twill/internal/linux/kernel"
+	"twill/internal/linux/nft"
+	"twill/internal/linux/priority"
+	"twill/internal/model"
+	"twill/internal/prefixset"
+	"twill/internal/subsystem"
+	"twill/internal/subsystem/firewall"
+	"twill/subnet"
+)
+
+const (
+	chain = "absent-pods"
+	// The parts of the pod network that have a route out of the node: peers', and others'.
+	directSet = "direct-peers"
+	routedSet = "routed"
+)
+
+var reject = nft.Raw("reject with icmpx host-unreachable", &expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_HOST_UNREACH})
+
+type absentPods struct {
+	subsystem.Base
+	table *firewall.Table
+
+	plan plan
+	// direct holds the subnets of the peers that are reached without a tunnel.
+	direct prefixset.Set
+	// machines holds the peers whose own address is in a pod network.
+	machines map[model.PeerKey]netip.Addr
+	host     *kernel.Host
+}
+
+// A plan is all that the rules depend on, besides the direct peers.
+type plan struct {
+	subnets [2]netip.Prefix
+	// closed holds the pod networks that the rules cover.
+	closed subnet.Networks
+	// routes holds the default routes, and others' routes into the pod networks.
+	routes []kernel.Route
+}
+
+// New returns the subsystem, whose rules go in table.
+func New(table *firewall.Table) subsystem.Subsystem {
+	return &absentPods{table: table, machines: map[model.PeerKey]netip.Addr{}}
+}
+
+func (*absentPods) Name() string { return "absent pods" }
+
+func (a *absentPods) Start(subsystem.Env) (bool, error) {
+	a.table.Include(a.describe)
+	return true, nil
+}
+
+func (a *absentPods) Sync(pass *model.Pass) error {
+	machines := len(a.machines)
+	for _, change := range pass.Changed {
+		delete(a.machines, change.PeerKey)
+		if change.New != nil && pass.Node.Networks.Contains(change.New.Lease.Endpoints[change.Family].PublicIP) {
+			a.machines[change.PeerKey] = change.New.Lease.Endpoints[change.Family].PublicIP
+		}
+	}
+	pass.FollowSubnets(&a.direct, func(peer *model.Peer) bool {
+		return slices.ContainsFunc(peer.Plan.Routes, func(r kernel.Route) bool { return !kernel.IsOverlay(r.Link) })
+	})
+	added, removed := a.direct.Take()
+	// Until the list is complete, a peer's subnet would pass for an absent one.
+	if !pass.Listed {
+		return nil
+	}
+	if pass.Replanned || pass.Host != a.host || machines != len(a.machines) {
+		a.host = pass.Host
+		if next := a.planFor(pass); next.subnets != a.plan.subnets || !slices.Equal(next.closed, a.plan.closed) || !slices.Equal(next.routes, a.plan.routes) {
+			a.plan = next
+			a.table.Changed()
+		}
+	}
+	for _, family := range subnet.Families {
+		if a.plan.closed.Has(family) && len(added)+len(removed) > 0 {
+			a.table.UpdateSet(firewall.Named(directSet, family), elements(added, family), elements(removed, family))
+		}
+	}
+	return nil
+}
+
+func elements(ranges subnet.Networks, family subnet.Family) (keys []nft.Element) {
+	for _, p := range ranges.Of(family) {
+		keys = append(keys, nft.Key(nft.Prefix(p)))
+	}
+	return keys
+}
+
+func (a *absentPods) planFor(pass *model.Pass) plan {
+	p := plan{subnets: pass.Node.Subnets}
+	// Pods must reach the nodes, wherever those have their addresses.
+	machines := slices.Collect(maps.Values(a.machines))
+	for _, underlay := range pass.Node.Underlay {
+		machines = append(machines, underlay.Address)
+	}
+	for _, route := range pass.Host.Routes {
+		if !kernel.IsOverlay(route.Link) && (route.Dst.Bits() == 0 || pass.Node.Networks.Covers(route.Dst)) {
+			p.routes, machines = append(p.routes, route), append(machines, route.Via)
+		}
+	}
+	for _, network := range pass.Node.Networks {
+		hasDefault := len(p.exits(subnet.FamilyOf(network.Addr()))) > 0
+		if hasDefault && !pass.Plan.RoutedElsewhere && !pass.Plan.RoutesWhole(network) && !slices.ContainsFunc(machines, network.Contains) {
+			p.closed = append(p.closed, network)
+		}
+	}
+	return p
+}
+
+// exits names the links of a family's default routes.
+func (p plan) exits(family subnet.Family) (links []string) {
+	for _, route := range p.routes {
+		if route.Dst.Bits() == 0 && subnet.FamilyOf(route.Dst.Addr()) == family && !slices.Contains(links, route.Link) {
+			links = append(links, route.Link)
+		}
+	}
+	return links
+}
+
+func (a *absentPods) describe(b firewall.Builder) {
+	var routed subnet.Networks
+	for _, route := range a.plan.routes {
+		if route.Dst.Bits() > 0 {
+			routed = append(routed, route.Dst)
+		}
+	}
+	for _, network := range a.plan.closed {
+		family := subnet.FamilyOf(network.Addr())
+		to := nft.Dest(family)
+		for _, link := range a.plan.exits(family) {
+			b.Append(chain, nft.Filter(nft.Forward, priority.TunnelForward), nft.Rule{
+				nft.OutName.Is(nft.Name(link)), to.Is(nft.Prefix(network)), nft.Source(family).Is(nft.Prefix(a.plan.subnets[family])),
+				to.NotIn(b.Ranges(directSet, family, slices.Collect(a.direct.Ranges()))), to.NotIn(b.Ranges(routedSet, family, routed)),
+				nft.CtDirection.IsNot(nft.Reply), reject,
+			})
+		}
+	}
+}
