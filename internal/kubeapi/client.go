@@ -31,6 +31,10 @@ const (
 	requestTimeout = 15 * time.Second
 )
 
+// keepAlive has the kernel notice, at no cost to the agent, a server that went
+// without closing the connection. HTTP/2's own check takes 45 s.
+var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 2 * time.Second, Interval: time.Second, Count: 6}
+
 // A Client talks to one API server. It is safe for concurrent use.
 type Client struct {
 	http   *http.Client
@@ -59,7 +63,7 @@ func LoadConfig(apiURL, kubeconfig string) (*rest.Config, error) {
 func Share(config *rest.Config) (shared *rest.Config, disconnect func(), err error) {
 	config = rest.CopyConfig(config)
 	if config.Dial == nil {
-		config.Dial = (&net.Dialer{Timeout: dialTimeout}).DialContext
+		config.Dial = (&net.Dialer{Timeout: dialTimeout, KeepAliveConfig: keepAlive}).DialContext
 	}
 	dialer := connrotation.NewDialer(config.Dial)
 	config.Dial = dialer.DialContext
@@ -147,6 +151,9 @@ func (c *Client) stream(ctx context.Context, r request, read func(io.Reader) err
 	hint := ""
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		err, hint = failure.Err, "; check that the API server is up, and that this node can reach it"
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		hint = "; check that this node can reach the API server, and that the server can reach etcd"
 	}
 	// The query and the local port differ with each attempt, and would make
 	// one outage look like many.

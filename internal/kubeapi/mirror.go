@@ -7,20 +7,29 @@ import (
 	"net/http"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/resourceversion"
+
 	"twill/internal/backoff"
 )
 
 const (
 	// A watch is renewed, with no list, after one to two watchLengths.
 	watchLength = 5 * time.Minute
-	// A watch that lasted this long counts as a success, however it ended.
+	// A watch that lasted this long has replayed a short gap, and counts as a success.
 	steadyWatch = time.Second
-
-	// A server that restarts forgets its history, so that every agent must list
-	// again. They spread their lists over a time that grows with the list.
-	spreadPerObject = 25 * time.Millisecond
-	longestSpread   = 2 * time.Minute
+	// After an outage longer than this, the server may hold another history under
+	// the same versions, as after a restore of etcd. Only a list can tell.
+	resumeWindow = time.Second
+	// longestPause bounds how long the server's return goes unnoticed.
+	longestPause  = 2 * time.Second
+	longestSpread = 2 * time.Minute
+	// cacheAfter is how long a Mirror with AcceptCached waits for a consistent read.
+	cacheAfter = 3 * time.Second
 )
+
+// ErrRelisting is an Update's Stale while the server answers again, and the
+// mirror waits for its turn to list.
+var ErrRelisting = errors.New("changes on the API server may have been missed; listing again")
 
 // A Mirror follows a collection, and keeps of each object only a T.
 type Mirror[T any] struct {
@@ -31,44 +40,52 @@ type Mirror[T any] struct {
 	// Equal reports whether two values say the same. An event that leaves an
 	// object's value equal is dropped.
 	Equal func(a, b *T) bool
-	// Notify is called, from Run's goroutine, with each piece of news.
+	// Notify is called, from Run's goroutine, with each update.
 	Notify func(Update[T])
-	// Strict lists at once after any failure, and reports Stale until that list.
-	// It is for a small collection whose reader must know when it may be behind.
-	Strict bool
+	// AcceptCached takes a first list from the cache of a server that has lost
+	// etcd. It comes as Stale.
+	AcceptCached bool
+	// Spread gives the time over which agents spread their lists of so many
+	// objects after an outage. It defaults to PromptSpread.
+	Spread func(objects int) time.Duration
 }
 
-// An Update is news from a Mirror.
+// PromptSpread is a second at 5,000 objects. It grows as their square, like the
+// server's work, since a cluster with more objects also has more agents.
+func PromptSpread(objects int) time.Duration {
+	return time.Duration(objects) * time.Duration(objects) * (time.Second / (5000 * 5000))
+}
+
+// An Update is a change in a Mirror.
 type Update[T any] struct {
 	// Changed holds new values by Object.Key. A nil value is gone. A list comes
 	// whole, in one Update, or not at all. The receiver may keep the map.
 	Changed map[string]*T
 	// Listed is true from the first complete list on.
 	Listed bool
-	// Stale says why the mirror may be behind the server, and is nil when it isn't.
+	// Stale says why the mirror may have missed a change. If it is nil and Listed
+	// is true, the values come from a consistent read and an unbroken watch.
 	Stale error
-	// Trouble is the old name of Stale.
-	Trouble error
 }
 
 // Run follows the collection until ctx ends, retrying for ever.
 func (m Mirror[T]) Run(ctx context.Context, client *Client) {
-	f := follower[T]{Mirror: m, client: client, version: "0"}
-	var pace backoff.Backoff
-	for ctx.Err() == nil {
-		began := time.Now()
+	if m.Spread == nil {
+		m.Spread = PromptSpread
+	}
+	f := follower[T]{Mirror: m, client: client, pace: backoff.Backoff{Max: longestPause}}
+	for {
 		err := f.follow(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		if f.watching && time.Since(began) >= steadyWatch {
-			pace.Reset()
-		}
-		pause := pace.Next()
+		pause := f.pace.Next()
 		if r, ok := errors.AsType[*statusError](err); ok {
-			pause += min(r.retryAfter, time.Minute)
+			pause = max(pause, min(r.retryAfter, time.Minute))
 		}
-		f.recover(err)
+		if err != nil {
+			f.fail(err)
+		}
 		backoff.Sleep(ctx, pause)
 	}
 }
@@ -76,66 +93,95 @@ func (m Mirror[T]) Run(ctx context.Context, client *Client) {
 type follower[T any] struct {
 	Mirror[T]
 	client *Client
+	pace   backoff.Backoff
 	// values is nil until the first list.
 	values map[string]*T
 	// size counts the objects of the last list, the absent ones too.
 	size int
 	// version is the resource version to go on from, or empty if it was lost.
 	version string
-	// listAt is when a list is due, unless complete says that no event is missing.
-	listAt   time.Time
+	// complete says that no event up to version is missing. Otherwise a list is due at listAt.
 	complete bool
-	// watching says that the last attempt got as far as a watch.
-	watching bool
-	trouble  error
+	listAt   time.Time
+	// failedAt is when the current outage began, if there is one.
+	failedAt time.Time
+	stale    error
 }
 
 // follow lists if that is due, and then watches once.
-func (f *follower[T]) follow(ctx context.Context) (err error) {
-	f.watching = false
-	length := watchLength + rand.N(watchLength)
-	switch wait := time.Until(f.listAt); {
-	case f.complete:
-	case wait < time.Second:
-		err = f.list(ctx)
-	default:
-		// Until its turn to list comes, the mirror still follows what happens from now on.
-		length = wait
-		if f.version == "" {
-			f.version, err = f.client.currentVersion(ctx, f.Collection)
-		}
-	}
-	if err != nil {
+func (f *follower[T]) follow(ctx context.Context) error {
+	if err := f.checkHistory(ctx); err != nil {
 		return err
 	}
-	opened := func() {
-		f.watching = true
-		f.tell(nil, nil)
-	}
-	return f.client.watch(ctx, f.Collection, f.version, length, opened, f.observe)
-}
-
-// recover decides how to go on after an attempt that ended with err.
-func (f *follower[T]) recover(err error) {
-	switch code := StatusCode(err); {
-	case err != nil && f.Strict:
-		f.version, f.complete = "", false
-		f.tell(nil, err)
-	// The version is older than the server's history or, after a restore from
-	// a backup, newer.
-	case code == http.StatusGone, code == http.StatusGatewayTimeout && f.version != "0" && f.version != "":
-		if f.complete {
-			f.listAt = time.Now().Add(rand.N(min(time.Duration(f.size+1)*spreadPerObject, longestSpread)))
+	length := watchLength + rand.N(watchLength)
+	switch wait := time.Until(f.listAt); {
+	case !f.complete && wait < time.Second:
+		backoff.Sleep(ctx, wait)
+		if err := f.list(ctx, nil); err != nil {
+			return err
 		}
-		f.version, f.complete = "", false
-	case err != nil:
-		f.tell(nil, err)
+	case !f.complete:
+		// Until its turn to list comes, the mirror still follows what happens.
+		length = wait
+		f.notify(nil, ErrRelisting)
+	case f.stale != nil:
+		// The server says nothing when a replay is over, so a short watch stands for it.
+		length = steadyWatch
 	}
+	var opened time.Time
+	err := f.client.watch(ctx, f.Collection, f.version, length, func() { opened = time.Now() }, f.observe)
+	if !opened.IsZero() && time.Since(opened) >= steadyWatch {
+		f.pace.Reset()
+	}
+	if err == nil && f.complete {
+		f.notify(nil, nil)
+	}
+	return err
 }
 
-func (f *follower[T]) list(ctx context.Context) error {
+// checkHistory asks for the newest version, which only a server with etcd can
+// give, and schedules a list unless the watch can safely resume. A watch from a
+// version that lies ahead would be accepted, and stay silent.
+func (f *follower[T]) checkHistory(ctx context.Context) error {
+	timeout, useCache := requestTimeout, f.AcceptCached && f.values == nil
+	if useCache {
+		timeout = cacheAfter
+	}
+	current, err := f.client.currentVersion(ctx, f.Collection, timeout)
+	if err != nil {
+		if useCache {
+			_ = f.list(ctx, err) // The first error is the cause.
+		}
+		return err
+	}
+	order, err := resourceversion.CompareResourceVersion(f.version, current)
+	lost := err != nil || order > 0
+	if lost {
+		f.version = current
+	}
+	if f.complete && (lost || !f.failedAt.IsZero() && time.Since(f.failedAt) > resumeWindow) {
+		f.complete, f.listAt = false, time.Now().Add(rand.N(min(f.Spread(f.size), longestSpread)+1))
+		f.notify(nil, ErrRelisting)
+	}
+	f.failedAt = time.Time{}
+	return nil
+}
+
+func (f *follower[T]) fail(err error) {
+	if f.failedAt.IsZero() {
+		f.failedAt = time.Now()
+	}
+	if StatusCode(err) == http.StatusGone { // The version is older than the server's history.
+		f.version, err = "", ErrRelisting
+	}
+	f.notify(nil, err)
+}
+
+// list replaces the values with the newest or, given why that cannot be had,
+// with those of the server's cache.
+func (f *follower[T]) list(ctx context.Context, stale error) error {
 	values, changed, size := make(map[string]*T, len(f.values)), map[string]*T{}, 0
-	version, err := f.client.list(ctx, f.Collection, f.version, func(object Object) {
+	version, err := f.client.list(ctx, f.Collection, stale != nil, func(object Object) {
 		size++
 		key, value := object.Key(), f.Decode(object)
 		if old := f.values[key]; f.same(old, value) {
@@ -155,8 +201,8 @@ func (f *follower[T]) list(ctx context.Context) error {
 			changed[key] = nil
 		}
 	}
-	f.values, f.size, f.version, f.complete, f.trouble = values, size, version, true, nil
-	f.Notify(Update[T]{Changed: changed, Listed: true})
+	f.values, f.size, f.version, f.complete, f.stale = values, size, version, stale == nil, stale
+	f.Notify(Update[T]{Changed: changed, Listed: true, Stale: stale})
 	return nil
 }
 
@@ -177,17 +223,17 @@ func (f *follower[T]) observe(event string, object Object) {
 	if f.values[key] = value; value == nil {
 		delete(f.values, key)
 	}
-	f.tell(map[string]*T{key: value}, nil)
+	f.notify(map[string]*T{key: value}, f.stale)
 }
 
 func (f *follower[T]) same(a, b *T) bool {
 	return a == b || a != nil && b != nil && f.Equal(a, b)
 }
 
-// tell notifies, unless there is nothing to say.
-func (f *follower[T]) tell(changed map[string]*T, trouble error) {
-	if len(changed) > 0 || trouble != nil || f.trouble != nil {
-		f.trouble = trouble
-		f.Notify(Update[T]{Changed: changed, Listed: f.values != nil, Stale: trouble, Trouble: trouble})
+// notify calls Notify, unless nothing has changed.
+func (f *follower[T]) notify(changed map[string]*T, stale error) {
+	if len(changed) > 0 || !errors.Is(stale, f.stale) {
+		f.stale = stale
+		f.Notify(Update[T]{Changed: changed, Listed: f.values != nil, Stale: stale})
 	}
 }

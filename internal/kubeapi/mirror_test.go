@@ -38,24 +38,29 @@ func (s *script) RoundTrip(r *http.Request) (*http.Response, error) {
 	s.requests <- e
 	select {
 	case code := <-e.status:
-		return &http.Response{StatusCode: code, Body: body, Header: http.Header{"Retry-After": {"30"}}}, nil
+		response := &http.Response{StatusCode: code, Body: body, Header: http.Header{}}
+		if code == http.StatusTooManyRequests {
+			response.Header.Set("Retry-After", "30")
+		}
+		return response, nil
 	case <-r.Context().Done():
 		return nil, r.Context().Err()
 	}
 }
 
 // play mirrors each Node's podCIDR.
-func play(t *testing.T, scene func(*script)) { playMirror(t, false, scene) }
+func play(t *testing.T, scene func(*script)) { playMirror(t, Mirror[string]{}, scene) }
 
-func playMirror(t *testing.T, strict bool, scene func(*script)) {
+func playMirror(t *testing.T, options Mirror[string], scene func(*script)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &script{t: t, requests: make(chan *exchange, 1), updates: make(chan Update[string], 16)}
 		go Mirror[string]{
-			Collection: Collection{Path: "/api/v1/nodes"},
-			Decode:     func(o Object) *string { return new(o.Spec().Text(1)) },
-			Equal:      func(a, b *string) bool { return *a == *b },
-			Strict:     strict,
-			Notify:     func(u Update[string]) { s.updates <- u },
+			Collection:   Collection{Path: "/api/v1/nodes"},
+			Decode:       func(o Object) *string { return new(o.Spec().Text(1)) },
+			Equal:        func(a, b *string) bool { return *a == *b },
+			AcceptCached: options.AcceptCached,
+			Spread:       options.Spread,
+			Notify:       func(u Update[string]) { s.updates <- u },
 		}.Run(t.Context(), &Client{http: &http.Client{Transport: s}, server: &url.URL{Scheme: "https", Host: "api.invalid"}})
 		scene(s)
 	})
@@ -101,12 +106,12 @@ func (s *script) expect(want string) {
 			got = append(got, key+"="+*value)
 		}
 		if update.Stale != nil {
-			got = append(got, "trouble")
+			got = append(got, "stale")
 		} else if len(update.Changed) == 0 {
-			got = append(got, "well")
+			got = append(got, "fresh")
 		}
 	}
-	if slices.Sort(got); strings.Join(got, " ") != want {
+	if slices.Sort(got); strings.Join(slices.Compact(got), " ") != want {
 		s.t.Fatalf("notified %q, want %q", got, want)
 	}
 }
@@ -124,16 +129,28 @@ func nodeList(version, continuation string, pairs ...string) []byte {
 	return encode(list)
 }
 
-const firstList = "limit=500&resourceVersion=0"
+const wholeList = "limit=500"
 
 var tooOld = encodeEvent("ERROR", &metav1.Status{Code: http.StatusGone})
+
+// at answers the question for the newest version.
+func (s *script) at(version string) *script {
+	s.t.Helper()
+	s.answer("limit=1", http.StatusOK).send(nodeList(version, "more")).end()
+	return s
+}
+
+func (s *script) list(version string, pairs ...string) {
+	s.t.Helper()
+	s.at(version).answer(wholeList, http.StatusOK).send(nodeList(version, "", pairs...)).end()
+}
 
 func TestAListCountsOnlyOnceItIsWhole(t *testing.T) {
 	play(t, func(s *script) {
 		wire := nodeList("5", "", "a=1", "b=2")
-		s.answer(firstList, http.StatusOK).send(wire[:len(wire)-10]).end()
-		s.expect("trouble")
-		s.answer(firstList, http.StatusOK).send(nodeList("5", "more", "a=1")).end()
+		s.at("5").answer(wholeList, http.StatusOK).send(wire[:len(wire)-10]).end()
+		s.expect("stale")
+		s.at("5").answer(wholeList, http.StatusOK).send(nodeList("5", "more", "a=1")).end()
 		s.expect("")
 		s.answer("continue=more&limit=500", http.StatusOK).send(nodeList("5", "", "b=2")).end()
 		s.expect("a=1 b=2")
@@ -142,80 +159,114 @@ func TestAListCountsOnlyOnceItIsWhole(t *testing.T) {
 
 func TestAWatchResumesWithoutAList(t *testing.T) {
 	play(t, func(s *script) {
-		s.answer(firstList, http.StatusOK).send(nodeList("5", "", "a=1")).end()
+		s.list("5", "a=1")
 		s.expect("a=1")
 		watch := s.watch("5").send(encodeEvent("MODIFIED", nodeAt("6", "a=1")))
-		s.expect("")
 		watch.send(encodeEvent("BOOKMARK", nodeAt("9", ""))).end()
 		s.expect("")
 
-		s.answer("resourceVersion=9&watch=true", http.StatusTooManyRequests).end()
-		s.expect("trouble")
-		refused := time.Now()
-		watch = s.watch("9")
-		if waited := time.Since(refused); waited < 30*time.Second {
-			s.t.Errorf("came back after %s, though told to wait 30s", waited)
+		s.at("12").watch("9").CloseWithError(io.ErrUnexpectedEOF)
+		s.expect("stale")
+		watch = s.at("12").watch("9").send(encodeEvent("DELETED", nodeAt("10", "a=1")))
+		s.expect("a=gone stale")
+		if watch.end(); watch.length != steadyWatch {
+			s.t.Errorf("it stays stale for %s", watch.length)
 		}
-		s.expect("well")
-		watch.send(encodeEvent("DELETED", nodeAt("10", "a=1")))
-		s.expect("a=gone")
+		s.expect("fresh")
 
 		// This watch stays open, and never says another word.
-		s.watch("10")
-		s.expect("trouble well")
+		s.at("12").watch("10")
+		s.at("12")
+		s.expect("stale")
 	})
 }
 
-func TestALostHistoryIsMadeUpForByAList(t *testing.T) {
-	play(t, func(s *script) {
-		s.answer(firstList, http.StatusOK).send(nodeList("5", "", "a=1", "b=2", "c=3")).end()
-		s.expect("a=1 b=2 c=3")
-		s.watch("5").send(tooOld)
-		s.answer("limit=500", http.StatusOK).send(nodeList("20", "", "a=1", "b=9")).end()
-		s.expect("b=9 c=gone")
-		s.watch("20")
-	})
-}
-
-func TestAStrictMirrorIsInTroubleUntilItHasListedAgain(t *testing.T) {
-	playMirror(t, true, func(s *script) {
-		s.answer(firstList, http.StatusOK).send(nodeList("5", "", "a=1")).end()
-		s.expect("a=1")
-		s.watch("5").CloseWithError(io.ErrUnexpectedEOF)
-		list := s.answer("limit=500", http.StatusOK)
-		s.expect("trouble")
-		list.send(nodeList("6", "", "a=1")).end()
-		s.expect("well")
-	})
-}
-
-func TestAgentsOfALargeClusterTakeTurnsToList(t *testing.T) {
-	var pairs []string
-	for i := range 5000 {
-		pairs = append(pairs, fmt.Sprint(i, "=1"))
-	}
-	wire, waited := nodeList("5", "", pairs...), 0
-	const agents = 10
-	for range agents {
-		play(t, func(s *script) {
-			s.answer(firstList, http.StatusOK).send(wire).end()
-			<-s.updates
-			s.watch("5").send(tooOld)
-			next := <-s.requests
-			if s.requests <- next; next.query.Get("limit") != "1" {
-				return // Its turn came within a second.
-			}
-			waited++
-			// Until its turn, it follows what happens from now on.
-			s.answer("limit=1", http.StatusOK).send(nodeList("20", "more", "0=1")).end()
-			watch := s.watch("20").send(encodeEvent("ADDED", nodeAt("21", "new=1")))
-			s.expect("new=1")
-			time.Sleep(watch.length)
+func TestAMirrorIsStaleUntilItHasListedAgain(t *testing.T) {
+	for name, outage := range map[string]func(s *script, watch *exchange) (version string){
+		"the history is lost": func(_ *script, watch *exchange) string { watch.send(tooOld); return "20" },
+		"versions go back":    func(_ *script, watch *exchange) string { watch.end(); return "3" },
+		"the server was away": func(s *script, watch *exchange) string {
 			watch.end()
-			s.answer("resourceVersion=21", http.StatusOK)
+			s.answer("limit=1", http.StatusTooManyRequests).end()
+			refused := time.Now()
+			if s.requests <- <-s.requests; time.Since(refused) < 30*time.Second {
+				s.t.Errorf("came back after %s, though told to wait 30s", time.Since(refused))
+			}
+			return "20"
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			play(t, func(s *script) {
+				s.list("5", "a=1", "b=2", "c=3")
+				s.expect("a=1 b=2 c=3")
+				version := outage(s, s.watch("5"))
+				list := s.at(version).answer(wholeList, http.StatusOK)
+				s.expect("stale")
+				list.send(nodeList(version, "", "a=1", "b=9")).end()
+				s.expect("b=9 c=gone")
+				s.watch(version)
+			})
 		})
 	}
-	if waited < agents/2 {
-		t.Errorf("only %d of %d agents put off their list", waited, agents)
+}
+
+func TestAListFromTheCacheIsStale(t *testing.T) {
+	playMirror(t, Mirror[string]{AcceptCached: true}, func(s *script) {
+		<-s.requests // Without etcd, no answer comes.
+		s.answer("limit=500&resourceVersion=0", http.StatusOK).send(nodeList("5", "", "a=1")).end()
+		s.expect("a=1 stale")
+		s.list("6", "a=1")
+		s.expect("fresh")
+	})
+}
+
+// manyNodes returns a list at version 5.
+func manyNodes(count int) []byte {
+	var pairs []string
+	for i := range count {
+		pairs = append(pairs, fmt.Sprint(i, "=1"))
 	}
+	return nodeList("5", "", pairs...)
+}
+
+func TestAListFollowsTheServersReturnPromptly(t *testing.T) {
+	wire := manyNodes(4800)
+	for range 10 {
+		play(t, func(s *script) {
+			s.at("5").answer(wholeList, http.StatusOK).send(wire).end()
+			s.watch("5").end()
+			for range 10 {
+				s.answer("limit=1", http.StatusServiceUnavailable).end()
+			}
+			back := time.Now()
+			if s.at("20").answer(wholeList, http.StatusOK); time.Since(back) > 3*time.Second {
+				t.Errorf("listed %s after the server was back", time.Since(back))
+			}
+		})
+	}
+}
+
+func TestAMirrorFollowsChangesWhileItWaitsToList(t *testing.T) {
+	playMirror(t, Mirror[string]{Spread: func(int) time.Duration { return time.Hour }}, func(s *script) {
+		s.list("5", "a=1")
+		s.expect("a=1")
+		s.watch("5").send(tooOld)
+		// Once in 120 times, its turn comes within a second.
+		for s.at("20"); ; s.at("20") {
+			next := <-s.requests
+			if s.requests <- next; next.query.Has("watch") {
+				break
+			}
+			s.answer(wholeList, http.StatusOK).send(nodeList("5", "", "a=1")).end()
+			s.watch("5").send(tooOld)
+		}
+		watch := s.watch("20").send(encodeEvent("ADDED", nodeAt("21", "new=1")))
+		for synctest.Wait(); len(s.updates) > 1; {
+			<-s.updates
+		}
+		s.expect("new=1 stale")
+		time.Sleep(watch.length)
+		watch.end()
+		s.at("21").answer(wholeList, http.StatusOK)
+	})
 }

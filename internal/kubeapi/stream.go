@@ -17,8 +17,7 @@ import (
 )
 
 const (
-	// pageSize bounds a list that the server reads from etcd. From its cache,
-	// it sends everything at once.
+	// pageSize bounds what the server holds in memory for one request.
 	pageSize = "500"
 	// listTimeout is twice what the server allows itself.
 	listTimeout = 2 * time.Minute
@@ -66,17 +65,16 @@ func (c Collection) request(parameters map[string]string) request {
 
 // List calls visit with each object of a collection as it is now.
 func (c *Client) List(ctx context.Context, collection Collection, visit func(Object)) error {
-	_, err := c.list(ctx, collection, "", visit)
+	_, err := c.list(ctx, collection, false, visit)
 	return err
 }
 
-// list visits a state no older than a resource version, and returns that
-// state's version. With "0" any state will do, and with "" only the newest.
-func (c *Client) list(ctx context.Context, collection Collection, notBefore string, visit func(Object)) (string, error) {
-	parameters := map[string]string{"resourceVersion": notBefore}
-	// With a limit, any other version would send the server past its cache.
-	if notBefore == "" || notBefore == "0" {
-		parameters["limit"] = pageSize
+// list visits the newest state or, if cached is true, whichever the server has
+// at hand. It returns that state's version.
+func (c *Client) list(ctx context.Context, collection Collection, cached bool, visit func(Object)) (string, error) {
+	parameters := map[string]string{"limit": pageSize}
+	if cached {
+		parameters["resourceVersion"] = "0"
 	}
 	for {
 		meta, err := c.page(ctx, collection, parameters, visit)
@@ -88,8 +86,10 @@ func (c *Client) list(ctx context.Context, collection Collection, notBefore stri
 }
 
 // currentVersion returns the newest resource version, for the price of one object.
-func (c *Client) currentVersion(ctx context.Context, collection Collection) (string, error) {
-	meta, err := c.page(ctx, Collection{Path: collection.Path, Custom: collection.Custom}, map[string]string{"limit": "1"}, func(Object) {})
+func (c *Client) currentVersion(ctx context.Context, collection Collection, timeout time.Duration) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	meta, err := c.page(ctx, collection, map[string]string{"limit": "1"}, func(Object) {})
 	return meta.Text(listVersion), err
 }
 

@@ -44,7 +44,7 @@ type Kind[T any] struct {
 func (k *Kind[T]) mirror(notify func(kubeapi.Update[T])) kubeapi.Mirror[T] {
 	mirror := kubeapi.Mirror[T]{
 		Collection: kubeapi.Collection{Path: k.Path, FieldSelector: k.FieldSelector, Custom: k.Custom},
-		Decode:     k.Decode, Equal: k.Equal, Notify: notify, Strict: true,
+		Decode:     k.Decode, Equal: k.Equal, Notify: notify,
 	}
 	if k.Equal == nil {
 		mirror.Equal = func(a, b *T) bool { return reflect.DeepEqual(a, b) }

@@ -11,11 +11,15 @@ import (
 	"net/url"
 	"reflect"
 	"sync"
+	"time"
 
 	"twill/internal/backoff"
 	"twill/internal/kubeapi"
 	"twill/subnet"
 )
+
+// spreadPerNode paces the lists after an outage: every Node lists every Node.
+const spreadPerNode = 25 * time.Millisecond
 
 // Options configures a Store.
 type Options struct {
@@ -97,6 +101,9 @@ func (s *Store) Run(ctx context.Context, wake func()) {
 		Decode:     decoder.decode,
 		Equal:      (*node).equal,
 		Notify:     func(update kubeapi.Update[node]) { s.receive(name, update) },
+		// A node that boots while etcd is down still gets its routes.
+		AcceptCached: true,
+		Spread:       func(nodes int) time.Duration { return time.Duration(nodes) * spreadPerNode },
 	}.Run(ctx, s.options.Client)
 }
 
@@ -136,7 +143,8 @@ func (s *Store) receive(self string, update kubeapi.Update[node]) {
 		}
 	}
 	s.update(peers, func(st *state) {
-		st.listed, st.readErr = update.Listed, update.Stale
+		// Nothing may be pruned, nor the node's subnet given up, on a list from a cache.
+		st.listed, st.readErr = st.listed || update.Listed && update.Stale == nil, update.Stale
 		if own, changed := update.Changed[self]; changed {
 			st.own = own
 		}

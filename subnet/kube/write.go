@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"twill/internal/backoff"
+	"twill/internal/kubeapi"
 )
 
 const (
@@ -76,7 +78,7 @@ func (s *Store) patchNode(ctx context.Context) (wrote bool, err error) {
 	st := s.snapshot()
 	_, edits := st.assess()
 	// Without the watch, what the Node lacks is unknown.
-	if edits == nil || st.readErr != nil {
+	if edits == nil || st.readErr != nil && !errors.Is(st.readErr, kubeapi.ErrRelisting) {
 		return false, nil
 	}
 	setCondition := s.options.SetCondition && st.claim.Ready && !st.own.local.available
