@@ -46,6 +46,8 @@ type Config struct {
 type Allocation struct {
 	Len      int
 	Min, Max netip.Addr
+	// Err says what is wrong with them. It matters only where they are used.
+	Err error
 }
 
 // Key returns the configuration's name for a key in this family: Network for
@@ -109,40 +111,36 @@ func readRanges(keys *Keys, key string) Networks {
 }
 
 func (c *Config) readNetworks(keys *Keys) {
-	var given Networks
+	var given [2]bool
 	for _, family := range Families {
 		var enabled bool
 		if Get(keys, "Enable"+family.String(), &enabled) {
 			c.enabled[family] = &enabled
 		}
-		for _, key := range []string{family.Key("Network"), family.Key("Networks")} {
-			for _, network := range readRanges(keys, key) {
-				if checkNetwork(keys, key, family, network, given) {
-					given = append(given, network)
+		// As in Flannel, IPv4 is on unless turned off, and IPv6 off unless turned
+		// on. The networks of a family that is off may be anything: k3s writes ::/0.
+		names, reader := []string{family.Key("Network"), family.Key("Networks")}, keys
+		if !c.on(family) {
+			reader = keys.apart(names...)
+		}
+		for _, key := range names {
+			for _, network := range readRanges(reader, key) {
+				if given[family] = !c.disabled(family); c.on(family) && checkNetwork(keys, key, family, network, c.Networks) {
+					c.Networks = append(c.Networks, network)
 				}
 			}
 		}
 	}
-	if len(given) == 0 {
-		if c.disabled(IPv4) && c.disabled(IPv6) {
-			keys.Fail("EnableIPv4", "both families are off; turn one on")
-		}
-		return
+	if c.disabled(IPv4) && (c.disabled(IPv6) || given[IPv6] && !c.on(IPv6)) {
+		keys.Fail("EnableIPv4", "both families are off; turn one on")
 	}
-	// As in Flannel, IPv4 is on unless turned off, and IPv6 off unless turned on.
-	on := [2]bool{IPv4: !c.disabled(IPv4), IPv6: c.required(IPv6)}
 	for _, family := range Families {
 		switch {
-		case on[family] && !given.Has(family):
+		case c.on(family) && !given[family] && given != [2]bool{}:
 			keys.Fail(family.Key("Network"), "missing; set it, or set Enable%s to false", family)
-		case on[family]:
-			c.Networks = append(c.Networks, given.Of(family)...)
-		case given.Has(family) && !c.disabled(family):
+		case !c.on(family) && given[family]:
 			c.Warnings = append(c.Warnings, fmt.Sprintf("%s is ignored until Enable%s is true", family.Key("Network"), family))
 		}
-	}
-	if len(c.Networks) == 0 {
-		keys.Fail("EnableIPv4", "both families are off; turn one on")
 	}
 }
 
@@ -166,6 +164,7 @@ func checkNetwork(keys *Keys, key string, family Family, network netip.Prefix, e
 }
 
 func readAllocation(keys *Keys, family Family) Allocation {
+	keys = keys.apart(family.Key("SubnetLen"), family.Key("SubnetMin"), family.Key("SubnetMax"))
 	allocation := Allocation{Len: keys.Int(family.Key("SubnetLen"), 0, 1, [...]int{30, 126}[family])}
 	readBound := func(key string) netip.Addr {
 		var text string
@@ -179,9 +178,13 @@ func readAllocation(keys *Keys, family Family) Allocation {
 		return addr
 	}
 	allocation.Min, allocation.Max = readBound(family.Key("SubnetMin")), readBound(family.Key("SubnetMax"))
+	allocation.Err = keys.Err()
 	return allocation
 }
 
+func (c *Config) on(family Family) bool {
+	return c.required(family) || family == IPv4 && !c.disabled(IPv4)
+}
 func (c *Config) required(family Family) bool { return c.enabled[family] != nil && *c.enabled[family] }
 func (c *Config) disabled(family Family) bool { return c.enabled[family] != nil && !*c.enabled[family] }
 
@@ -202,4 +205,11 @@ func (c *Config) Complete(cluster Networks) (*Config, error) {
 		return nil, errors.New(c.Source + ": the cluster has no pod network in a family that is enabled; set Network")
 	}
 	return &complete, nil
+}
+
+// Only returns a copy of a configuration with the networks of one family.
+func (c *Config) Only(family Family) *Config {
+	only := *c
+	only.Networks = c.Networks.Of(family)
+	return &only
 }

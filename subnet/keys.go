@@ -125,6 +125,12 @@ func (k *Keys) Nested(key string, text []byte) *Keys {
 	return nested
 }
 
+// apart returns a reader for some keys whose errors don't count as k's own.
+func (k *Keys) apart(keys ...string) *Keys {
+	k.Ignore(keys...)
+	return &Keys{path: k.path, values: k.values}
+}
+
 // Ignore accepts keys that mean nothing here.
 func (k *Keys) Ignore(keys ...string) { k.asked = append(k.asked, keys...) }
 

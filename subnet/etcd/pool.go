@@ -34,7 +34,7 @@ func newPools(config *subnet.Config) ([]pool, error) {
 		}
 		p := pool{family: family, networks: config.Networks.Of(family), Allocation: config.Allocation[family]}
 		slices.SortFunc(p.networks, netip.Prefix.Compare)
-		if err := p.settle(); err != nil {
+		if err := cmp.Or(p.Err, p.settle()); err != nil {
 			return nil, fmt.Errorf("%s: %w", config.Source, err)
 		}
 		pools = append(pools, p)

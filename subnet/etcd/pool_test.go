@@ -95,3 +95,14 @@ func TestRenewalComesBeforeTheMargin(t *testing.T) {
 		}
 	}
 }
+
+func TestBoundsAreJudgedOnlyInFamiliesInUse(t *testing.T) {
+	for keys, want := range map[string]string{
+		`"SubnetLen": 31`: "etcd key k: SubnetLen: 31 is out of range; use 1 to 30", `"IPv6SubnetLen": 200`: "<nil>",
+		`"SubnetMin": "10.0.0.0/24"`: "etcd key k: SubnetMin: ", `"IPv6SubnetMin": "none"`: "<nil>",
+	} {
+		if got := fmt.Sprint(parseNetwork("k", []byte(`{"Network": "10.0.0.0/8", `+keys+`}`)).err); !strings.HasPrefix(got, want) {
+			t.Errorf("%s: got %q, want %q", keys, got, want)
+		}
+	}
+}
