@@ -80,7 +80,9 @@ func (c *session) readAll(ctx context.Context) error {
 	for _, kv := range answer.Responses[0].GetResponseRange().Kvs {
 		config = kv.Value
 	}
-	c.setConfig(config)
+	if c.setConfig(config); config == nil && c.network.config == nil {
+		c.network.err = cmp.Or(c.checkV2(ctx), c.network.err)
+	}
 
 	if c.records == nil {
 		c.records = map[string]*record{}

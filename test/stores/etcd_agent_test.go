@@ -8,6 +8,8 @@ import (
 	"encoding/pem"
 	"fmt"
 	"net"
+	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -175,4 +177,32 @@ func writeCertificate(t *testing.T, ip net.IP) (certFile, keyFile string) {
 	certFile = write("CERTIFICATE", der, err)
 	der, err = x509.MarshalECPrivateKey(key)
 	return certFile, write("EC PRIVATE KEY", der, err)
+}
+
+func TestEtcdsV2StoreIsRefusedByName(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Etcd: true})
+	_, err := c.Etcd.Client.Delete(t.Context(), lab.EtcdPrefix+"/config")
+	must(t, err)
+	node := c.AddNode(lab.NodeOptions{Stopped: true})
+	node.Agent.Launch()
+	node.Agent.WaitLog("etcd has no network configuration")
+	node.Agent.Stop()
+
+	if !strings.Contains(c.Outside.Sh("%s --help 2>&1 || true", c.Etcd.Path), "enable-v2") {
+		t.Skip("etcd 3.6 and later have no v2 API")
+	}
+	c.Etcd.Args = append(c.Etcd.Args, "--enable-v2")
+	c.Etcd.Restart()
+	put, err := http.NewRequestWithContext(t.Context(), http.MethodPut, "http://127.0.0.1:2379/v2/keys"+lab.EtcdPrefix+"/config?value="+url.QueryEscape(c.NetConf()), nil)
+	must(t, err)
+	response, err := (&http.Transport{DialContext: c.Outside.DialContext, DisableKeepAlives: true}).RoundTrip(put)
+	must(t, err)
+	must(t, response.Body.Close())
+	node.Agent.Launch()
+	node.Agent.WaitLog("is in etcd's v2 store")
+
+	_, err = c.Etcd.Client.Put(t.Context(), lab.EtcdPrefix+"/config", c.NetConf())
+	must(t, err)
+	node.Agent.WaitReady()
 }
