@@ -228,6 +228,11 @@ func TestStopsAtTheFirstNodeThatFailsAndCarriesOn(t *testing.T) {
 		t.Errorf("%s started %d agents", nodes[0], nodes[0].starts)
 	}
 
+	t.Log("twill's template never replaces the saved one, whichever variables are removed")
+	c.kubectl("set", "env", "--namespace="+namespace, "daemonset/"+daemonSet, "FLANNELD_TUNNEL_FILTER-", "FLANNELD_NETWORK_POLICY-", "FLANNELD_FAST_PATH-")
+	c.succeeds("migrate")
+	c.succeeds("migrate --back --dry-run", "to:       localhost/flannel")
+
 	t.Log("nor does it undo an upgrade that was made some other way")
 	c.kubectl("set", "image", "--namespace="+namespace, "daemonset/"+daemonSet, "*=localhost/twill:v0.2.0")
 	c.succeeds("migrate --dry-run", "localhost/twill:v0.2.0")

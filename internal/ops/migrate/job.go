@@ -45,12 +45,8 @@ func (c *cluster) uninstaller(twill template, args ...string) (tree, error) {
 	}
 	t := template{twill.clone()}
 	spec, container := t.spec(), t.agent()
-	for _, installer := range spec.list("initContainers") {
-		if line := commandLine(installer); len(line) > 1 && line[0] == "twill" && line[1] == "install" {
-			container.add("volumeMounts", "mountPath", installer.list("volumeMounts")...)
-			args = append(args, slices.DeleteFunc(line, func(arg string) bool { return !strings.HasPrefix(arg, "--cni-") })...)
-		}
-	}
+	container.add("volumeMounts", "mountPath", t.installer().list("volumeMounts")...)
+	args = append(args, slices.DeleteFunc(commandLine(t.installer()), func(arg string) bool { return !strings.HasPrefix(arg, "--cni-") })...)
 	for _, mount := range container.list("volumeMounts") {
 		if spec.find("volumes", "name", mount.name()).at("hostPath") != nil {
 			mount.remove("readOnly")

@@ -3,6 +3,7 @@ package migrate
 import (
 	"cmp"
 	"path"
+	"slices"
 	"strings"
 
 	"twill/deploy"
@@ -22,7 +23,11 @@ const (
 	netpolContainer = "kube-network-policies"
 	calicoContainer = "calico-node"
 	tunPath         = "/dev/net/tun"
+	stateDir        = "/var/lib/twill"
 )
+
+// ownVariables are those of the agent's that Flannel lacks.
+var ownVariables = []string{policyVariable, filterVariable, fastPathVariable, "FLANNELD_SYSCTL_DIR", "FLANNELD_BPF_DIR"}
 
 // A template is a DaemonSet's pod template, Flannel's or twill's.
 type template struct{ tree }
@@ -61,7 +66,23 @@ func (t template) agent() tree {
 	return nil
 }
 
-func (t template) runsTwill() bool { return t.agent().find("env", "name", filterVariable) != nil }
+// runsTwill knows twill by any of the things that only it has, since an operator
+// may remove some. An image's name proves nothing.
+func (t template) runsTwill() bool {
+	agent := t.agent()
+	return t.installer() != nil || agent.find("volumeMounts", "mountPath", stateDir) != nil ||
+		slices.ContainsFunc(ownVariables, func(name string) bool { return agent.find("env", "name", name) != nil })
+}
+
+// installer returns the init container that runs `twill install`, or nil.
+func (t template) installer() tree {
+	for _, container := range t.spec().list("initContainers") {
+		if line := commandLine(container); len(line) > 1 && path.Base(line[0]) == "twill" && line[1] == "install" {
+			return container
+		}
+	}
+	return nil
+}
 
 func (t template) hasContainer(name string) bool {
 	return t.spec().find("containers", "name", name) != nil
