@@ -8,6 +8,8 @@ import (
 	"twill/internal/lab"
 )
 
+const denyIngress = `{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"namespace": "default", "name": "deny"}, "spec": {"podSelector": {}}}`
+
 func routes(node *lab.Node, to string, want bool) func() error {
 	return func() error {
 		if table := node.Sh("ip route"); strings.Contains(table, to+" via") != want {
@@ -21,6 +23,7 @@ func TestWatchesNoticeARestoreOfEtcd(t *testing.T) {
 	t.Parallel()
 	c := &kubeCluster{Cluster: lab.New(t), t: t}
 	node := c.AddNode()
+	c.API.Apply(denyIngress)
 	nodes := subscribe(t, c.hub(), podCIDRs)
 	restore := c.SnapshotEtcd()
 	// The second time, the server's versions pass the old ones before anyone looks.
@@ -43,6 +46,7 @@ func TestWatchesNoticeARestoreOfEtcd(t *testing.T) {
 		nodes.awaitFresh(map[string]string{node.Name: "10.244.1.0/24", "new": "10.244.3.0/24"})
 		lab.Eventually(t, routes(node, "10.244.3.0/24", true))
 		lab.Eventually(t, routes(node, "10.244.2.0/24", false))
+		lab.Reach(t, node.AddPod(), c.Outside) // With a policy, a pod that the agent has not seen has no network.
 		c.remove("new")
 	}
 }
