@@ -1,6 +1,7 @@
 package subnet
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -20,6 +21,8 @@ type Lease struct {
 	// Age orders leases that claim the same thing: it is when the Node was
 	// created, or any other time that every node reads alike.
 	Age time.Time `json:",omitzero"`
+	// Live says that the node is Ready and not being deleted, where the store can tell.
+	Live bool `json:"-"`
 	// Defect says why the store could not read the lease. Such a peer is
 	// skipped and reported.
 	Defect string `json:",omitempty"`
@@ -31,12 +34,23 @@ type Endpoint struct {
 	PublicIP netip.Addr
 	// Data is the backend's JSON, byte for byte as it is published.
 	Data string
+	// Defect says why the store could not read this part. The other family's still counts.
+	Defect string `json:",omitempty"`
 }
 
 // Equal reports whether two leases say the same.
 func (l Lease) Equal(other Lease) bool {
 	return l.Name == other.Name && l.Backend == other.Backend && l.Endpoints == other.Endpoints &&
-		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Defect == other.Defect
+		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Live == other.Live && l.Defect == other.Defect
+}
+
+// CompareAge orders leases from old to new, and by name where the store cannot tell.
+func CompareAge(a, b *Lease) int { return cmp.Or(a.Age.Compare(b.Age), cmp.Compare(a.Name, b.Name)) }
+
+// Holds reports whether l keeps its subnet of a family against a rival whose own
+// overlaps it: l is live, and the rival is newer or is not.
+func (l *Lease) Holds(family Family, rival *Lease) bool {
+	return l.Live && (!rival.Live || CompareAge(l, rival) < 0) && l.Endpoints[family].Subnet.Overlaps(rival.Endpoints[family].Subnet)
 }
 
 // Runs returns the type of backend that the node runs, or "" if it has published

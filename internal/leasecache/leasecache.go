@@ -92,7 +92,8 @@ func (c *Cache) Lease(name string) subnet.Lease {
 // Fallback returns the configuration and the lease to use until the store
 // answers. The configuration is nil if the last lease cannot serve.
 func (c *Cache) Fallback(config *subnet.Config, name string) (*subnet.Config, subnet.Lease) {
-	if config == nil {
+	// The saved configuration lacks a family in which the node has no subnet.
+	if config == nil || c.config != nil && config.Text == c.config.Text {
 		config = c.config
 	}
 	lease := c.Lease(name)

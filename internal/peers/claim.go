@@ -1,9 +1,9 @@
 package peers
 
 import (
-	"cmp"
 	"fmt"
 	"iter"
+	"net/netip"
 	"slices"
 
 	"twill/internal/model"
@@ -35,10 +35,32 @@ type claims map[claim]struct{}
 func (t *Table) nominate(key model.PeerKey, peer *model.Peer, contested claims) {
 	t.candidates[key] = peer
 	for _, c := range claimsOf(key, peer) {
-		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, compareAge)
+		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, subnet.CompareAge)
 		if t.claimants[c] = slices.Insert(t.claimants[c], place, peer.Lease); len(t.claimants[c]) > 1 {
 			contested[c] = struct{}{}
 		}
+	}
+	own := peer.Lease.Endpoints[key.Family].Subnet
+	t.subnets.Insert(own)
+	t.contestOverlaps(own, key.Family, contested)
+}
+
+// overlaps yields the claims to subnets that hold this one or lie in it.
+func (t *Table) overlaps(own netip.Prefix, family subnet.Family) iter.Seq[claim] {
+	return func(yield func(claim) bool) {
+		for _, others := range []iter.Seq[netip.Prefix]{t.subnets.Supernets(own), t.subnets.Subnets(own)} {
+			for other := range others {
+				if other != own && !yield(claim{other.String(), family}) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (t *Table) contestOverlaps(own netip.Prefix, family subnet.Family, contested claims) {
+	for c := range t.overlaps(own, family) {
+		contested[c] = struct{}{}
 	}
 }
 
@@ -50,13 +72,18 @@ func (t *Table) retract(key model.PeerKey, contested claims) {
 	}
 	delete(t.candidates, key)
 	for _, c := range claimsOf(key, peer) {
-		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, compareAge)
+		place, _ := slices.BinarySearchFunc(t.claimants[c], peer.Lease, subnet.CompareAge)
 		if t.claimants[c] = slices.Delete(t.claimants[c], place, place+1); len(t.claimants[c]) > 0 {
 			contested[c] = struct{}{}
 		} else {
 			delete(t.claimants, c)
 		}
 	}
+	own := peer.Lease.Endpoints[key.Family].Subnet
+	if t.claimants[claim{own.String(), key.Family}] == nil {
+		t.subnets.Delete(own)
+	}
+	t.contestOverlaps(own, key.Family, contested)
 }
 
 // rivals yields the candidates that make any of these claims.
@@ -86,12 +113,22 @@ func (t *Table) concerned(contested claims) iter.Seq[model.PeerKey] {
 
 // lostClaim returns the reason if a rival has a better claim than this candidate.
 //
-// A subnet goes to the newest node, because that is who it was last given to.
+// A subnet stays with the oldest live node. If none is live it goes to the newest,
+// because that is who it was last given to.
 // An identity stays with the oldest, because the newer one is the clone.
 func (t *Table) lostClaim(key model.PeerKey, peer *model.Peer) error {
 	own := peer.Lease.Endpoints[key.Family]
-	rivals := t.claimants[claim{own.Subnet.String(), key.Family}]
-	if newest := rivals[len(rivals)-1]; newest != peer.Lease {
+	same := claim{own.Subnet.String(), key.Family}
+	for _, c := range slices.AppendSeq([]claim{same}, t.overlaps(own.Subnet, key.Family)) {
+		for _, rival := range t.claimants[c] {
+			if rival.Holds(key.Family, peer.Lease) {
+				return fmt.Errorf("%s and %s both claim the subnet %s, and %[2]s, which is Ready, keeps it; delete the Node %[1]s and let it join again",
+					key.Name, rival.Name, rival.Endpoints[key.Family].Subnet)
+			}
+		}
+	}
+	rivals := t.claimants[same]
+	if newest := rivals[len(rivals)-1]; newest != peer.Lease && !peer.Lease.Live {
 		return fmt.Errorf("%s and %s both claim the subnet %s, and the newer, %[2]s, has it; delete the node that is gone",
 			key.Name, newest.Name, own.Subnet)
 	}
@@ -106,9 +143,4 @@ func (t *Table) lostClaim(key model.PeerKey, peer *model.Peer) error {
 		}
 	}
 	return nil
-}
-
-// compareAge orders leases from old to new, and by name where the store cannot tell.
-func compareAge(a, b *subnet.Lease) int {
-	return cmp.Or(a.Age.Compare(b.Age), cmp.Compare(a.Name, b.Name))
 }

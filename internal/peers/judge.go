@@ -45,6 +45,9 @@ func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*model.Peer, err
 	if !lease.Endpoints[family].Subnet.IsValid() {
 		return nil, nil
 	}
+	if defect := lease.Endpoints[family].Defect; defect != "" {
+		return nil, errors.New(defect)
+	}
 	if err := j.check(lease, family); err != nil {
 		return nil, err
 	}

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gaissmai/bart"
+
 	"twill/internal/journal"
 	"twill/internal/model"
 	"twill/subnet"
@@ -27,6 +29,8 @@ type Table struct {
 	skipped              map[model.PeerKey]error
 	// claimants lists the candidates behind each claim, oldest first.
 	claimants map[claim][]*subnet.Lease
+	// subnets indexes the subnets among those claims, to find the ones that overlap.
+	subnets bart.Lite
 }
 
 // NewTable returns an empty table, which reports skipped peers to j.

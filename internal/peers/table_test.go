@@ -56,6 +56,7 @@ func TestWhoIsSkippedAndWhy(t *testing.T) {
 		"b and this node, self, both claim the subnet":      lease("b", 2, 9, 2, 2),
 		"b and this node, self, both claim the MAC address": lease("b", 2, 2, 2, 9),
 		"this node's own address":                           lease("b", 2, 2, 9, 2),
+		"garbled":                                           changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Defect = "garbled" }),
 		"unreadable":                                        changed(func(l *subnet.Lease, _ *subnet.Endpoint) { l.Defect = "unreadable" }),
 		`it runs the backend "udp"`:                         changed(func(l *subnet.Lease, _ *subnet.Endpoint) { l.Backend = "udp" }),
 		"is not VXLAN's":                                    changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Data = "{" }),
@@ -113,6 +114,10 @@ func TestTheOutcomeDependsOnTheLeasesNotOnTheirHistory(t *testing.T) {
 		for range rapid.IntRange(1, 30).Draw(t, "steps") {
 			name := rapid.SampledFrom([]string{"a", "b", "c", "d", "e"}).Draw(t, "name")
 			next := lease(name, few.Draw(t, "age"), few.Draw(t, "subnet"), few.Draw(t, "address"), few.Draw(t, "mac"))
+			next.Live = rapid.Bool().Draw(t, "live")
+			if own := &next.Endpoints[subnet.IPv4].Subnet; few.Draw(t, "wider") == 1 {
+				*own = netip.PrefixFrom(own.Addr(), 22).Masked()
+			}
 			if few.Draw(t, "leaves") == 1 {
 				next = nil
 			}
@@ -128,6 +133,33 @@ func TestTheOutcomeDependsOnTheLeasesNotOnTheirHistory(t *testing.T) {
 			t.Fatalf("step by step: %v\nat once: %v", j.Problems(), freshJournal.Problems())
 		}
 	})
+}
+
+func TestALiveNodeKeepsItsSubnet(t *testing.T) {
+	for _, c := range []struct {
+		oldLive, newLive bool
+		newSubnet, want  string
+	}{
+		{true, true, "10.244.1.0/24", "[old]"},
+		{true, false, "10.244.1.0/24", "[old]"},
+		{true, true, "10.244.1.128/25", "[old]"},
+		{true, true, "10.244.0.0/22", "[old]"},
+		{false, true, "10.244.1.0/24", "[new]"},
+		{false, false, "10.244.1.0/24", "[new]"},
+		{true, true, "10.244.2.0/24", "[new old]"},
+	} {
+		older, newer := lease("old", 1, 1, 1, 1), lease("new", 2, 2, 2, 2)
+		older.Live, newer.Live, newer.Endpoints[subnet.IPv4].Subnet = c.oldLive, c.newLive, netip.MustParsePrefix(c.newSubnet)
+		table, _ := newTable(older, newer)
+		accepted, _ := table.Settle()
+		var names []string
+		for key := range accepted {
+			names = append(names, key.Name)
+		}
+		if slices.Sort(names); fmt.Sprint(names) != c.want {
+			t.Errorf("%+v: accepted %s", c, names)
+		}
+	}
 }
 
 func TestOneLeaseChangesOnePeer(t *testing.T) {

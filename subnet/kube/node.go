@@ -19,6 +19,7 @@ const (
 	conditionReason                   = 5
 	addressType, addressValue         = 1, 2
 	podSpecNodeName                   = 10
+	metaDeletionTimestamp             = 9
 	configMapData                     = 2
 )
 
@@ -69,6 +70,7 @@ func (d *nodeDecoder) decode(object kubeapi.Object) *node {
 	}
 	n := &node{lease: subnet.Lease{
 		Name: name, Backend: found[backendKey], Age: object.Created(),
+		Live:      hasCondition(object, "Ready", "True") && object.Meta().Get(metaDeletionTimestamp) == nil,
 		Addresses: readAddresses(object, "InternalIP", "ExternalIP"),
 	}}
 	for family, keys := range familyKeys {
@@ -76,14 +78,14 @@ func (d *nodeDecoder) decode(object kubeapi.Object) *node {
 		endpoint.Data = found[keys.data]
 		var err error
 		if endpoint.PublicIP, err = found.address(keys.publicIP); err != nil {
-			n.lease.Defect = err.Error()
+			endpoint.Defect = err.Error()
 		}
 	}
 	readPodCIDRs(object, &n.lease)
 	if name == d.self {
 		n.local = &localNode{
 			uid: object.UID(), annotations: maps.Clone(found),
-			internal: readAddresses(object, "InternalIP"), available: isAvailable(object),
+			internal: readAddresses(object, "InternalIP"), available: hasCondition(object, networkUnavailable, "False"),
 		}
 	}
 	return n
@@ -116,10 +118,10 @@ func readAddresses(object kubeapi.Object, types ...string) []netip.Addr {
 	return addrs
 }
 
-func isAvailable(object kubeapi.Object) bool {
+func hasCondition(object kubeapi.Object, kind, status string) bool {
 	for condition := range object.Status().All(statusConditions) {
-		if condition.Is(conditionType, networkUnavailable) {
-			return condition.Is(conditionStatus, "False")
+		if condition.Is(conditionType, kind) {
+			return condition.Is(conditionStatus, status)
 		}
 	}
 	return false

@@ -45,6 +45,9 @@ type Store struct {
 	// changed tells the writer to look at state again.
 	changed chan struct{}
 
+	// rivals belongs to the watch's goroutine.
+	rivals rivals
+
 	mu     sync.Mutex
 	state  state
 	posted subnet.View
@@ -55,8 +58,10 @@ type Store struct {
 // changes, so a copy is a snapshot.
 type state struct {
 	name   string
-	config *subnet.Config
+	config configs
 	own    *node
+	// holder is the lease of a node that keeps this node's subnet, if one does.
+	holder *subnet.Lease
 	claim  subnet.Claim
 	listed bool
 	// readErr and writeErr are the latest failures of the watch and the writer.
@@ -76,7 +81,7 @@ func New(options Options) (*Store, error) {
 	s.update(nil, func(st *state) {
 		st.name = options.NodeName
 		if len(options.Config.Networks) > 0 {
-			st.config = options.Config
+			st.config = newConfigs(options.Config)
 		}
 	})
 	return s, nil
@@ -142,10 +147,15 @@ func (s *Store) receive(self string, update kubeapi.Update[node]) {
 			peers[name] = &n.lease
 		}
 	}
+	own, ownChanged := update.Changed[self]
+	if s.rivals.record(peers); ownChanged {
+		s.rivals.setOwn(own)
+	}
 	s.update(peers, func(st *state) {
+		st.holder = s.rivals.holder()
 		// Nothing may be pruned, nor the node's subnet given up, on a list from a cache.
 		st.listed, st.readErr = st.listed || update.Listed && update.Stale == nil, update.Stale
-		if own, changed := update.Changed[self]; changed {
+		if ownChanged {
 			st.own = own
 		}
 	})
@@ -181,7 +191,7 @@ func (s *Store) snapshot() state {
 
 // assess returns the view of a state, and the annotations to change.
 func (st state) assess() (view subnet.View, edits annotations) {
-	view = subnet.View{Config: st.config, Own: subnet.Lease{Name: st.name}, Listed: st.listed}
+	view = subnet.View{Config: st.config.whole, Own: subnet.Lease{Name: st.name}, Listed: st.listed}
 	var problem error
 	switch {
 	case st.own != nil:
@@ -189,7 +199,7 @@ func (st state) assess() (view subnet.View, edits annotations) {
 	case st.listed:
 		problem = fmt.Errorf("there is no Node named %q; wait for the kubelet to register it, or set NODE_NAME to the name that `kubectl get nodes` shows", st.name)
 	}
-	view.Unleased = st.listed && st.config != nil && !view.Own.HasSubnets()
+	view.Unleased = st.listed && view.Config != nil && !view.Own.HasSubnets()
 	view.Trouble = cmp.Or(st.readErr, problem, st.writeErr)
 	view.Published = edits != nil && len(edits) == 0
 	return view, edits
@@ -203,21 +213,26 @@ func (st state) assessNode(view *subnet.View) (edits annotations, err error) {
 	view.Own.Defect = ""
 
 	var granted [2]netip.Prefix
-	if !st.hasPodCIDR() {
+	switch {
+	case !st.hasPodCIDR():
 		err = fmt.Errorf("the Node %s has no podCIDR; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr (kubeadm: --pod-network-cidr), or set the Node's spec.podCIDR", st.name)
-	} else if st.config != nil {
-		granted, err = grantedSubnets(st.config, st.own.lease)
+	case st.holder != nil:
+		err = fmt.Errorf("the podCIDR of the Node %s overlaps that of %s, which is older and Ready, and keeps it; delete the Node %[1]s and let it join again", st.name, st.holder.Name)
+	case st.config.whole != nil:
+		view.Config, granted, err = st.config.grant(st.own.lease)
 	}
+	var badAddress error
 	for _, family := range subnet.Families {
-		view.Own.Endpoints[family].Subnet = granted[family]
+		view.Own.Endpoints[family].Subnet, view.Own.Endpoints[family].Defect = granted[family], ""
 		var bad error
-		view.Preferred[family], bad = local.annotations.setting(familyKeys[family].preferred, family)
-		err = cmp.Or(err, bad)
+		if view.Preferred[family], bad = local.annotations.setting(familyKeys[family].preferred, family); granted[family].IsValid() {
+			badAddress = cmp.Or(badAddress, bad)
+		}
 	}
-	if err != nil || st.config == nil || st.claim.Backend == "" {
-		return nil, err
+	if badAddress == nil && view.Own.HasSubnets() && st.claim.Backend != "" {
+		edits, badAddress = local.annotations.edits(st.claim)
 	}
-	return local.annotations.edits(st.claim)
+	return edits, cmp.Or(badAddress, err)
 }
 
 func (st state) hasPodCIDR() bool {

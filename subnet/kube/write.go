@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -29,11 +30,9 @@ func (s *Store) write(ctx context.Context) {
 	var pace backoff.Backoff
 	limit := rate.NewLimiter(rate.Every(writeInterval), writeBurst)
 	for ctx.Err() == nil {
-		err := s.discover(ctx)
-		wrote := false
-		if err == nil {
-			wrote, err = s.patchNode(ctx)
-		}
+		undiscovered := s.discover(ctx)
+		wrote, err := s.patchNode(ctx)
+		err = cmp.Or(undiscovered, err)
 		s.update(nil, func(st *state) { st.writeErr = err })
 		var retry <-chan time.Time
 		if err != nil {
@@ -54,22 +53,20 @@ func (s *Store) write(ctx context.Context) {
 // ones don't hold this node's podCIDRs.
 func (s *Store) discover(ctx context.Context) error {
 	st := s.snapshot()
-	if len(s.options.Config.Networks) > 0 || !st.hasPodCIDR() {
+	if len(s.options.Config.Networks) > 0 || !st.hasPodCIDR() || st.config.fits(st.own.lease) {
 		return nil
-	}
-	if st.config != nil {
-		if _, err := grantedSubnets(st.config, st.own.lease); err == nil {
-			return nil
-		}
 	}
 	config, err := discoverConfig(ctx, s.options.Client, s.options.Config, st.own.lease.Subnets())
 	if err != nil {
 		return err
 	}
-	if st.config == nil || !slices.Equal(config.Networks, st.config.Networks) {
-		s.update(nil, func(st *state) { st.config = config })
+	found := newConfigs(config)
+	if st.config.whole == nil || !slices.Equal(config.Networks, st.config.whole.Networks) {
+		s.update(nil, func(st *state) { st.config = found })
 	}
-	_, err = grantedSubnets(config, st.own.lease)
+	if !found.fits(st.own.lease) {
+		_, _, err = found.grant(st.own.lease)
+	}
 	return err
 }
 

@@ -222,7 +222,9 @@ func TestKubePeersAreTheAnnotatedNodes(t *testing.T) {
 	expect(t, "age", peer.Age.Unix(), node.CreationTimestamp.Unix())
 
 	c.annotate("peer", "public-ip", "a\nb")
-	store.await("a defect", func(k knowledge) bool { return strings.Contains(k.peers["peer"].Defect, `public-ip is "a\nb"`) })
+	store.await("a defect", func(k knowledge) bool {
+		return strings.Contains(k.peers["peer"].Endpoints[subnet.IPv4].Defect, `public-ip is "a\nb"`)
+	})
 	c.annotate("peer", "kube-subnet-manager", "false")
 	store.awaitPeers()
 }
@@ -280,14 +282,10 @@ func TestKubePublishesNothingWithoutValidSubnets(t *testing.T) {
 	store := c.start(`{"Network": "10.244.0.0/16", "EnableIPv6": true, "IPv6Network": "fd00:244::/48"}`)
 	store.Publish(readyClaim())
 	store.awaitTrouble("has no podCIDR; run kube-controller-manager with --allocate-node-cidrs")
-	for trouble, podCIDRs := range map[string][]string{
-		"10.99.1.0/24 of the Node self is outside the pod network 10.244.0.0/16; set Network in net-conf.json": {"10.99.1.0/24", "fd00:244:0:1::/64"},
-		"has no IPv6 podCIDR": {"10.244.1.0/24"},
-	} {
-		c.remove("self")
-		c.create("self", nil, podCIDRs...)
-		expect(t, "subnets", store.awaitTrouble(trouble).Own.Subnets(), [2]netip.Prefix{})
-	}
+	c.remove("self")
+	c.create("self", nil, "10.99.1.0/24", "fd00:99:0:1::/64")
+	known := store.awaitTrouble("fd00:99:0:1::/64 of the Node self is outside the pod network fd00:244::/48; set IPv6Network in net-conf.json")
+	expect(t, "subnets", known.Own.Subnets(), [2]netip.Prefix{})
 	expect(t, "writes", c.writes.Load(), 0)
 }
 
