@@ -69,7 +69,7 @@ func serveList(b *testing.B, host *lab.Host, family lab.Family, list *corev1.Nod
 			return
 		}
 		wire := &empty
-		if r.URL.Path == "/api/v1/nodes" {
+		if r.URL.Path == "/api/v1/nodes" && r.URL.Query().Get("limit") != "1" {
 			wire = &nodes
 		}
 		_, _ = w.Write(wire.Bytes()) // An agent that misses it gets no routes.

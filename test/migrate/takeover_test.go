@@ -260,7 +260,7 @@ func TestChecksChangeNothing(t *testing.T) {
 	configure := func(key, text string) {
 		c.kubectl("patch", "--namespace="+namespace, "configmap/kube-flannel-cfg", "--patch", fmt.Sprintf(`{"data": {%q: %q}}`, key, text))
 	}
-	c.succeeds(migrate+" --dry-run", "Kubernetes v1.", "backend vxlan", "localhost/flannel:v0.28.9", "port 8081", "NoMasquerade", "set env")
+	c.succeeds(migrate+" --dry-run", "Kubernetes v1.", "backend vxlan", "localhost/flannel:v0.28.9", "port 8081", "set env")
 	c.fails("migrate", "--image")
 	c.fails("migrate --back", "already runs Flannel")
 

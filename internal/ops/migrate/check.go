@@ -123,9 +123,6 @@ func (s *survey) checkDaemonSet() {
 	if s.flags["healthz-port"] == "0" {
 		s.note("twill will serve its probes and metrics on port %d of each node; if that is taken, pass --healthz-port", s.HealthPort)
 	}
-	if s.flags["ip-masq"] == "true" {
-		s.note("exemptions from masquerading in iptables, such as ip-masq-agent's, will stop working; list any under NoMasquerade first")
-	}
 	if limit := agent.at("resources", "limits").text("memory"); limit != "" {
 		s.note("the agent keeps its memory limit of %s, against which the fast path's maps count too", limit)
 	}
