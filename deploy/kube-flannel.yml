@@ -80,6 +80,14 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # ClusterNetworkPolicy, and whether the cluster has its definition.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
+    verbs: [list, watch]
 ---
 # Source: twill/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

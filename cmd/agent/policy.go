@@ -99,4 +99,10 @@ func printPolicyStatus(w io.Writer, status enforcer.Status) {
 		}
 		fmt.Fprintf(w, "%s\t%s\t%d\t%d\t%d\t%s\n", name, pod.Addresses[0], pod.Drops.Ingress, pod.Drops.Egress, pod.Drops.Forged, isolation)
 	}
+	if len(status.Rules) > 0 {
+		fmt.Fprintln(w, "\nTIER\tPOLICY\tDENY RULE\tPACKETS")
+	}
+	for _, rule := range status.Rules {
+		fmt.Fprintf(w, "%s\t%s\t%s\t%d\n", rule.Tier, rule.Policy, rule.Rule, rule.Packets)
+	}
 }

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"testing"
 
+	"go4.org/netipx"
+
 	"twill/internal/journal"
 	"twill/internal/lab"
 	"twill/internal/lab/sandbox"
@@ -57,9 +59,13 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 	s.eventually(s.toAddress(stranger, service, true), tagged(true))
 
 	allowOnly := func(pod *lab.Host, direction policy.Direction, peer *lab.Host) {
-		p := &policy.Policy{Namespace: "shop", Name: pod.Name, Pods: policy.Selector{{Key: "name", Operator: "In", Values: []string{pod.Name}}}}
-		p.Isolates[direction] = true
-		p.Rules[direction] = []policy.Rule{{AnyPort: true, Blocks: []netip.Prefix{netip.PrefixFrom(peer.IPs[0], 32)}}}
+		p := &policy.Policy{Namespace: "shop", Name: pod.Name, Subject: policy.PodSelector{Pods: policy.Selector{{Key: "name", Operator: "In", Values: []string{pod.Name}}}}}
+		p.Applies[direction] = true
+		var block netipx.IPSetBuilder
+		block.Add(peer.IPs[0])
+		addresses, err := block.IPSet()
+		s.must(err)
+		p.Rules[direction] = []policy.Rule{{AnyPort: true, Blocks: *addresses}}
 		cluster.SetPolicy(p.Namespace, p.Name, p)
 	}
 	allowOnly(db, policy.Ingress, friend)

@@ -108,7 +108,7 @@ func TestRulesHeal(t *testing.T) {
 	s.putPolicy("db", onlyTrustedReachDB)
 	s.putPolicy(strings.Repeat("long.", 50)+"end", `{podSelector: {matchLabels: {role: db}}, ingress: [{from: [{ipBlock: {cidr: 192.0.2.0/24}}], ports: [{port: web}]}]}`)
 	s.waitPod(db, func(p enforcer.PodStatus) bool { return len(p.Ingress) == 2 })
-	if listing := node.Run("nft", "list", "ruleset"); !strings.Contains(listing, "chain ingress/default/db {") {
+	if listing := node.Run("nft", "list", "ruleset"); !strings.Contains(listing, "chain ingress/default/db/") {
 		t.Errorf("nft doesn't show the policy by name:\n%s", listing)
 	}
 	for _, damage := range []string{

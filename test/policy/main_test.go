@@ -46,6 +46,8 @@ type site struct {
 	// nftables is each node's, so that drops can be counted with no agent.
 	nftables []*nft.Conn
 	arrivals arrivals
+	// hasClusterPolicies says that their definition is installed.
+	hasClusterPolicies bool
 }
 
 func newSite(t *testing.T, nodes int, options lab.Options) *site {

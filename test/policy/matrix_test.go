@@ -1,11 +1,16 @@
 package policy_test
 
 import (
+	"encoding/json"
+	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"twill/internal/lab"
 	"twill/internal/subsystem/policy/reference"
@@ -19,6 +24,18 @@ func TestRandomPoliciesOverVXLAN(t *testing.T) {
 func TestRandomPoliciesOverRoutes(t *testing.T) {
 	t.Parallel()
 	tryRandomPolicies(newSite(t, 2, lab.Options{Backend: "host-gw"}), 2, 4)
+}
+
+func TestRandomPoliciesOfBothKinds(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
+	s.defineClusterPolicies()
+	tryRandomPolicies(s, 3, 8)
+}
+
+func replaceLabels(labels map[string]string) []byte {
+	text, _ := json.Marshal(labels) // Strings always encode.
+	return fmt.Appendf(nil, `[{"op": "add", "path": "/metadata/labels", "value": %s}]`, text)
 }
 
 // tryRandomPolicies changes policies and labels, and after each change compares
@@ -79,13 +96,30 @@ func (s *site) shuffle(random *reference.Generator, namespaces []string) *refere
 			world.Policies = append(world.Policies, policy)
 		}
 	}
+	if s.hasClusterPolicies {
+		for _, node := range s.nodes {
+			object, err := core.Nodes().Patch(ctx, node.Name, types.JSONPatchType, replaceLabels(random.Labels()), metav1.PatchOptions{})
+			s.must(err)
+			world.Nodes = append(world.Nodes, object)
+		}
+		for _, name := range []string{"one", "two", "three"} {
+			policy := random.ClusterPolicy(name)
+			s.putClusterPolicy(policy)
+			world.ClusterPolicies = append(world.ClusterPolicies, policy)
+		}
+	}
 	return world
 }
 
 func (s *site) matrix(world *reference.World, hosts []*lab.Host) (probes []probe) {
+	// Nodes are only destinations: the source of what one sends depends on the backend.
+	destinations := slices.Clone(hosts)
+	for _, node := range s.nodes {
+		destinations = append(destinations, node.Host)
+	}
 	for _, family := range s.Options.Families {
 		for _, from := range hosts {
-			for _, to := range hosts {
+			for _, to := range destinations {
 				if from == to {
 					continue
 				}

@@ -3,7 +3,6 @@ package nft
 import (
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
@@ -13,27 +12,42 @@ import (
 )
 
 const (
-	// requestBuffer must hold a whole transaction, and then all its
-	// acknowledgements. It is a limit, and takes no memory by itself.
+	// requestBuffer must hold a whole transaction. It is a limit, and takes no memory by itself.
 	requestBuffer = 512 << 20
-	// replyTimeout ends the wait for an acknowledgement that the kernel left out.
-	// It covers the request too, during which the kernel may load modules.
+	// replyTimeout ends the wait for an answer that the kernel left out.
 	replyTimeout = time.Minute
 )
 
 // A Conn is a process's way to nftables, in the network namespace that it was
-// opened in. All tables share it. It is safe for concurrent use.
+// opened in. It is safe for concurrent use, and serves one request at a time.
 type Conn struct {
 	mu       sync.Mutex
 	requests *nftables.Conn
 	socket   *netlink.Conn
+	// dedicated is closed with this Conn.
+	dedicated []*Conn
 
-	watcher
+	*watcher
 }
 
 // Open connects to nftables. Changes by others are noticed while Run runs.
-func Open() (*Conn, error) {
-	c := &Conn{}
+func Open() (*Conn, error) { return dial(&watcher{}) }
+
+// Dedicated returns a Conn with a socket of its own, for transactions that others
+// should not wait for. It shares c's events, and is closed with c.
+func (c *Conn) Dedicated() (*Conn, error) {
+	dedicated, err := dial(c.watcher)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.dedicated = append(c.dedicated, dedicated)
+	return dedicated, nil
+}
+
+func dial(events *watcher) (*Conn, error) {
+	c := &Conn{watcher: events}
 	var err error
 	c.requests, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(socket *netlink.Conn) error {
 		c.socket = socket
@@ -51,7 +65,15 @@ func Open() (*Conn, error) {
 }
 
 // Close ends the connection, and leaves every table as it is.
-func (c *Conn) Close() error { return errors.Join(c.events.Close(), c.requests.CloseLasting()) }
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := errors.Join(c.events.Close(), c.requests.CloseLasting())
+	for _, dedicated := range c.dedicated {
+		err = errors.Join(err, dedicated.requests.CloseLasting())
+	}
+	return err
+}
 
 // Do lends out the library's connection, for the tables of other programs.
 // What it changes counts as our own change.
@@ -86,25 +108,10 @@ func (c *Conn) transact(id ID, write func(*transaction)) error {
 	return c.Do(func(conn *nftables.Conn) error {
 		tx := &transaction{conn: conn, table: id.table()}
 		if write(tx); tx.err != nil {
-			// The library cannot forget a batch, so have the kernel refuse it.
-			conn.CreateTable(tx.table)
-			conn.CreateTable(tx.table)
+			return tx.err
 		}
-		return firstLine(errors.Join(tx.err, conn.Flush()))
+		return tx.send(c.socket)
 	})
-}
-
-// firstLine keeps an error's cause and drops its consequences: one for each
-// later message of the batch.
-func firstLine(err error) error {
-	if err == nil {
-		return nil
-	}
-	line, _, _ := strings.Cut(err.Error(), "\n")
-	if errno, ok := errors.AsType[unix.Errno](err); ok && strings.HasSuffix(line, errno.Error()) {
-		return fmt.Errorf("the kernel answers: %w", errno)
-	}
-	return errors.New(line)
 }
 
 // Delete removes a table, if there is one.

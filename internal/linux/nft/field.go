@@ -20,6 +20,8 @@ type part struct {
 	datatype nftables.SetDatatype
 	// needs is the IP version that a packet must have for the field to exist, if any.
 	needs *subnet.Family
+	// checksFamily says that reading it fails in the other version, so that no match on that is needed.
+	checksFamily bool
 	// offset is where such a field is in the IP header.
 	offset uint32
 	load   func(register uint32) expr.Any

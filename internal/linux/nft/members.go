@@ -13,8 +13,6 @@ type members struct {
 	set      Set
 	verdicts map[Value]Verdict
 	inKernel bool
-	// room is the size of the kernel's set, if it Grows.
-	room int
 	// former holds what the kernel has for each key that changed.
 	former map[Value]membership
 }
@@ -55,13 +53,33 @@ func (m *members) note(key Value, next membership) {
 }
 
 func (m *members) add(element Element) {
+	if m.set.Source != nil {
+		m.toggle(element.key, membership{})
+		return
+	}
 	m.note(element.key, membership{element.verdict, true})
 	m.verdicts[element.key] = element.verdict
 }
 
 func (m *members) remove(key Value) {
+	if m.set.Source != nil {
+		m.toggle(key, membership{present: true})
+		return
+	}
 	m.note(key, membership{})
 	delete(m.verdicts, key)
+}
+
+// toggle notes a change in a set that has a Source. A second one undoes the first.
+func (m *members) toggle(key Value, former membership) {
+	if _, changed := m.former[key]; changed || !m.inKernel {
+		delete(m.former, key)
+		return
+	}
+	if m.former == nil {
+		m.former = map[Value]membership{}
+	}
+	m.former[key] = former
 }
 
 func (m *members) replace(elements []Element) {
@@ -85,19 +103,9 @@ func (m *members) replace(elements []Element) {
 // and ends, in which no element stands alone.
 func (m *members) byBounds() bool { return m.set.Interval && len(m.set.Key.parts) == 1 }
 
-// leastRoom keeps small sets from being replaced again and again.
-const leastRoom = 64
-
-func (m *members) outgrown() bool { return m.set.Grows && m.inKernel && len(m.verdicts) > m.room }
-
 func (m *members) writeAll(tx *transaction, name string) {
-	set := m.set
-	if set.Grows {
-		m.room = max(leastRoom, 2*len(m.verdicts))
-		set.Size = uint32(m.room)
-	}
-	tx.addSet(name, set)
-	tx.addElements(name, m.encodeAll())
+	tx.addSet(name, m.set)
+	tx.addElements(name, m.encodeAll)
 }
 
 func (m *members) writeChanges(tx *transaction, name string) {
@@ -106,20 +114,27 @@ func (m *members) writeChanges(tx *transaction, name string) {
 	}
 	if m.byBounds() {
 		tx.flushSet(name)
-		tx.addElements(name, m.encodeAll())
+		tx.addElements(name, m.encodeAll)
 		return
 	}
-	var removed, added []nftables.SetElement
-	for key, former := range m.former {
-		if former.present {
-			removed = append(removed, m.encode(key, Verdict{}))
+	tx.deleteElements(name, func(yield func(nftables.SetElement) bool) {
+		for key, former := range m.former {
+			if former.present && !yield(m.encode(key, Verdict{})) {
+				return
+			}
 		}
-		if verdict, present := m.verdicts[key]; present {
-			added = append(added, m.encode(key, verdict))
+	})
+	tx.addElements(name, func(yield func(nftables.SetElement) bool) {
+		for key, former := range m.former {
+			next := m.lookup(key)
+			if m.set.Source != nil {
+				next.present = !former.present
+			}
+			if next.present && !yield(m.encode(key, next.verdict)) {
+				return
+			}
 		}
-	}
-	tx.deleteElements(name, removed)
-	tx.addElements(name, added)
+	})
 }
 
 func (m *members) encode(key Value, verdict Verdict) nftables.SetElement {
@@ -133,26 +148,33 @@ func (m *members) encode(key Value, verdict Verdict) nftables.SetElement {
 	return element
 }
 
-func (m *members) encodeAll() []nftables.SetElement {
-	elements := make([]nftables.SetElement, 0, len(m.verdicts))
-	if !m.byBounds() {
+func (m *members) encodeAll(yield func(nftables.SetElement) bool) {
+	switch {
+	case m.set.Source != nil:
+		m.set.Source(func(element Element) bool { return yield(m.encode(element.key, Verdict{})) })
+	case m.byBounds():
+		m.encodeBounds(yield)
+	default:
 		for key, verdict := range m.verdicts {
-			elements = append(elements, m.encode(key, verdict))
+			if !yield(m.encode(key, verdict)) {
+				return
+			}
 		}
-		return elements
 	}
+}
+
+func (m *members) encodeBounds(yield func(nftables.SetElement) bool) {
 	keys := slices.SortedFunc(maps.Keys(m.verdicts), func(a, b Value) int { return cmp.Compare(a.low, b.low) })
 	for i := 0; i < len(keys); {
 		first, high := keys[i], keys[i].high
 		for i++; !m.set.Verdicts && i < len(keys) && keys[i].low <= high; i++ {
 			high = max(high, keys[i].high)
 		}
-		elements = append(elements, m.encode(first, m.verdicts[first]))
-		if end, exists := successor(high); exists {
-			elements = append(elements, nftables.SetElement{Key: end, IntervalEnd: true})
+		end, bounded := successor(high)
+		if !yield(m.encode(first, m.verdicts[first])) || bounded && !yield(nftables.SetElement{Key: end, IntervalEnd: true}) {
+			return
 		}
 	}
-	return elements
 }
 
 // successor returns the big-endian number after n, unless n is the greatest.

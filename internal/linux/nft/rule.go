@@ -71,7 +71,7 @@ func (p *program) require(version subnet.Family) {
 
 func (p *program) load(f Field) {
 	for _, part := range f.parts {
-		if part.needs != nil {
+		if part.needs != nil && !part.checksFamily {
 			p.require(*part.needs)
 		}
 	}
@@ -93,15 +93,6 @@ type step struct {
 	text  string
 	field Field
 	exprs []expr.Any
-}
-
-// lookupIn reports whether an expression looks anything up in a set.
-func lookupIn(e Expr, set string) bool {
-	s, _ := e.(step)
-	return slices.ContainsFunc(s.exprs, func(e expr.Any) bool {
-		lookup, ok := e.(*expr.Lookup)
-		return ok && lookup.SetName == set
-	})
 }
 
 func (s step) String() string { return s.text }
@@ -149,6 +140,13 @@ func (f Field) test(sign string, op expr.CmpOp, bits uint32) Expr {
 // Clear matches bytes of a header that have none of the mask's bits.
 func (f Field) Clear(mask ...byte) Expr {
 	return f.then(fmt.Sprintf("& %#x == 0", mask), keepBits(mask), &expr.Cmp{Register: register, Data: make([]byte, len(mask))})
+}
+
+// AnyOf matches an address that has any of the mask's bits.
+func (f Field) AnyOf(mask ...byte) Expr {
+	zero := make([]byte, len(mask))
+	return f.then(fmt.Sprintf("& %s != %s", f.parts[0].formatConstant(mask), f.parts[0].formatConstant(zero)),
+		keepBits(mask), &expr.Cmp{Op: expr.CmpOpNeq, Register: register, Data: zero})
 }
 
 // In matches if the set holds the field.

@@ -7,6 +7,7 @@ package nft
 
 import (
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -119,10 +120,11 @@ type Set struct {
 	// Size, if given, is the most elements that it holds. Without a Timeout, the
 	// kernel then takes a fixed hash table, which is faster.
 	Size uint32
-	// Grows gives a plain set a fixed hash table whatever it comes to hold. A Table
-	// replaces one that is full with a larger one, and rewrites the chains that use it.
-	Grows bool
 
+	// Source, if given, yields all the elements of a plain set in place of Elements,
+	// so that a Table need not store them. Table.Add and Table.Remove must then be
+	// told of exactly the changes to what it yields.
+	Source   iter.Seq[Element]
 	Elements []Element
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
+	"iter"
 	"maps"
 	"slices"
 	"strconv"
@@ -200,10 +201,7 @@ func (tx *transaction) patch(want Ruleset, p patch) {
 	}
 	for _, name := range p.addChains {
 		for _, rule := range want.Chains[name].Rules {
-			tx.conn.AddRule(&nftables.Rule{
-				Table: tx.table, Chain: tx.chain(name), Exprs: rule.compile(Family(tx.table.Family)),
-				UserData: userdata.AppendString(nil, userdata.TypeComment, rule.fingerprint()),
-			})
+			tx.addRule(name, rule, rule.fingerprint())
 		}
 	}
 	for name, elements := range p.deleteElements {
@@ -218,7 +216,7 @@ func (tx *transaction) patch(want Ruleset, p patch) {
 	}
 }
 
-func plainElements(elements []Element) []nftables.SetElement {
+func plainElements(elements []Element) iter.Seq[nftables.SetElement] {
 	encoded := make([]nftables.SetElement, len(elements))
 	for i, element := range elements {
 		encoded[i].Key = []byte(element.key.low)
@@ -226,5 +224,5 @@ func plainElements(elements []Element) []nftables.SetElement {
 			encoded[i].VerdictData = element.verdict.expr()
 		}
 	}
-	return encoded
+	return slices.Values(encoded)
 }

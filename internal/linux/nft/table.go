@@ -2,7 +2,6 @@ package nft
 
 import (
 	"fmt"
-	"slices"
 	"sync/atomic"
 
 	"twill/internal/journal"
@@ -15,6 +14,9 @@ const repairKind = "nftables"
 // wanted, at a cost that follows their arguments, until Commit makes it so.
 // They belong to one goroutine, and keep the rules that they are given.
 type Table struct {
+	// RepairAtOnce has Commit undo other programs' changes however often they come.
+	RepairAtOnce bool
+
 	conn    *Conn
 	id      ID
 	journal *journal.Journal
@@ -112,7 +114,7 @@ func (t *Table) PutSet(name string, set Set) {
 	if m == nil {
 		m = t.changedSets[name] // Deleted since the last commit, perhaps.
 	}
-	if m == nil || m.set.declaration() != set.declaration() {
+	if m == nil || m.set.declaration() != set.declaration() || m.set.Source != nil || set.Source != nil {
 		t.unknown = t.unknown || m != nil && m.inKernel
 		m = newMembers(set)
 	}
@@ -157,14 +159,31 @@ func (t *Table) touchSet(name string, m *members) {
 // Commit makes the kernel's table as described, in one transaction, and undoes
 // what other programs did to it. With nothing to do it costs nothing, so call
 // it on every pass. A table that is described as empty is removed.
-func (t *Table) Commit() error {
+func (t *Table) Commit() error { return t.commit(t.writeChanges) }
+
+// CommitInPieces is Commit for when all changed chains and interval sets are new,
+// and no packet can reach them. It writes those in several transactions, which is
+// quicker, and holds up no other program for long.
+func (t *Table) CommitInPieces() error { return t.commit(t.writeInPieces) }
+
+func (t *Table) writeInPieces(tx *transaction) {
+	tx.split = func() {
+		if tx.err == nil {
+			tx.err = tx.send(t.conn.socket)
+		}
+		tx.data = tx.data[:0]
+	}
+	t.writeChanges(tx)
+}
+
+func (t *Table) commit(writeChanges func(*transaction)) error {
 	disturbance := t.disturbance.Load()
 	// Our own changes go through even while a repair has to wait.
 	changed := len(t.formerChains)+len(t.changedSets) > 0
 	switch {
 	case disturbance == nil && !changed && !t.unknown:
 		return nil
-	case disturbance != nil && !changed && !t.journal.MayRepair(repairKind, t.id.String()):
+	case disturbance != nil && !changed && !t.RepairAtOnce && !t.journal.MayRepair(repairKind, t.id.String()):
 		return journal.ErrBackingOff
 	}
 	disturbance = t.disturbance.Swap(nil)
@@ -176,7 +195,7 @@ func (t *Table) Commit() error {
 	case empty:
 		t.reset()
 		err = t.conn.Delete(t.id)
-	case t.unknown || disturbance != nil || t.conn.transact(t.id, t.writeChanges) != nil:
+	case t.unknown || disturbance != nil || t.conn.transact(t.id, writeChanges) != nil:
 		err = t.rewrite()
 	}
 	if t.unknown = err != nil; err != nil {
@@ -234,11 +253,6 @@ func (t *Table) writeAll(tx *transaction) {
 
 // writeChanges adds each thing before what refers to it, and deletes it after.
 func (t *Table) writeChanges(tx *transaction) {
-	for name, m := range t.changedSets {
-		if m.outgrown() {
-			t.touchUsers(name)
-		}
-	}
 	counterUses := map[string]int{}
 	for name, former := range t.formerChains {
 		chain, wanted := t.chains[name]
@@ -262,9 +276,6 @@ func (t *Table) writeChanges(tx *transaction) {
 	for name, m := range t.changedSets {
 		wanted := t.sets[name] != nil
 		switch {
-		case m.outgrown():
-			tx.deleteSet(name, m.set.Verdicts)
-			m.writeAll(tx, name)
 		case m.inKernel && wanted:
 			m.writeChanges(tx, name)
 		case m.inKernel:
@@ -278,17 +289,6 @@ func (t *Table) writeChanges(tx *transaction) {
 			tx.addRules(name, chain.Rules)
 		} else if former != nil {
 			tx.deleteChain(name)
-		}
-	}
-}
-
-// touchUsers has the chains that use a set written again, which lets go of it.
-func (t *Table) touchUsers(set string) {
-	for name, chain := range t.chains {
-		for _, rule := range chain.Rules {
-			if slices.ContainsFunc(rule, func(e Expr) bool { return lookupIn(e, set) }) {
-				t.touchChain(name)
-			}
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -252,37 +253,105 @@ func TestLargeTableTakesSmallChanges(t *testing.T) {
 	}
 }
 
-func TestAFullSetGrowsUnderItsRules(t *testing.T) {
+func TestOneSetWithASourceStandsForMany(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.ns.Sh("ip route add local 10.0.0.0/8 dev lo")
-	dest := Dest(subnet.IPv4)
+	banned := func(tag uint32) Field { return Concat(Constant(tag), CtServer(subnet.IPv4)) }
+	elements := map[Element]bool{Key(Number(7), host(1)): true, Key(Number(8), host(2)): true}
 	table := r.write(testID, Ruleset{
-		Sets:   map[string]Set{"banned": {Key: dest, Grows: true}},
-		Chains: map[string]Chain{"out": {Hook: Filter(Output, 0), Rules: []Rule{{dest.In("banned"), Count("refused"), Drop}}}},
+		Sets: map[string]Set{"banned": {Key: banned(0), Source: maps.Keys(elements)}},
+		Chains: map[string]Chain{"out": {Hook: Filter(Output, 0), Rules: []Rule{
+			{Protocol.Is(Proto(unix.IPPROTO_UDP)), CtServerPort.Is(Port(9)), banned(7).In("banned"), Drop},
+		}}},
 	})
 	socket, err := net.ListenUDP("udp4", nil)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer socket.Close()
-	const members = 5 * leastRoom
-	for n := 1; n <= members; n++ {
-		table.Add("banned", Key(host(n)))
-		// Commit would hide a failure here by writing the whole table.
-		if err := r.transact(testID, table.writeChanges); err != nil {
-			t.Fatalf("element %d: %v", n, err)
-		}
-		table.settle()
-		for other, banned := range map[int]bool{1: true, n: true, n + 1: false} {
-			_, err := socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(Key(host(other)).Addr(), 9))
-			if errors.Is(err, unix.EPERM) != banned {
-				t.Fatalf("with %d elements, a packet to host %d got %v", n, other, err)
+	expectBanned := func(want int) {
+		t.Helper()
+		for n := 1; n <= 4; n++ {
+			_, err := socket.WriteToUDPAddrPort(nil, netip.AddrPortFrom(Key(host(n)).Addr(), 9))
+			if errors.Is(err, unix.EPERM) != (n == want) {
+				t.Errorf("a packet to host %d got %v, in:\n%s", n, err, r.list(testID))
 			}
 		}
 	}
-	if counters, err := r.Counters(testID); counters["refused"].Packets != 2*members-1 || !strings.Contains(r.list(testID), "size ") {
-		t.Errorf("counters %v, %v, in:\n%s", counters, err, r.list(testID))
+	expectBanned(1)
+
+	for _, n := range []int{3, 4} {
+		elements[Key(Number(7), host(n))] = true
+		table.Add("banned", Key(Number(7), host(n)))
+	}
+	for _, n := range []int{1, 4} {
+		delete(elements, Key(Number(7), host(n)))
+		table.Remove("banned", Key(Number(7), host(n)))
+	}
+	// Commit would hide a failure here by writing the whole table.
+	if err := r.transact(testID, table.writeChanges); err != nil {
+		t.Fatal(err)
+	}
+	expectBanned(3)
+	r.ns.Sh("rules=$(nft list ruleset) && nft flush ruleset && echo \"$rules\" | nft -f -")
+	expectBanned(3)
+	if err := table.rewrite(); err != nil {
+		t.Fatal(err)
+	}
+	expectBanned(3)
+}
+
+func TestPiecesAddUpToTheWhole(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	ranges, chains := Set{Key: source, Interval: true}, map[string]Chain{"old": {}}
+	table := r.write(testID, Ruleset{Chains: chains})
+	for n := range 2*pieceSize + 1 {
+		ranges.Elements = append(ranges.Elements, Key(Range(host(4*n), host(4*n+2))))
+		chains[fmt.Sprint("new-", n)] = Chain{Rules: []Rule{{source.In("ranges"), Jump("old")}}}
+	}
+	whole := Ruleset{Sets: map[string]Set{"ranges": ranges}, Chains: chains}
+	table.Replace(whole)
+	// Commit would hide a failure here by writing the whole table.
+	if err := r.transact(testID, table.writeInPieces); err != nil {
+		t.Fatal(err)
+	}
+	pieces := r.list(testID)
+	if r.write(testID, whole); r.list(testID) != pieces {
+		t.Error("the pieces differ from the whole")
+	}
+}
+
+func TestAWriteThatOutlastsTheDeadlineSucceedsOnce(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	err := r.transact(testID, func(tx *transaction) {
+		tx.addTable()
+		tx.check(r.socket.SetDeadline(time.Now().Add(-time.Second)))
+	})
+	if listing := r.ns.Sh("nft list tables"); err != nil || !strings.Contains(listing, testID.String()) {
+		t.Errorf("got %v, and the tables %q", err, listing)
+	}
+}
+
+func TestADedicatedConnHoldsUpNoOtherAndIsNotHeard(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	dedicated, err := r.Dedicated()
+	if err != nil {
+		t.Fatal(err)
+	}
+	changes := make(chan Change, 3)
+	r.Subscribe(Interest{Table: testID}, func(change Change) { changes <- change })
+	r.watch()
+	err = dedicated.transact(testID, func(tx *transaction) {
+		tx.check(r.transact(testID, (*transaction).addTable))
+		tx.addChain("own", Hook{})
+	})
+	r.ns.Sh("nft add chain inet test foreign")
+	if change := receive(t, changes); err != nil || change.Program != "nft" {
+		t.Errorf("got %v, and first heard %+v", err, change)
 	}
 }
 

@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"net/netip"
@@ -13,7 +14,10 @@ import (
 type Value struct{ low, high string }
 
 // Bytes returns a value as it stands in the packet.
-func Bytes(b ...byte) Value { return Value{string(b), string(b)} }
+func Bytes(b ...byte) Value {
+	text := string(b)
+	return Value{text, text}
+}
 
 // Addr returns an IP address.
 func Addr(addr netip.Addr) Value { return Bytes(addr.AsSlice()...) }
@@ -75,11 +79,14 @@ func Key(values ...Value) Element {
 	if len(values) == 1 {
 		return Element{key: values[0]}
 	}
-	var low, high []byte
+	low, high := make([]byte, 0, 64), make([]byte, 0, 64)
 	for _, value := range values {
 		padding := make([]byte, padded(len(value.low))-len(value.low))
 		low = append(append(low, value.low...), padding...)
 		high = append(append(high, value.high...), padding...)
+	}
+	if bytes.Equal(low, high) {
+		return Element{key: Bytes(low...)}
 	}
 	return Element{key: Value{string(low), string(high)}}
 }

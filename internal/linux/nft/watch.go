@@ -66,22 +66,29 @@ type watcher struct {
 
 	subscribersMu sync.Mutex
 	subscribers   []*subscriber
+	ownPorts      []uint32
 }
 
-// listen opens the socket, with a filter for the events that own causes. The
-// kernel then never queues them, so a large table of ours cannot overflow it.
+// listen opens the socket if need be, and filters out the events that own causes.
+// The kernel then never queues them, so a large table of ours cannot overflow it.
 func (w *watcher) listen(own *netlink.Conn) error {
+	w.subscribersMu.Lock()
+	defer w.subscribersMu.Unlock()
+	w.ownPorts = append(w.ownPorts, own.PID())
 	// A datagram holds events of one transaction, each with its sender's port
 	// in host order, which the filter loads as big-endian.
 	const portOffset = 12
-	filter, err := bpf.Assemble([]bpf.Instruction{
-		bpf.LoadAbsolute{Off: portOffset, Size: 4},
-		bpf.JumpIf{Val: binary.BigEndian.Uint32(binary.NativeEndian.AppendUint32(nil, own.PID())), SkipFalse: 1},
-		bpf.RetConstant{Val: 0},
-		bpf.RetConstant{Val: maxDatagram},
-	})
+	program := []bpf.Instruction{bpf.LoadAbsolute{Off: portOffset, Size: 4}}
+	for _, port := range w.ownPorts {
+		loaded := binary.BigEndian.Uint32(binary.NativeEndian.AppendUint32(nil, port))
+		program = append(program, bpf.JumpIf{Val: loaded, SkipFalse: 1}, bpf.RetConstant{Val: 0})
+	}
+	filter, err := bpf.Assemble(append(program, bpf.RetConstant{Val: maxDatagram}))
 	if err != nil {
 		return err
+	}
+	if w.events != nil {
+		return w.events.SetBPF(filter)
 	}
 	if w.events, err = netlink.Dial(unix.NETLINK_NETFILTER, nil); err != nil {
 		return err

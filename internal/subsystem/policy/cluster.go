@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -11,30 +12,33 @@ import (
 // It is not safe for concurrent use.
 type Cluster struct {
 	namespaces map[string]*Namespace
-	policies   byNamespace[Policy]
-	pods       byNamespace[Pod]
+	// policies has the ClusterNetworkPolicies under the empty name.
+	policies byNamespace[Policy]
+	pods     byNamespace[Pod]
 	// podsByAddress holds the pods whose status lists an address. There are several
 	// when an address is reused before its last pod's status says so.
 	podsByAddress map[netip.Addr][]*Pod
 
+	nodes          map[string]*Node
+	nodesByAddress map[netip.Addr][]*Node
+
 	// The node's own plan, not the API, says which pods own its addresses.
 	subnets [2]netip.Prefix
 	local   map[netip.Addr][]*Pod
+	// podNetworks holds those whose addresses are all pods' or gateways'.
+	podNetworks subnet.Networks
 
-	// What changed since the last Membership.Update. Each namespace has its old value.
-	dirtyAddresses  map[netip.Addr]struct{}
-	dirtyNamespaces map[string]*Namespace
+	// What changed since the last Membership.Update.
+	dirtyAddresses, dirtyLocal addressSet
+	dirtyNamespaces            map[string]bool
 }
 
 // NewCluster returns an empty cluster.
 func NewCluster() *Cluster {
 	return &Cluster{
-		namespaces:      map[string]*Namespace{},
-		policies:        byNamespace[Policy]{},
-		pods:            byNamespace[Pod]{},
-		podsByAddress:   map[netip.Addr][]*Pod{},
-		dirtyAddresses:  map[netip.Addr]struct{}{},
-		dirtyNamespaces: map[string]*Namespace{},
+		namespaces: map[string]*Namespace{}, policies: byNamespace[Policy]{},
+		pods: byNamespace[Pod]{}, podsByAddress: map[netip.Addr][]*Pod{},
+		nodes: map[string]*Node{}, nodesByAddress: map[netip.Addr][]*Node{},
 	}
 }
 
@@ -68,11 +72,15 @@ func (c *Cluster) Policies() int {
 	return count
 }
 
+// ClusterPolicies returns the ClusterNetworkPolicies, in no order.
+func (c *Cluster) ClusterPolicies() []*Policy { return slices.Collect(maps.Values(c.policies[""])) }
+
 // SetNamespace records a namespace; nil removes it.
 func (c *Cluster) SetNamespace(name string, namespace *Namespace) {
-	if _, dirty := c.dirtyNamespaces[name]; !dirty {
-		c.dirtyNamespaces[name] = c.namespaces[name]
+	if c.dirtyNamespaces == nil {
+		c.dirtyNamespaces = map[string]bool{}
 	}
+	c.dirtyNamespaces[name] = true
 	if c.namespaces[name] = namespace; namespace == nil {
 		delete(c.namespaces, name)
 	}
@@ -81,26 +89,64 @@ func (c *Cluster) SetNamespace(name string, namespace *Namespace) {
 // SetPod records a pod, and returns the one that it replaces; nil removes it.
 func (c *Cluster) SetPod(namespace, name string, pod *Pod) (old *Pod) {
 	if old = c.pods[namespace][name]; old != nil {
-		for _, addr := range old.Addresses {
-			c.dirtyAddresses[addr] = struct{}{}
-			c.podsByAddress[addr] = slices.DeleteFunc(c.podsByAddress[addr], func(p *Pod) bool { return p == old })
-			if len(c.podsByAddress[addr]) == 0 {
-				delete(c.podsByAddress, addr)
-			}
-		}
+		c.dirtyAddresses.add(old.Addresses...)
+		unlist(c.podsByAddress, old, old.Addresses)
 	}
-	c.pods.set(namespace, name, pod)
-	if pod != nil {
-		for _, addr := range pod.Addresses {
-			c.dirtyAddresses[addr] = struct{}{}
-			c.podsByAddress[addr] = append(c.podsByAddress[addr], pod)
-		}
+	if c.pods.set(namespace, name, pod); pod != nil {
+		c.dirtyAddresses.add(pod.Addresses...)
+		list(c.podsByAddress, pod, pod.Addresses)
 	}
 	return old
 }
 
-// Dirty reports whether anything changed since the last Membership.Update.
-func (c *Cluster) Dirty() bool { return len(c.dirtyAddresses)+len(c.dirtyNamespaces) > 0 }
+// SetNode records a node; nil removes it.
+func (c *Cluster) SetNode(name string, node *Node) {
+	if old := c.nodes[name]; old != nil {
+		c.dirtyAddresses.add(old.Addresses...)
+		unlist(c.nodesByAddress, old, old.Addresses)
+	}
+	if delete(c.nodes, name); node != nil {
+		c.nodes[name] = node
+		c.dirtyAddresses.add(node.Addresses...)
+		list(c.nodesByAddress, node, node.Addresses)
+	}
+}
+
+// ClearNodes removes every node.
+func (c *Cluster) ClearNodes() {
+	for name := range c.nodes {
+		c.SetNode(name, nil)
+	}
+}
+
+func list[T any](byAddress map[netip.Addr][]*T, owner *T, addresses []netip.Addr) {
+	for _, addr := range addresses {
+		byAddress[addr] = append(byAddress[addr], owner)
+	}
+}
+
+func unlist[T any](byAddress map[netip.Addr][]*T, owner *T, addresses []netip.Addr) {
+	for _, addr := range addresses {
+		if byAddress[addr] = slices.DeleteFunc(byAddress[addr], func(other *T) bool { return other == owner }); len(byAddress[addr]) == 0 {
+			delete(byAddress, addr)
+		}
+	}
+}
+
+// Isolate replaces a policy with one that allows nothing, until the policy next changes.
+func (c *Cluster) Isolate(policy *Policy, fault string) {
+	if c.policies[policy.Namespace][policy.Name] == policy {
+		c.SetPolicy(policy.Namespace, policy.Name, policy.isolating(fault))
+	}
+}
+
+// SetPodNetworks says which ranges hold only pods, and the first two addresses of each node's subnet.
+func (c *Cluster) SetPodNetworks(networks subnet.Networks) { c.podNetworks = networks }
+
+// Dirty reports whether anything changed that Membership.Update has not applied.
+func (c *Cluster) Dirty() bool {
+	return len(c.dirtyAddresses)+len(c.dirtyLocal)+len(c.dirtyNamespaces) > 0
+}
 
 // PodsWithAddress returns the pods whose status lists an address.
 func (c *Cluster) PodsWithAddress(addr netip.Addr) []*Pod { return c.podsByAddress[addr] }
@@ -118,13 +164,13 @@ func (c *Cluster) SetLocal(plan *Plan) {
 	for _, owners := range []map[netip.Addr][]*Pod{local, c.local} {
 		for addr := range owners {
 			if !slices.Equal(local[addr], c.local[addr]) {
-				c.dirtyAddresses[addr] = struct{}{}
+				c.dirtyLocal.add(addr)
 			}
 		}
 	}
 	if plan.Subnets != c.subnets {
 		for addr := range c.podsByAddress {
-			c.dirtyAddresses[addr] = struct{}{}
+			c.dirtyAddresses.add(addr)
 		}
 	}
 	c.subnets, c.local = plan.Subnets, local
@@ -135,9 +181,9 @@ func (c *Cluster) IsLocal(addr netip.Addr) bool {
 	return c.subnets[subnet.FamilyOf(addr)].Contains(addr)
 }
 
-// owners returns the pods that an address may belong to. A terminating pod
+// Owners returns the pods that an address may belong to. A terminating pod
 // that shares it with a live one has given it up.
-func (c *Cluster) owners(addr netip.Addr) []*Pod {
+func (c *Cluster) Owners(addr netip.Addr) []*Pod {
 	if c.IsLocal(addr) {
 		return c.local[addr]
 	}
@@ -148,17 +194,4 @@ func (c *Cluster) owners(addr netip.Addr) []*Pod {
 		}
 	}
 	return listing
-}
-
-// membership reports whether an address with these owners is in a group, and
-// with which port. They must all agree, so that none inherits from another.
-func (c *Cluster) membership(group *Group, owners []*Pod) (port uint16, member bool) {
-	for i, pod := range owners {
-		own, selected := group.selectsPod(pod)
-		if !selected || i > 0 && own != port || !group.selectsNamespace(pod.Namespace, c.namespaces[pod.Namespace]) {
-			return 0, false
-		}
-		port = own
-	}
-	return port, len(owners) > 0
 }

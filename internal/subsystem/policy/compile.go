@@ -1,10 +1,12 @@
 package policy
 
 import (
-	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+
+	"twill/subnet"
 )
 
 // An Attachment is a local pod's interface, as the node knows it.
@@ -28,13 +30,15 @@ type Endpoint struct {
 	// in both directions, and Waiting says why.
 	Identified *Pod
 	Waiting    string
-	// Policies holds, by Direction, the policies that isolate the pod, sorted by name.
+	// Policies holds, by Direction, those that apply to the pod, in the order of evaluation.
 	Policies [2][]*Policy
 }
 
 // Open reports whether the endpoint allows everything in one direction.
 func (e *Endpoint) Open(direction Direction) bool {
-	return e.Identified != nil && len(e.Policies[direction]) == 0
+	return e.Identified != nil && !slices.ContainsFunc(e.Policies[direction], func(p *Policy) bool {
+		return p.Tier == NetworkPolicyTier || slices.ContainsFunc(p.Rules[direction], func(r Rule) bool { return r.Action == Deny })
+	})
 }
 
 // A Plan is what one node must enforce. Any address of its subnets that is not
@@ -43,27 +47,29 @@ type Plan struct {
 	// Subnets is indexed by family.
 	Subnets   [2]netip.Prefix
 	Endpoints []Endpoint
-	// Policies holds, by Direction, those that isolate an endpoint.
+	// PodNetworks is what Cluster.SetPodNetworks was given.
+	PodNetworks subnet.Networks
+	// Policies holds, by Direction, those that apply to an endpoint.
 	Policies [2]map[*Policy]bool
-	// Groups holds, by key, those that these policies refer to.
-	Groups map[string]*Group
 }
 
-// Compile finds the policies of a node's attachments. It changes nothing, and its cost does
-// not grow with the pods of other nodes: those matter only to a Membership.
+// Compile finds the policies of a node's attachments. It changes nothing, and its
+// cost does not grow with the pods of other nodes: those matter only to a Membership.
 func Compile(cluster *Cluster, subnets [2]netip.Prefix, attachments []Attachment) *Plan {
-	plan := &Plan{Subnets: subnets, Policies: [2]map[*Policy]bool{{}, {}}, Groups: map[string]*Group{}}
+	plan := &Plan{Subnets: subnets, PodNetworks: cluster.podNetworks, Policies: [2]map[*Policy]bool{{}, {}}}
+	ordered := map[string][]*Policy{}
 	for _, attachment := range attachments {
 		endpoint := Endpoint{Attachment: attachment}
 		if endpoint.Identified, endpoint.Waiting = cluster.identify(attachment); endpoint.Identified != nil {
-			endpoint.Policies = cluster.isolating(endpoint.Identified)
+			namespace := endpoint.Identified.Namespace
+			if ordered[namespace] == nil {
+				ordered[namespace] = cluster.orderedPolicies(namespace)
+			}
+			endpoint.Policies = selecting(ordered[namespace], endpoint.Identified)
 		}
 		for direction, policies := range endpoint.Policies {
 			for _, policy := range policies {
-				if !plan.Policies[direction][policy] {
-					plan.Policies[direction][policy] = true
-					plan.addGroups(policy.Rules[direction])
-				}
+				plan.Policies[direction][policy] = true
 			}
 		}
 		plan.Endpoints = append(plan.Endpoints, endpoint)
@@ -71,14 +77,17 @@ func Compile(cluster *Cluster, subnets [2]netip.Prefix, attachments []Attachment
 	return plan
 }
 
-func (p *Plan) addGroups(rules []Rule) {
-	for _, rule := range rules {
-		for _, groups := range [][]Group{rule.Peers, rule.NamedPorts} {
-			for i := range groups {
-				p.Groups[groups[i].Key] = &groups[i]
+// Faults returns, by each policy's title, why it allows less than it was meant to.
+func (p *Plan) Faults() map[string]error {
+	faults := map[string]error{}
+	for _, policies := range p.Policies {
+		for policy := range policies {
+			if policy.Fault != "" {
+				faults[policy.Title()] = fmt.Errorf("%s %s", policy.Title(), policy.Fault)
 			}
 		}
 	}
+	return faults
 }
 
 // identify finds an attachment's pod, or says what it is waiting for.
@@ -90,6 +99,8 @@ func (c *Cluster) identify(attachment Attachment) (pod *Pod, waiting string) {
 		return nil, "no pod of this node, or more than one, lists the address in its status"
 	case pod == nil, !pod.Is(id):
 		return nil, "the pod has ended, or has not arrived from the API server"
+	case len(c.policies[""]) > 0 && c.namespaces[id.Namespace] == nil:
+		return nil, "the pod's namespace has not arrived from the API server"
 	case attachment.Draining:
 		return nil, "the connections of the address's last pod are being removed"
 	}
@@ -102,20 +113,29 @@ func (c *Cluster) identify(attachment Attachment) (pod *Pod, waiting string) {
 	return pod, ""
 }
 
-// isolating returns, by Direction, the policies that isolate a pod.
-func (c *Cluster) isolating(pod *Pod) (policies [2][]*Policy) {
-	for _, policy := range c.policies[pod.Namespace] {
-		if !policy.Pods.Matches(pod.Labels) {
+// orderedPolicies returns those that can apply in a namespace, in the order of evaluation.
+func (c *Cluster) orderedPolicies(namespace string) []*Policy {
+	policies := slices.Collect(maps.Values(c.policies[namespace]))
+	for _, policy := range c.policies[""] {
+		if policy.Subject.selectsNamespace(namespace, c.namespaces[namespace]) {
+			policies = append(policies, policy)
+		}
+	}
+	slices.SortFunc(policies, Compare)
+	return policies
+}
+
+// selecting returns, by Direction, those of a namespace's policies that apply to a pod.
+func selecting(ordered []*Policy, pod *Pod) (policies [2][]*Policy) {
+	for _, policy := range ordered {
+		if !policy.Subject.Pods.Matches(pod.Labels) {
 			continue
 		}
-		for direction, isolates := range policy.Isolates {
-			if isolates {
+		for direction, applies := range policy.Applies {
+			if applies {
 				policies[direction] = append(policies[direction], policy)
 			}
 		}
-	}
-	for _, list := range policies {
-		slices.SortFunc(list, func(a, b *Policy) int { return cmp.Compare(a.Name, b.Name) })
 	}
 	return policies
 }

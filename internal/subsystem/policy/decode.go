@@ -1,10 +1,12 @@
 package policy
 
 import (
+	"fmt"
 	"math"
 	"net/netip"
 	"unique"
 
+	"go4.org/netipx"
 	netutils "k8s.io/utils/net"
 
 	"twill/internal/kubeapi"
@@ -27,6 +29,8 @@ const (
 	containerPorts, containerRestartPolicy                        = 6, 24
 	namedPortName, namedPortNumber, namedPortProtocol             = 1, 3, 4
 	statusPhase, statusPodIPs, statusHostIPs, statusIP            = 1, 12, 16, 1
+
+	nodeAddresses, nodeAddress = 5, 2
 )
 
 const staticPodAnnotation = "kubernetes.io/config.mirror"
@@ -34,6 +38,11 @@ const staticPodAnnotation = "kubernetes.io/config.mirror"
 // DecodeNamespace reads a Namespace.
 func DecodeNamespace(object kubeapi.Object) *Namespace {
 	return &Namespace{Labels: decodeLabels(object)}
+}
+
+// DecodeNode reads a Node. Of its addresses it keeps those that are not names.
+func DecodeNode(object kubeapi.Object) *Node {
+	return &Node{Labels: decodeLabels(object), Addresses: decodeAddresses(object.Status(), nodeAddresses, nodeAddress)}
 }
 
 // DecodePod reads a Pod. It returns nil for one that policies don't see: it
@@ -47,8 +56,8 @@ func DecodePod(object kubeapi.Object) *Pod {
 		PodID:         PodID{Namespace: object.Namespace(), Name: object.Name(), UID: object.UID()},
 		Labels:        decodeLabels(object),
 		Node:          intern(spec.Get(podNodeName)),
-		NodeAddresses: decodeAddresses(status, statusHostIPs),
-		Addresses:     decodeAddresses(status, statusPodIPs),
+		NodeAddresses: decodeAddresses(status, statusHostIPs, statusIP),
+		Addresses:     decodeAddresses(status, statusPodIPs, statusIP),
 		Terminating:   object.Meta().Get(metaDeletionTimestamp) != nil,
 	}
 	for key, value := range object.Annotations() {
@@ -79,10 +88,10 @@ func decodeLabels(object kubeapi.Object) Labels {
 	return labels
 }
 
-func decodeAddresses(status kubeapi.Message, field int) []netip.Addr {
+func decodeAddresses(status kubeapi.Message, list, field int) []netip.Addr {
 	var addresses []netip.Addr
-	for entry := range status.All(field) {
-		if addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(entry.Text(statusIP))); ok {
+	for entry := range status.All(list) {
+		if addr, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(entry.Text(field))); ok {
 			addresses = append(addresses, addr.Unmap())
 		}
 	}
@@ -103,24 +112,58 @@ func appendNamedPorts(ports []NamedPort, container kubeapi.Message) []NamedPort 
 // Kubernetes adds matches nothing, so it never widens a rule.
 func DecodePolicy(object kubeapi.Object) *Policy {
 	spec := object.Spec()
-	policy := &Policy{Namespace: object.Namespace(), Name: object.Name(), Pods: decodeSelector(spec.Get(specPodSelector))}
-	for direction, field := range [...]int{Ingress: specIngress, Egress: specEgress} {
-		for rule := range spec.All(field) {
-			policy.Rules[direction] = append(policy.Rules[direction], decodeRule(policy.Namespace, rule))
-		}
-	}
+	policy := &Policy{Namespace: object.Namespace(), Name: object.Name()}
+	policy.Subject = PodSelector{Namespace: policy.Namespace, Pods: decodeSelector(spec.Get(specPodSelector))}
 	if spec.Get(specPolicyType) == nil {
-		policy.Isolates = [2]bool{Ingress: true, Egress: len(policy.Rules[Egress]) > 0}
+		policy.Applies = [2]bool{Ingress: true, Egress: spec.Get(specEgress) != nil}
 	}
 	for policyType := range spec.All(specPolicyType) {
 		switch string(policyType) {
 		case "Ingress":
-			policy.Isolates[Ingress] = true
+			policy.Applies[Ingress] = true
 		case "Egress":
-			policy.Isolates[Egress] = true
+			policy.Applies[Egress] = true
+		}
+	}
+	if entries := countEntries(spec); entries > MaxEntries {
+		return policy.isolating(fmt.Sprintf("has %d rules, peers, ports and exceptions, and the limit is %d: make it smaller, or split it", entries, MaxEntries))
+	}
+	for direction, field := range ruleFields {
+		for rule := range spec.All(field) {
+			policy.Rules[direction] = append(policy.Rules[direction], decodeRule(policy.Namespace, rule))
 		}
 	}
 	return policy
+}
+
+var ruleFields = [...]int{Ingress: specIngress, Egress: specEgress}
+
+// countEntries measures a policy. A peer counts once for each label value or exception in it.
+func countEntries(spec kubeapi.Message) (entries int) {
+	for _, field := range ruleFields {
+		for rule := range spec.All(field) {
+			entries += 1 + count(rule, rulePorts)
+			for peer := range rule.All(rulePeers) {
+				entries += max(1, countValues(peer.Get(peerPods))+countValues(peer.Get(peerNamespaces))) + count(peer.Get(peerBlock), blockExcept)
+			}
+		}
+	}
+	return entries
+}
+
+func countValues(selector kubeapi.Message) int {
+	values := count(selector, selectorLabels)
+	for expression := range selector.All(selectorExpressions) {
+		values += max(1, count(expression, requirementValues))
+	}
+	return values
+}
+
+func count(message kubeapi.Message, field int) (n int) {
+	for range message.All(field) {
+		n++
+	}
+	return n
 }
 
 func decodeSelector(message kubeapi.Message) Selector {
@@ -140,17 +183,20 @@ func decodeSelector(message kubeapi.Message) Selector {
 
 func decodeRule(namespace string, message kubeapi.Message) Rule {
 	rule := Rule{AnyPeer: true, AnyPort: true}
+	var selectors []PodSelector
+	var blocks netipx.IPSetBuilder
 	for peer := range message.All(rulePeers) {
 		rule.AnyPeer = false
 		switch pods, namespaces, block := peer.Get(peerPods), peer.Get(peerNamespaces), peer.Get(peerBlock); {
 		case block != nil:
-			rule.Blocks = append(rule.Blocks, decodeBlock(block)...)
+			blocks.AddSet(decodeBlock(block))
 		case namespaces != nil:
-			rule.Peers = append(rule.Peers, peerGroup("", decodeSelector(namespaces), decodeSelector(pods)))
+			selectors = append(selectors, PodSelector{Namespaces: decodeSelector(namespaces), Pods: decodeSelector(pods)})
 		case pods != nil:
-			rule.Peers = append(rule.Peers, peerGroup(namespace, nil, decodeSelector(pods)))
+			selectors = append(selectors, PodSelector{Namespace: namespace, Pods: decodeSelector(pods)})
 		}
 	}
+	rule.Peers, rule.Blocks = podGroups(selectors), *finish(&blocks)
 	for port := range message.All(rulePorts) {
 		rule.AnyPort = false
 		protocol, known := parseProtocol(port.Text(portProtocol))
@@ -159,7 +205,7 @@ func decodeRule(namespace string, message kubeapi.Message) Rule {
 		case value == nil:
 			rule.Ports = append(rule.Ports, PortRange{protocol, 0, math.MaxUint16})
 		case value.Text(valueName) != "":
-			rule.NamedPorts = append(rule.NamedPorts, portGroup(PortName{value.Text(valueName), protocol}))
+			rule.NamedPorts = append(rule.NamedPorts, newGroup(Group{Port: PortName{value.Text(valueName), protocol}}))
 		default:
 			first := uint16(value.Int(valueNumber))
 			rule.Ports = append(rule.Ports, PortRange{protocol, first, max(first, uint16(port.Int(portEnd)))})
@@ -168,20 +214,26 @@ func decodeRule(namespace string, message kubeapi.Message) Rule {
 	return rule
 }
 
-func decodeBlock(message kubeapi.Message) []netip.Prefix {
+func decodeBlock(message kubeapi.Message) *netipx.IPSet {
 	block, valid := parseCIDR(message.Text(blockCIDR))
 	if !valid {
 		return nil
 	}
-	var exceptions []netip.Prefix
+	var addresses netipx.IPSetBuilder
+	addresses.AddPrefix(block)
 	for text := range message.All(blockExcept) {
 		exception, valid := parseCIDR(string(text))
 		if !valid {
 			return nil
 		}
-		exceptions = append(exceptions, exception)
+		addresses.RemovePrefix(exception)
 	}
-	return subtract(block, exceptions)
+	return finish(&addresses)
+}
+
+func finish(builder *netipx.IPSetBuilder) *netipx.IPSet {
+	set, _ := builder.IPSet() // It fails only on a prefix that is not valid.
+	return set
 }
 
 // parseCIDR reads a range as the API server does, which lets leading zeros,
@@ -193,25 +245,4 @@ func parseCIDR(text string) (netip.Prefix, bool) {
 	}
 	prefix, err := netip.ParsePrefix(network.String())
 	return prefix, err == nil
-}
-
-// subtract returns the prefixes that cover block but none of the exceptions.
-func subtract(block netip.Prefix, exceptions []netip.Prefix) []netip.Prefix {
-	var inside []netip.Prefix
-	for _, exception := range exceptions {
-		if !exception.Overlaps(block) {
-			continue
-		}
-		if exception.Bits() <= block.Bits() {
-			return nil
-		}
-		inside = append(inside, exception)
-	}
-	if len(inside) == 0 {
-		return []netip.Prefix{block}
-	}
-	bits, upper := block.Bits(), block.Addr().AsSlice()
-	upper[bits/8] |= 0x80 >> (bits % 8)
-	middle, _ := netip.AddrFromSlice(upper)
-	return append(subtract(netip.PrefixFrom(block.Addr(), bits+1), inside), subtract(netip.PrefixFrom(middle, bits+1), inside)...)
 }

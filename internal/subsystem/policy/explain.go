@@ -25,6 +25,11 @@ type Decision struct {
 	Allowed bool `json:"allowed"`
 	// Reason names the policies, and the rule that allows.
 	Reason string `json:"reason"`
+	// Tier and Policies say what decided, if a policy did: the one whose Rule
+	// matched, or all that isolate the pod.
+	Tier     string   `json:"tier,omitempty"`
+	Policies []string `json:"policies,omitempty"`
+	Rule     string   `json:"rule,omitempty"`
 }
 
 // Unrestricted answers a query where nothing is isolated, and no pod is known by name.
@@ -33,7 +38,7 @@ func Unrestricted(query Query, reason string) (Verdict, error) {
 	if err := cmp.Or(err, checkEnd(query.Source), checkEnd(query.Destination)); err != nil {
 		return Verdict{}, err
 	}
-	decision := Decision{true, reason}
+	decision := Decision{Allowed: true, Reason: reason}
 	connection := fmt.Sprintf("%s -> %s %s", query.Source, query.Destination, query.Port)
 	return Verdict{Allowed: true, Connection: connection, Egress: decision, Ingress: decision}, nil
 }
@@ -55,7 +60,7 @@ func (c *Cluster) Explain(connection Connection, fromNode bool) Verdict {
 }
 
 func (c *Cluster) describe(addr netip.Addr) string {
-	if owners := c.owners(addr); len(owners) == 1 {
+	if owners := c.Owners(addr); len(owners) == 1 {
 		return fmt.Sprintf("%s (%s)", owners[0], addr)
 	}
 	return addr.String()
@@ -66,52 +71,91 @@ func (c *Cluster) decide(direction Direction, connection Connection, fromNode bo
 	if direction == Egress {
 		own, peer = peer, own
 	}
-	owners := c.owners(own)
+	owners := c.Owners(own)
 	switch local := c.IsLocal(own); {
 	case fromNode && (local || direction == Egress):
-		return Decision{true, "the node's own traffic always passes"}
+		return Decision{Allowed: true, Reason: "the node's own traffic always passes"}
 	case len(owners) == 0 && local && subnet.Gateway(c.subnets[subnet.FamilyOf(own)]).Addr().Less(own):
-		return Decision{false, fmt.Sprintf("%s has no verdict yet, so it is isolated", own)}
+		return Decision{Allowed: false, Reason: fmt.Sprintf("%s has no verdict yet, so it is isolated", own)}
 	case len(owners) == 0:
-		return Decision{true, fmt.Sprintf("%s is not a pod", own)}
+		return Decision{Allowed: true, Reason: fmt.Sprintf("%s is not a pod", own)}
 	case len(owners) > 1:
-		return Decision{false, fmt.Sprintf("%s and %s both list %s; ask on their node", owners[0], owners[1], own)}
+		return Decision{Allowed: false, Reason: fmt.Sprintf("%s and %s both list %s; ask on their node", owners[0], owners[1], own)}
 	case own == peer:
-		return Decision{true, "a pod can always reach itself"}
+		return Decision{Allowed: true, Reason: "a pod can always reach itself"}
 	case direction == Ingress && slices.Contains(owners[0].NodeAddresses, peer):
-		return Decision{true, "traffic from a pod's own node always passes"}
+		return Decision{Allowed: true, Reason: "traffic from a pod's own node always passes"}
 	}
-	policies := c.isolating(owners[0])[direction]
+	return c.evaluate(owners[0], direction, peer, connection)
+}
+
+// evaluate takes a connection through the tiers of one pod's policies.
+func (c *Cluster) evaluate(pod *Pod, direction Direction, peer netip.Addr, connection Connection) Decision {
+	policies := selecting(c.orderedPolicies(pod.Namespace), pod)[direction]
 	if len(policies) == 0 {
-		return Decision{true, fmt.Sprintf("no policy isolates %s", owners[0])}
+		return Decision{Allowed: true, Reason: fmt.Sprintf("no policy isolates %s", pod)}
 	}
-	names := make([]string, len(policies))
-	for i, policy := range policies {
-		names[i] = policy.String()
-		for n, rule := range policy.Rules[direction] {
-			if c.matchesPeer(rule, peer) && c.matchesPort(rule, connection) {
-				return Decision{true, fmt.Sprintf("policy %s, rule spec.%s[%d]", policy, direction, n)}
+	var passes string
+	for _, tier := range Tiers {
+		inTier := InTier(policies, tier)
+		policy, n := c.firstMatch(inTier, direction, peer, connection)
+		switch {
+		case policy != nil:
+			action, rule := policy.Rules[direction][n].Action, policy.RuleName(direction, n)
+			reason := fmt.Sprintf("%s%s, rule %s", passes, policy.Title(), rule)
+			if action != Pass {
+				return Decision{Allowed: action == Accept, Reason: reason, Tier: tier.String(), Policies: []string{policy.String()}, Rule: rule}
+			}
+			passes = reason + " passes; then "
+		case tier == NetworkPolicyTier && len(inTier) > 0:
+			decision, described := Decision{Tier: tier.String()}, make([]string, len(inTier))
+			for i, policy := range inTier {
+				decision.Policies, described[i] = append(decision.Policies, policy.String()), policy.String()
+				if policy.Fault != "" {
+					described[i] += " (which " + policy.Fault + ")"
+				}
+			}
+			decision.Reason = passes + "no rule matches in " + strings.Join(described, ", ")
+			return decision
+		}
+	}
+	return Decision{Allowed: true, Reason: passes + "no rule denies it"}
+}
+
+// firstMatch returns the first rule that matches, by its policy and its place there.
+func (c *Cluster) firstMatch(policies []*Policy, direction Direction, peer netip.Addr, connection Connection) (*Policy, int) {
+	for _, policy := range policies {
+		for n := range policy.Rules[direction] {
+			if rule := &policy.Rules[direction][n]; c.matchesPort(rule, connection) && c.matchesPeer(rule, peer) {
+				return policy, n
 			}
 		}
 	}
-	return Decision{false, "no rule matches in " + strings.Join(names, ", ")}
+	return nil, 0
 }
 
-func (c *Cluster) matchesPeer(rule Rule, peer netip.Addr) bool {
-	return rule.AnyPeer || subnet.Networks(rule.Blocks).Contains(peer) ||
-		slices.ContainsFunc(rule.Peers, func(group Group) bool {
-			_, member := c.membership(&group, c.owners(peer))
+func (c *Cluster) matchesPeer(rule *Rule, peer netip.Addr) bool {
+	return rule.AnyPeer || rule.Blocks.Contains(peer) || rule.UnknownPods && c.isUnknownPod(peer) ||
+		slices.ContainsFunc(rule.Peers, func(group *Group) bool {
+			_, member := c.contains(group, peer)
 			return member
 		})
 }
 
-func (c *Cluster) matchesPort(rule Rule, connection Connection) bool {
+func (c *Cluster) isUnknownPod(addr netip.Addr) bool {
+	_, known := c.contains(KnownPods, addr)
+	// Every node's subnet is taken to be as long as this one's.
+	theirs := netip.PrefixFrom(addr, c.subnets[subnet.FamilyOf(addr)].Bits()).Masked()
+	return !known && c.podNetworks.Contains(addr) && subnet.Gateway(theirs).Addr().Less(addr)
+}
+
+func (c *Cluster) matchesPort(rule *Rule, connection Connection) bool {
 	return rule.AnyPort ||
 		slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
 			return r.Protocol == connection.Protocol && r.First <= connection.Port && connection.Port <= r.Last
 		}) ||
-		slices.ContainsFunc(rule.NamedPorts, func(group Group) bool {
-			port, member := c.membership(&group, c.owners(connection.Destination))
+		slices.ContainsFunc(rule.NamedPorts, func(group *Group) bool {
+			port, member := c.contains(group, connection.Destination)
 			return member && group.Port.Protocol == connection.Protocol && port == connection.Port
 		})
 }

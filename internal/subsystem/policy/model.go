@@ -5,7 +5,6 @@
 package policy
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -98,77 +97,8 @@ func (p *Pod) port(name PortName) (number uint16, found bool) {
 	return p.Ports[i].Number, true
 }
 
-// A Policy is a NetworkPolicy.
-type Policy struct {
-	Namespace, Name string
-	Pods            Selector
-	// Isolates holds policyTypes, and Rules the rules, by Direction.
-	Isolates [2]bool
-	Rules    [2][]Rule
-}
-
-func (p *Policy) String() string { return p.Namespace + "/" + p.Name }
-
-// A Rule allows the connections that match one of its peers and one of its ports.
-type Rule struct {
-	AnyPeer bool
-	Peers   []Group
-	// Blocks holds what remains of every ipBlock after its exceptions.
-	Blocks []netip.Prefix
-
-	AnyPort    bool
-	Ports      []PortRange
-	NamedPorts []Group
-}
-
-// A PortRange includes both its ends.
-type PortRange struct {
-	Protocol    Protocol
-	First, Last uint16
-}
-
-// A Group is a set of pods that rules refer to: those that a peer selects, or
-// those that have a port of some name.
-type Group struct {
-	// Key is the same for groups with the same definition.
-	Key string
-	// Port is zero in a peer's group.
-	Port PortName
-
-	// namespace is the only one that the group selects, if it isn't empty.
-	namespace        string
-	namespaces, pods Selector
-}
-
-func peerGroup(namespace string, namespaces, pods Selector) Group {
-	key := fmt.Sprintf("%s %q %q", namespace, namespaces, pods)
-	return Group{Key: key, namespace: namespace, namespaces: namespaces, pods: pods}
-}
-
-func portGroup(port PortName) Group {
-	return Group{Key: fmt.Sprintf("%s/%s", port.Name, port.Protocol), Port: port}
-}
-
-// IsPort reports whether the group stands for a named port.
-func (g *Group) IsPort() bool { return g.Port != PortName{} }
-
-// selectsNamespace reports whether pods of a namespace can be members. A namespace that
-// is not known yet is nil, and no selector can be said to match it.
-func (g *Group) selectsNamespace(name string, namespace *Namespace) bool {
-	switch {
-	case g.namespace != "":
-		return g.namespace == name
-	case len(g.namespaces) == 0:
-		return true
-	default:
-		return namespace != nil && g.namespaces.Matches(namespace.Labels)
-	}
-}
-
-// selectsPod reports whether a pod of a selected namespace is a member, and with which port.
-func (g *Group) selectsPod(pod *Pod) (port uint16, member bool) {
-	if g.IsPort() {
-		return pod.port(g.Port)
-	}
-	return 0, g.pods.Matches(pod.Labels)
+// A Node is what policies can see of one.
+type Node struct {
+	Labels    Labels
+	Addresses []netip.Addr
 }

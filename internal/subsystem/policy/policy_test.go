@@ -1,6 +1,7 @@
 package policy_test
 
 import (
+	"reflect"
 	"strings"
 	"testing"
 
@@ -26,9 +27,9 @@ func TestExplainNamesThePolicyAndRule(t *testing.T) {
 	want := policy.Verdict{
 		Allowed: true, Connection: "shop/web (10.244.1.2) -> shop/db (10.244.2.2) 53/UDP",
 		Egress:  policy.Decision{Allowed: true, Reason: "no policy isolates shop/web"},
-		Ingress: policy.Decision{Allowed: true, Reason: "policy shop/db, rule spec.ingress[1]"},
+		Ingress: policy.Decision{Allowed: true, Reason: "policy shop/db, rule spec.ingress[1]", Tier: "NetworkPolicy", Policies: []string{"shop/db"}, Rule: "spec.ingress[1]"},
 	}
-	if got := m.explain("shop/web", "shop/db", "53/udp"); got != want {
+	if got := m.explain("shop/web", "shop/db", "53/udp"); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v\nwant %+v", got, want)
 	}
 	if got := m.explain("192.0.2.1", "shop/db", "ICMP"); got.Allowed || got.Ingress.Reason != "no rule matches in shop/db" {

@@ -16,6 +16,8 @@ import (
 
 var outsiders = []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}
 
+var nodeAddresses = []netip.Addr{netip.MustParseAddr("192.0.2.11"), netip.MustParseAddr("2001:db8::12")}
+
 // A scenario is a random world, which it keeps a model in step with.
 type scenario struct {
 	reference.World
@@ -26,7 +28,7 @@ type scenario struct {
 
 func newScenario(t *testing.T, seed uint64) *scenario {
 	s := &scenario{random: reference.NewGenerator(seed), model: newModel(t)}
-	s.random.Addresses = slices.Clone(outsiders)
+	s.random.Addresses = slices.Concat(outsiders, nodeAddresses)
 	for _, name := range []string{"x", "y"} {
 		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: s.random.Labels()}}
 		s.Namespaces = append(s.Namespaces, namespace)
@@ -37,6 +39,17 @@ func newScenario(t *testing.T, seed uint64) *scenario {
 	}
 	for range 3 {
 		s.addPolicy()
+	}
+	for i, addr := range nodeAddresses {
+		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("node-", i), Labels: s.random.Labels()}}
+		node.Status.Addresses = []corev1.NodeAddress{{Type: corev1.NodeHostName, Address: node.Name}, {Type: corev1.NodeInternalIP, Address: addr.String()}}
+		s.Nodes = append(s.Nodes, node)
+		s.model.putNode(node)
+	}
+	for i := range seed % 3 * 2 {
+		p := s.random.ClusterPolicy(fmt.Sprint("cluster-", i))
+		s.ClusterPolicies = append(s.ClusterPolicies, p)
+		s.model.putClusterPolicy(p)
 	}
 	return s
 }
@@ -58,7 +71,7 @@ func (s *scenario) addPolicy() {
 }
 
 func (s *scenario) change() {
-	switch pod := reference.Pick(s.random, s.Pods); s.random.IntN(4) {
+	switch pod := reference.Pick(s.random, s.Pods); s.random.IntN(6) {
 	case 0:
 		pod.Labels, pod.Spec.Containers[0].Ports = s.random.Labels(), s.random.ContainerPorts()
 		s.model.putPod(pod)
@@ -74,6 +87,15 @@ func (s *scenario) change() {
 		s.model.SetPolicy(s.Policies[0].Namespace, s.Policies[0].Name, nil)
 		s.Policies = s.Policies[1:]
 		s.addPolicy()
+	case 4:
+		node := reference.Pick(s.random, s.Nodes)
+		node.Labels = s.random.Labels()
+		s.model.putNode(node)
+	case 5:
+		// A pod's address is reused before its status says so, or given up at last.
+		twin := reference.Pick(s.random, s.Pods).DeepCopy()
+		twin.Name, twin.Labels, twin.Spec.NodeName = "twin", s.random.Labels(), "elsewhere"
+		s.model.putPod(twin)
 	}
 }
 
@@ -116,47 +138,59 @@ func TestVerdictsAgreeWithTheReference(t *testing.T) {
 	}
 }
 
+// Whatever the order and the size of the steps, the members that were reported
+// must come to be those that asking the cluster about each address gives.
 func TestMemberChangesAddUpToAFreshCount(t *testing.T) {
 	t.Parallel()
+	compared := 0
 	for seed := range uint64(25) {
-		s := newScenario(t, seed)
-		var membership policy.Membership
-		moved := map[string]policy.Members{}
-		for step := range 20 {
-			for range 1 + s.random.IntN(3) {
-				s.change()
+		s, reported := newScenario(t, seed), map[policy.Member]bool{}
+		membership := policy.NewMembership(s.model.Cluster, func(member policy.Member, joined bool) {
+			if reported[member] == joined {
+				t.Fatalf("seed %d: %+v was reported twice with joined=%t", seed, member, joined)
 			}
-			plan := s.compile(s.model)
-			maps.DeleteFunc(moved, func(key string, _ policy.Members) bool { return plan.Groups[key] == nil })
-			membership.Update(s.model.Cluster, plan.Groups, record(moved))
-
-			fresh, want := newModel(t), map[string]policy.Members{}
-			for _, namespace := range s.Namespaces {
-				fresh.putNamespace(namespace)
+			if reported[member] = true; !joined {
+				delete(reported, member)
 			}
-			for _, pod := range s.Pods {
-				fresh.putPod(pod)
-			}
-			s.compile(fresh)
-			new(policy.Membership).Update(fresh.Cluster, plan.Groups, record(want))
-			for key := range plan.Groups {
-				if !maps.Equal(moved[key], want[key]) {
-					t.Fatalf("seed %d, step %d: group %s has %v, want %v", seed, step, key, moved[key], want[key])
+		})
+		var selection *policy.Selection
+		for round := range 20 {
+			s.change()
+			var groups []*policy.Group
+			for direction, policies := range s.compile(s.model).Policies {
+				for p := range policies {
+					groups = append(groups, p.Groups(policy.Direction(direction))...)
 				}
+			}
+			last := selection
+			if selection = membership.Select(groups); last != nil {
+				membership.Release(last)
+			}
+			for changes := 3; ; changes-- {
+				budget := policy.Budget(1 + s.random.IntN(300))
+				membership.Update(budget)
+				if filled := selection.Fill(&budget); changes > 0 {
+					s.change()
+					s.compile(s.model)
+				} else if filled && !membership.Pending() {
+					break
+				}
+			}
+
+			want := map[policy.Member]bool{}
+			for _, group := range groups {
+				for _, addr := range s.random.Addresses {
+					if port, member := s.model.Contains(group, addr); member {
+						want[policy.Member{Tag: membership.Tag(group), Addr: addr, Port: port}] = true
+					}
+				}
+			}
+			if compared += len(want); !maps.Equal(reported, want) || len(slices.Collect(membership.All)) != len(want) || selection.Members() != len(want) {
+				t.Fatalf("seed %d, round %d: got %v, want %v", seed, round, reported, want)
 			}
 		}
 	}
-}
-
-// record applies moves to groups.
-func record(groups map[string]policy.Members) func(policy.MemberChange) {
-	return func(move policy.MemberChange) {
-		key := move.Group.Key
-		if groups[key] == nil {
-			groups[key] = policy.Members{}
-		}
-		if groups[key][move.Addr] = move.Port; !move.Joined {
-			delete(groups[key], move.Addr)
-		}
+	if compared < 1000 {
+		t.Errorf("only %d members were compared", compared)
 	}
 }

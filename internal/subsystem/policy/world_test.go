@@ -1,6 +1,7 @@
 package policy_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/network-policy-api/apis/v1beta1"
 	"sigs.k8s.io/yaml"
 
 	"twill/internal/kubeapi"
@@ -69,6 +71,27 @@ func (m model) putNamespace(namespace *corev1.Namespace) {
 
 func (m model) putPolicy(p *networkingv1.NetworkPolicy) {
 	m.SetPolicy(p.Namespace, p.Name, policy.DecodePolicy(wire(m.t, p)))
+}
+
+func (m model) putNode(node *corev1.Node) { m.SetNode(node.Name, policy.DecodeNode(wire(m.t, node))) }
+
+func (m model) putClusterPolicy(p *v1beta1.ClusterNetworkPolicy) {
+	text, err := json.Marshal(p.Spec)
+	if err != nil {
+		m.t.Fatal(err)
+	}
+	m.putClusterSpec(p.Name, string(text))
+}
+
+func (m model) putClusterSpec(name, spec string) *policy.Policy {
+	object := wire(m.t, &metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Name: name}})
+	var err error
+	if object.JSON, err = yaml.YAMLToJSON([]byte("spec: " + spec)); err != nil {
+		m.t.Fatal(err)
+	}
+	decoded := policy.DecodeClusterPolicy(object)
+	m.SetPolicy("", name, decoded)
+	return decoded
 }
 
 func (m model) putSpec(namespace, name, spec string) {

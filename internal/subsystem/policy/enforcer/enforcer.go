@@ -18,6 +18,7 @@ import (
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/ruleset"
+	"twill/subnet"
 )
 
 // A State is what the kernel's rules stand for.
@@ -50,6 +51,7 @@ const (
 type node struct {
 	name            string
 	subnets         [2]netip.Prefix
+	podNetworks     subnet.Networks
 	host            *kernel.Host
 	endpoints       func() (*model.Endpoints, error)
 	rereadEndpoints func()
@@ -85,6 +87,8 @@ type enforcer struct {
 	// unfiltered says why a pod's traffic bypasses the rules.
 	unfiltered error
 	plan       *policy.Plan
+	// faults holds the problems that were reported of its policies.
+	faults map[string]error
 	// Dirty flags: reidentify implies recompile.
 	reidentify, recompile bool
 }
@@ -101,14 +105,15 @@ func newEnforcer(env subsystem.Env, audit bool, wake func()) *enforcer {
 // sync brings the kernel up to date. Rules change only on complete knowledge, so
 // a restart or an outage neither opens nor closes anything.
 func (e *enforcer) sync(n node) error {
-	e.reidentify = e.reidentify || n.name != e.node.name || n.subnets != e.node.subnets || n.host != e.node.host || e.unfiltered != nil
+	e.reidentify = e.reidentify || n.name != e.node.name || n.subnets != e.node.subnets || !slices.Equal(n.podNetworks, e.node.podNetworks) ||
+		n.host != e.node.host || e.unfiltered != nil
 	e.node = n
 	e.applyUpdates()
 	stale := e.watches.stale()
 	e.Journal.Report(watchSubject, stale)
 
 	switch {
-	case e.watches.policies.Listed && e.cluster.Policies() == 0:
+	case e.watches.policiesListed() && e.cluster.Policies() == 0:
 		return e.removeRules()
 	case e.complete:
 		return e.enforce()
@@ -137,8 +142,9 @@ func (e *enforcer) applyUpdates() {
 	for key, value := range w.policies.take() {
 		namespace, name, _ := strings.Cut(key, "/")
 		e.cluster.SetPolicy(namespace, name, value)
-		e.recompile = e.recompile || slices.ContainsFunc(e.attachments, func(a policy.Attachment) bool { return a.Pod.Namespace == namespace })
+		e.recompile = e.recompile || e.hasPodsOf(namespace)
 	}
+	e.applyClusterPolicies()
 	if e.cluster.Policies() > 0 {
 		w.pods.open(podKind, e.Watches, e.wake)
 		w.namespaces.open(namespaceKind, e.Watches, e.wake)
@@ -149,7 +155,7 @@ func (e *enforcer) applyUpdates() {
 		clear(e.localPods)
 	}
 	// While policies may be missing, a pod could get its verdict ahead of its policy.
-	if w.policies.Stale != nil || !w.listed() {
+	if w.policiesStale() != nil || !w.listed() {
 		return
 	}
 	if !e.complete {
@@ -158,6 +164,8 @@ func (e *enforcer) applyUpdates() {
 	}
 	for name, value := range w.namespaces.take() {
 		e.cluster.SetNamespace(name, value)
+		// A ClusterNetworkPolicy selects pods by the labels of their namespace.
+		e.recompile = e.recompile || e.hasPodsOf(name)
 	}
 	for key, value := range w.pods.take() {
 		namespace, name, _ := strings.Cut(key, "/")
@@ -173,6 +181,10 @@ func (e *enforcer) applyUpdates() {
 	}
 }
 
+func (e *enforcer) hasPodsOf(namespace string) bool {
+	return slices.ContainsFunc(e.attachments, func(a policy.Attachment) bool { return a.Pod.Namespace == namespace })
+}
+
 // concernsNode reports whether a pod is on this node, or lists one of its addresses.
 func (e *enforcer) concernsNode(pod *policy.Pod) bool {
 	return pod != nil && (pod.Node == e.node.name || slices.ContainsFunc(pod.Addresses, e.node.isLocal) ||
@@ -184,6 +196,7 @@ func (e *enforcer) removeRules() error {
 	if e.state != Idle {
 		e.Journal.Report(bridgeSubject, unlockBridges(e.Nftables))
 		e.Journal.Report(auditSubject, nil)
+		e.reportFaults(nil)
 		e.tables.Clear()
 		e.state, e.identities, e.bridges = Idle, identities{}, lockedBridges{}
 		e.endpoints, e.attachments, e.unfiltered, e.plan = nil, nil, nil, nil

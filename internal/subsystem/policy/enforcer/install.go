@@ -6,7 +6,8 @@ import (
 	"twill/internal/subsystem/policy"
 )
 
-// install writes the rules for the node's attachments, and repairs them.
+// install takes a step towards the rules for the node's attachments, and repairs
+// them. Between the steps of a large change the job takes in what else has changed.
 func (e *enforcer) install(cluster *policy.Cluster) error {
 	drained, err := e.drain.poll()
 	e.Journal.Report(drainSubject, err)
@@ -14,11 +15,37 @@ func (e *enforcer) install(cluster *policy.Cluster) error {
 		for i := range e.attachments {
 			e.attachments[i].Draining = slices.ContainsFunc(e.attachments[i].Addresses, e.drain.has)
 		}
-		e.plan, e.recompile = policy.Compile(cluster, e.node.subnets, e.attachments), false
-		cluster.SetLocal(e.plan)
+		e.compile(cluster)
 		// Once the addresses are isolated, no new entry can follow those that go.
 		defer e.drain.start()
 	}
-	e.tables.Describe(cluster, e.plan)
-	return e.tables.Commit()
+	for !e.tables.Describe(cluster, e.plan) {
+		e.compile(cluster)
+	}
+	if err := e.tables.Commit(); err != nil {
+		return err
+	}
+	if e.tables.Pending() {
+		e.wake()
+	}
+	return nil
+}
+
+func (e *enforcer) compile(cluster *policy.Cluster) {
+	cluster.SetPodNetworks(e.node.podNetworks)
+	e.plan, e.recompile = policy.Compile(cluster, e.node.subnets, e.attachments), false
+	cluster.SetLocal(e.plan)
+	e.reportFaults(e.plan.Faults())
+}
+
+// reportFaults makes a problem of each faulty policy. The node stays ready, since
+// any tenant can write one.
+func (e *enforcer) reportFaults(faults map[string]error) {
+	for subject := range e.faults {
+		e.Journal.Report(subject, faults[subject])
+	}
+	for subject, err := range faults {
+		e.Journal.Report(subject, err)
+	}
+	e.faults = faults
 }

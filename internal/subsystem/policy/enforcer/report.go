@@ -34,6 +34,8 @@ type Status struct {
 	Drops ruleset.Drops `json:"drops"`
 	// Pods is sorted by name. It is empty while there are no rules.
 	Pods []PodStatus `json:"pods,omitempty"`
+	// Rules has the Deny rules of the ClusterNetworkPolicies that select a local pod.
+	Rules []ruleset.RuleDrops `json:"rules,omitempty"`
 }
 
 // PodStatus is how policy stands for one interface of a local pod.
@@ -44,7 +46,7 @@ type PodStatus struct {
 	Addresses []netip.Addr `json:"addresses"`
 	// Waiting says why the pod has no verdict yet, and so isolated.
 	Waiting string `json:"waiting,omitempty"`
-	// Ingress and Egress name the policies that isolate the pod.
+	// Ingress and Egress name the policies that apply to the pod, a ClusterNetworkPolicy as TIER:NAME.
 	Ingress []string `json:"ingress,omitempty"`
 	Egress  []string `json:"egress,omitempty"`
 	// Drops counts from when the pod or the agent started.
@@ -65,7 +67,8 @@ func (s *Subsystem) details() (Status, error) {
 		return details, nil
 	}
 	total, each, err := ruleset.ReadDrops(s.env.Nftables, last.plan.Endpoints)
-	details.Drops = total
+	rules, rulesErr := ruleset.ReadRuleDrops(s.env.Nftables, last.plan)
+	details.Drops, details.Rules, err = total, rules, cmp.Or(err, rulesErr)
 	for i, endpoint := range last.plan.Endpoints {
 		details.Pods = append(details.Pods, PodStatus{
 			Namespace: endpoint.Pod.Namespace, Name: endpoint.Pod.Name, Addresses: endpoint.Addresses, Waiting: endpoint.Waiting,
@@ -81,7 +84,11 @@ func (s *Subsystem) details() (Status, error) {
 func names(policies []*policy.Policy) []string {
 	var names []string
 	for _, p := range policies {
-		names = append(names, p.Name)
+		if p.Tier == policy.NetworkPolicyTier {
+			names = append(names, p.Name)
+		} else {
+			names = append(names, p.Tier.String()+":"+p.Name)
+		}
 	}
 	return names
 }
@@ -98,7 +105,7 @@ func (s *Subsystem) Status() (status.Report, error) {
 		text += fmt.Sprintf(", %s, %d policies, %d packets denied", p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
 	}
 	report.Rows, report.Info = []status.Row{{Text: text}}, map[string]string{"policy": p.Mode}
-	report.Metrics = []status.Metric{status.Gauge("policies", "NetworkPolicies in the cluster.", p.Policies)}
+	report.Metrics = []status.Metric{status.Gauge("policies", "NetworkPolicies and ClusterNetworkPolicies in the cluster.", p.Policies)}
 	for reason, packets := range map[string]uint64{"ingress": p.Drops.Ingress, "egress": p.Drops.Egress, "forged": p.Drops.Forged} {
 		report.Metrics = append(report.Metrics, status.Counter("policy_drops", "Packets denied by policy, or in audit mode only counted.", packets, "reason", reason))
 	}

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/spf13/pflag"
 
@@ -26,9 +27,10 @@ import (
 // Subsystem hands each pass to the enforcer's job, and reports the job's last result.
 type Subsystem struct {
 	subsystem.Base
-	mode model.Mode
-	env  subsystem.Env
-	job  *job.Job
+	mode     model.Mode
+	env      subsystem.Env
+	job      *job.Job
+	throttle throttle
 
 	// node is the job's input, which is nil before the first pass, and last its output.
 	node atomic.Pointer[node]
@@ -79,6 +81,12 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 		return false, fmt.Errorf("--network-policy=%s needs Kubernetes; add --kube-subnet-mgr, or turn it off", s.mode)
 	}
 	s.job, s.switches = env.Jobs.New(), sysctl.NewSwitches(env.SysctlDir, env.Journal)
+	// The loop must not wait for a large transaction.
+	var err error
+	if env.Nftables, err = env.Nftables.Dedicated(); err != nil {
+		return false, err
+	}
+	s.throttle.wake = s.schedule
 	s.enforcer = newEnforcer(env, s.mode == model.Audit, s.schedule)
 	s.last.Store(&result{state: Starting})
 	// The tables have subscribed already, so they know of a change before the job runs.
@@ -86,7 +94,8 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 		env.Nftables.Subscribe(nft.Interest{Table: table}, func(nft.Change) { s.schedule() })
 	}
 	// The list of policies then arrives while the node gets its lease.
-	s.enforcer.watches.policies.open(policyKind, env.Watches, s.schedule)
+	s.enforcer.watches.policies.open(policyKind, env.Watches, s.throttle.request)
+	s.enforcer.watches.clusterPolicies.open(clusterPolicyKind, env.Watches, s.throttle.request)
 	return true, nil
 }
 
@@ -102,6 +111,7 @@ func (s *Subsystem) schedule() {
 func (s *Subsystem) run(context.Context) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	defer s.throttle.ran(time.Now())
 	e := s.enforcer
 	err := e.sync(*s.node.Load())
 	s.last.Store(&result{state: e.state, policies: e.cluster.Policies(), subnets: e.node.subnets, endpoints: e.endpoints, plan: e.plan, err: err})
@@ -113,7 +123,7 @@ func (s *Subsystem) Sync(pass *model.Pass) error {
 	last := s.last.Load()
 	if known := s.node.Load(); known == nil || pass.Replanned || pass.Host != known.host {
 		s.node.Store(&node{
-			name: pass.Node.Name, subnets: pass.Node.Subnets, host: pass.Host,
+			name: pass.Node.Name, subnets: pass.Node.Subnets, podNetworks: podNetworksOf(pass.Node), host: pass.Host,
 			endpoints: pass.Endpoints, rereadEndpoints: pass.RereadEndpoints,
 		})
 		s.schedule()

@@ -54,19 +54,33 @@ func (w *watch[T]) take() (changed map[string]*T) {
 
 // watches follows policies and, only while there are any, pods and namespaces.
 type watches struct {
-	policies   watch[policy.Policy]
-	pods       watch[policy.Pod]
-	namespaces watch[policy.Namespace]
+	policies        watch[policy.Policy]
+	pods            watch[policy.Pod]
+	namespaces      watch[policy.Namespace]
+	clusterPolicies watch[policy.Policy]
+	// nodes is open only while a rule selects any.
+	nodes watch[policy.Node]
 }
 
 func (w *watches) receive() {
 	// Policies come last, so that no pod is newer than the policies that select it.
 	w.pods.receive()
 	w.namespaces.receive()
+	w.nodes.receive()
 	w.policies.receive()
+	w.clusterPolicies.receive()
 }
 
-func (w *watches) listed() bool { return w.policies.Listed && w.pods.Listed && w.namespaces.Listed }
+func (w *watches) policiesListed() bool { return w.policies.Listed && w.clusterPolicies.Listed }
+
+func (w *watches) listed() bool {
+	return w.policiesListed() && w.pods.Listed && w.namespaces.Listed && (w.nodes.Listed || w.nodes.subscription == nil)
+}
+
+// policiesStale returns why policies of either kind may be missing.
+func (w *watches) policiesStale() error { return cmp.Or(w.policies.Stale, w.clusterPolicies.Stale) }
 
 // stale returns why a watch may have missed something.
-func (w *watches) stale() error { return cmp.Or(w.policies.Stale, w.pods.Stale, w.namespaces.Stale) }
+func (w *watches) stale() error {
+	return cmp.Or(w.policiesStale(), w.pods.Stale, w.namespaces.Stale, w.nodes.Stale)
+}

@@ -1,5 +1,5 @@
 // Package reference is the reference evaluator for tests: a plain reading of the
-// NetworkPolicy API's documentation, on the API's own types, and random
+// two policy APIs' documentation, on the APIs' own types, and random
 // clusters to try it on. It shares no code with package policy.
 package reference
 
@@ -12,17 +12,19 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"sigs.k8s.io/network-policy-api/apis/v1beta1"
 )
 
 // A World is a cluster's objects.
 type World struct {
-	Namespaces []*corev1.Namespace
-	Pods       []*corev1.Pod
-	Policies   []*networkingv1.NetworkPolicy
+	Namespaces      []*corev1.Namespace
+	Pods            []*corev1.Pod
+	Nodes           []*corev1.Node
+	Policies        []*networkingv1.NetworkPolicy
+	ClusterPolicies []*v1beta1.ClusterNetworkPolicy
 }
 
-// A Probe is a connection between two addresses, neither of which is that of
-// the other's node.
+// A Probe is a connection between two addresses. It never comes from the destination's own node.
 type Probe struct {
 	From, To netip.Addr
 	Protocol corev1.Protocol
@@ -40,6 +42,9 @@ func (w *World) sideAllows(side networkingv1.PolicyType, own, other netip.Addr, 
 	pod := w.podAt(own)
 	if pod == nil {
 		return true
+	}
+	if action := w.tierAction(v1beta1.AdminTier, side, pod, other, probe); action != pass {
+		return action == accept
 	}
 	isolated := false
 	for _, policy := range w.Policies {
@@ -66,7 +71,7 @@ func (w *World) sideAllows(side networkingv1.PolicyType, own, other netip.Addr, 
 			}
 		}
 	}
-	return !isolated
+	return !isolated && w.tierAction(v1beta1.BaselineTier, side, pod, other, probe) != deny
 }
 
 func hasType(policy *networkingv1.NetworkPolicy, side networkingv1.PolicyType) bool {
@@ -88,8 +93,12 @@ func (w *World) peerMatches(policyNamespace string, peer networkingv1.NetworkPol
 	if peer.NamespaceSelector == nil {
 		return pod.Namespace == policyNamespace
 	}
+	return w.selectsNamespace(peer.NamespaceSelector, pod.Namespace)
+}
+
+func (w *World) selectsNamespace(selector *metav1.LabelSelector, name string) bool {
 	return slices.ContainsFunc(w.Namespaces, func(namespace *corev1.Namespace) bool {
-		return namespace.Name == pod.Namespace && selects(peer.NamespaceSelector, namespace.Labels)
+		return namespace.Name == name && selects(selector, namespace.Labels)
 	})
 }
 
@@ -104,15 +113,19 @@ func (w *World) portMatches(port networkingv1.NetworkPolicyPort, probe Probe) bo
 	case port.Port == nil:
 		return true
 	case port.Port.Type == intstr.String:
-		pod := w.podAt(probe.To)
-		return pod != nil && slices.ContainsFunc(pod.Spec.Containers, func(container corev1.Container) bool {
-			return slices.Contains(container.Ports, corev1.ContainerPort{Name: port.Port.StrVal, Protocol: protocol, ContainerPort: probe.Port})
-		})
+		return w.hasNamedPort(port.Port.StrVal, probe)
 	case port.EndPort != nil:
 		return port.Port.IntVal <= probe.Port && probe.Port <= *port.EndPort
 	default:
 		return port.Port.IntVal == probe.Port
 	}
+}
+
+func (w *World) hasNamedPort(name string, probe Probe) bool {
+	pod := w.podAt(probe.To)
+	return pod != nil && slices.ContainsFunc(pod.Spec.Containers, func(container corev1.Container) bool {
+		return slices.Contains(container.Ports, corev1.ContainerPort{Name: name, Protocol: probe.Protocol, ContainerPort: probe.Port})
+	})
 }
 
 func (w *World) podAt(addr netip.Addr) *corev1.Pod {

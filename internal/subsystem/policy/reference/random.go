@@ -82,10 +82,10 @@ func (g *Generator) Policy(namespace, name string) *networkingv1.NetworkPolicy {
 			PodSelector: *g.selector(),
 			PolicyTypes: Pick(g, [][]networkingv1.PolicyType{nil, {ingress}, {egress}, {ingress, egress}}),
 			Ingress: some(g, 3, func() networkingv1.NetworkPolicyIngressRule {
-				return networkingv1.NetworkPolicyIngressRule{From: some(g, 3, g.peer), Ports: some(g, 3, g.port)}
+				return networkingv1.NetworkPolicyIngressRule{From: g.peers(), Ports: some(g, 3, g.port)}
 			}),
 			Egress: some(g, 3, func() networkingv1.NetworkPolicyEgressRule {
-				return networkingv1.NetworkPolicyEgressRule{To: some(g, 3, g.peer), Ports: some(g, 3, g.port)}
+				return networkingv1.NetworkPolicyEgressRule{To: g.peers(), Ports: some(g, 3, g.port)}
 			}),
 		},
 	}
@@ -108,6 +108,11 @@ func (g *Generator) requirement() metav1.LabelSelectorRequirement {
 	requirement.Operator = Pick(g, []metav1.LabelSelectorOperator{metav1.LabelSelectorOpIn, metav1.LabelSelectorOpNotIn})
 	requirement.Values = labelValues[g.IntN(len(labelValues)):]
 	return requirement
+}
+
+// peers is mostly short, and now and then longer than a compiler may treat one by one.
+func (g *Generator) peers() []networkingv1.NetworkPolicyPeer {
+	return some(g, Pick(g, []int{3, 3, 3, 9}), g.peer)
 }
 
 func (g *Generator) peer() networkingv1.NetworkPolicyPeer {
@@ -133,6 +138,14 @@ func (g *Generator) block() *networkingv1.IPBlock {
 	for range g.IntN(5) {
 		if except := around(Pick(g, g.Addresses), 0, 1, 8); except.Overlaps(cidr) && except.Bits() > cidr.Bits() {
 			block.Except = append(block.Except, except.String())
+		}
+	}
+	if cidr.Bits() == 0 && g.oneIn(2) {
+		for n := range byte(40) {
+			scattered := addr.AsSlice()
+			scattered[1], scattered[2] = 2*n, 0
+			except, _ := netip.AddrFromSlice(scattered)
+			block.Except = append(block.Except, netip.PrefixFrom(except, 24).Masked().String())
 		}
 	}
 	return block

@@ -18,6 +18,7 @@ const mostAddresses = 4096
 type builder struct {
 	nft.Ruleset
 	plan     *policy.Plan
+	profiles profiles
 	families []subnet.Family
 	// deny is the verdict for a packet that is not allowed: in audit mode, accept.
 	deny nft.Verdict
@@ -59,15 +60,6 @@ func (b *builder) add(name string, element nft.Element) {
 	set := b.Sets[name]
 	set.Elements = append(set.Elements, element)
 	b.Sets[name] = set
-}
-
-// lean spares a single-stack cluster the match on the family, in rules that can
-// only accept. Nothing would filter a packet of the other family there anyway.
-func (b *builder) lean(field nft.Field) nft.Field {
-	if len(b.families) == 1 {
-		return field.Unchecked()
-	}
-	return field
 }
 
 func addressKey(addr netip.Addr) nft.Element { return nft.Key(nft.Addr(addr)) }

@@ -21,19 +21,21 @@ const (
 // neverRouted matches an IPv6 packet whose hop limit is still the highest.
 var neverRouted = nft.Network(7, 1).Is(nft.Bytes(math.MaxUint8))
 
-// Inet returns the table that filters connections, but for its policies' chains and its groups' sets.
+// inet returns the table that filters connections, but for its policies' chains and its groups' sets.
 //
 // Every packet in a connection's original direction is filtered, not only the
 // first. So a connection ends when its permission does, and a packet that
 // conntrack doesn't follow gets no further than one that it does.
-func Inet(plan *policy.Plan, audit bool) nft.Ruleset {
+func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
 	b := newBuilder(plan, audit)
+	b.profiles = profiles
 	b.discovery()
 	b.checkSources()
 	for _, family := range b.families {
 		b.Sets[inFamily(selfSet, family)] = nft.Set{Key: nft.Concat(nft.Source(family), nft.Dest(family))}
 	}
 	for _, direction := range policy.Directions {
+		b.podMaps(direction)
 		b.hooks(direction)
 		b.denial(direction)
 	}
@@ -65,7 +67,7 @@ func (b *builder) hooks(direction policy.Direction) {
 // forPods appends a rule for the packets whose filtered end is in the node's subnets.
 func (b *builder) forPods(chain string, direction policy.Direction, then ...nft.Expr) {
 	for _, family := range b.families {
-		b.rule(chain, append(nft.Rule{own(direction, family).Is(nft.Prefix(b.plan.Subnets[family]))}, then...)...)
+		b.rule(chain, append(nft.Rule{original.own(direction, family).Is(nft.Prefix(b.plan.Subnets[family]))}, then...)...)
 	}
 }
 
@@ -73,8 +75,7 @@ func (b *builder) forPods(chain string, direction policy.Direction, then ...nft.
 func (b *builder) filter(chain string, direction policy.Direction) {
 	b.rule(chain, nft.CtDirection.Is(nft.Reply), nft.Accept)
 	for _, family := range b.families {
-		b.Sets[podMap(direction, family)] = nft.Set{Key: own(direction, family), Verdicts: true, Size: mostAddresses}
-		b.rule(chain, b.lean(own(direction, family)).Map(podMap(direction, family)))
+		b.rule(chain, original.own(direction, family).Map(podMap(direction, family, original)))
 	}
 	b.forPods(chain, direction, nft.Goto(denyChain(direction)))
 }
@@ -90,8 +91,8 @@ func (b *builder) denial(direction policy.Direction) {
 	}
 	for _, family := range b.families {
 		b.rule(name, nft.Concat(nft.Source(family), nft.Dest(family)).In(inFamily(selfSet, family)), nft.Accept)
-		b.Sets[dropSet(direction, family)] = nft.Set{Key: own(direction, family), Counters: true}
-		b.rule(name, own(direction, family).In(dropSet(direction, family)))
+		b.Sets[dropSet(direction, family)] = nft.Set{Key: original.own(direction, family), Counters: true}
+		b.rule(name, original.own(direction, family).In(dropSet(direction, family)))
 	}
 	b.rule(name, nft.Count(dropCounter(direction)), b.deny)
 }

@@ -1,64 +1,108 @@
 package ruleset
 
 import (
-	"slices"
-
 	"twill/internal/linux/nft"
 	"twill/internal/subsystem/policy"
 	"twill/subnet"
 )
+
+// A profile is all that applies to a pod in one direction. Its chains accept or
+// deny. They return only for what no NetworkPolicy of an isolated pod allows.
+type profile struct {
+	// chains is indexed by view. It is nil for a pod that is open.
+	chains []*object
+	parts  []*part
+}
+
+type profileKey struct {
+	pod       policy.PodID
+	direction policy.Direction
+}
+
+type profiles map[profileKey]profile
+
+// newProfile returns the profile of some written parts, in the order of evaluation.
+func newProfile(s *store, parts []*part, direction policy.Direction) profile {
+	if len(parts) == 0 {
+		return profile{}
+	}
+	byTier := map[policy.Tier][]*part{}
+	for _, p := range parts {
+		byTier[p.policy.Tier] = append(byTier[p.policy.Tier], p)
+	}
+	made := profile{parts: parts}
+	for _, v := range views {
+		var steps body
+		addTier(s, &steps, byTier[policy.AdminTier], direction, v)
+		if isolating := byTier[policy.NetworkPolicyTier]; len(isolating) > 0 {
+			for _, p := range isolating {
+				if p.chains != nil {
+					steps.jump(p.chains[v])
+				}
+			}
+		} else {
+			addTier(s, &steps, byTier[policy.BaselineTier], direction, v)
+			steps.rules = append(steps.rules, nft.Rule{nft.Accept})
+		}
+		// Most pods have one policy that allows anything, and perhaps a default that denies all.
+		if len(steps.rules) == 1 && len(steps.uses) == 1 {
+			made.chains = append(made.chains, steps.uses[0])
+		} else {
+			made.chains = append(made.chains, s.longChain(profileChain(direction, v), steps))
+		}
+	}
+	return made
+}
+
+// addTier adds a jump to one chain with the rules of a whole tier, so that a return skips the rest of it.
+func addTier(s *store, steps *body, parts []*part, direction policy.Direction, v view) {
+	var tier body
+	for _, p := range parts {
+		tier.extend(p.bodies[v])
+	}
+	if len(tier.rules) > 0 {
+		steps.jump(s.chain(tierChain(parts[0].policy.Tier, direction, v), tier))
+	}
+}
+
+// verdict returns where an endpoint's packets go. Without one it is isolated.
+func (b *builder) verdict(endpoint *policy.Endpoint, direction policy.Direction, v view) (verdict nft.Verdict, found bool) {
+	if endpoint.Identified == nil {
+		return nft.Verdict{}, false
+	}
+	p, found := b.profiles[profileKey{endpoint.Identified.PodID, direction}]
+	if p.chains == nil {
+		return nft.Accept, found
+	}
+	return nft.Jump(p.chains[v].name), true
+}
+
+// podMaps declares the maps from a pod's address to its verdict.
+func (b *builder) podMaps(direction policy.Direction) {
+	for _, family := range b.families {
+		for _, v := range views {
+			b.Sets[podMap(direction, family, v)] = nft.Set{Key: nft.Dest(family), Verdicts: true, Size: mostAddresses}
+		}
+	}
+}
 
 func (b *builder) endpoint(endpoint *policy.Endpoint) {
 	// An address is out of every set between two pods, so its counts start afresh.
 	if endpoint.Draining {
 		return
 	}
-	for _, direction := range policy.Directions {
-		verdict := nft.Accept
-		if policies := endpoint.Policies[direction]; len(policies) > 0 {
-			// Not Goto: to a packet that is under way during the change, a new
-			// chain looks empty, and must not count as an accept.
-			verdict = nft.Jump(b.profile(policies, direction))
+	for _, addr := range endpoint.Addresses {
+		family := subnet.FamilyOf(addr)
+		if endpoint.Identified != nil {
+			b.add(inFamily(selfSet, family), nft.Key(nft.Addr(addr), nft.Addr(addr)))
 		}
-		for _, addr := range endpoint.Addresses {
-			family := subnet.FamilyOf(addr)
+		for _, direction := range policy.Directions {
 			b.add(dropSet(direction, family), addressKey(addr))
-			if endpoint.Identified != nil {
-				b.add(podMap(direction, family), addressKey(addr).To(verdict))
-				b.add(inFamily(selfSet, family), nft.Key(nft.Addr(addr), nft.Addr(addr)))
+			for _, v := range views {
+				if verdict, found := b.verdict(endpoint, direction, v); found {
+					b.add(podMap(direction, family, v), addressKey(addr).To(verdict))
+				}
 			}
 		}
 	}
-}
-
-// profile returns the chain that tries each of the policies in turn, and returns if none accepts.
-func (b *builder) profile(policies []*policy.Policy, direction policy.Direction) string {
-	// Most pods have one policy that allows anything, and perhaps a default that denies all.
-	allowing := slices.DeleteFunc(slices.Clone(policies), func(p *policy.Policy) bool { return len(p.Rules[direction]) == 0 })
-	if len(allowing) == 1 {
-		return policyChain(allowing[0], direction)
-	}
-	name := profileChain(allowing, direction)
-	if _, written := b.Chains[name]; !written {
-		b.Chains[name] = nft.Chain{}
-		for _, p := range allowing {
-			b.rule(name, nft.Jump(policyChain(p, direction)))
-		}
-	}
-	return name
-}
-
-// own returns the address of the pod that is filtered, and peer that of the other end.
-func own(direction policy.Direction, family subnet.Family) nft.Field {
-	if direction == policy.Ingress {
-		return nft.Dest(family)
-	}
-	return nft.Source(family)
-}
-
-func peer(direction policy.Direction, family subnet.Family) nft.Field {
-	if direction == policy.Ingress {
-		return nft.Source(family)
-	}
-	return nft.Dest(family)
 }

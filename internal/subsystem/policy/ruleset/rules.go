@@ -1,72 +1,146 @@
 package ruleset
 
 import (
-	"fmt"
 	"math"
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
 
 	"twill/internal/linux/nft"
 	"twill/internal/subsystem/policy"
 	"twill/subnet"
 )
 
-// rulesOf returns one policy's share of the inet table. Its chain accepts what
-// the policy allows, and returns otherwise.
-func rulesOf(plan *policy.Plan, p *policy.Policy, direction policy.Direction) nft.Ruleset {
-	b, name := newBuilder(plan, false), policyChain(p, direction)
-	b.Chains[name] = nft.Chain{}
-	for i, rule := range p.Rules[direction] {
-		// Ports come first, as they are cheaper to rule out. Peers then have a
-		// chain of their own, so that the two don't multiply.
-		ruleName := fmt.Sprintf("%s/rule-%d", name, i)
-		switch {
-		case rule.AnyPeer:
-			b.ports(name, rule, nft.Accept)
-		case rule.AnyPort:
-			b.peers(name, ruleName, rule, direction)
-		default:
-			b.ports(name, rule, nft.Jump(ruleName))
-			b.Chains[ruleName] = nft.Chain{}
-			b.peers(ruleName, ruleName, rule, direction)
-		}
-	}
-	return b.Ruleset
+// maxInlineRanges is how many ranges of addresses a rule compares one by one. More
+// go in a set. Sets must stay few, as the kernel finds one by searching a list.
+const maxInlineRanges = 16
+
+// A ruleWriter turns one direction of one policy into nftables' rules.
+type ruleWriter struct {
+	*store
+	plan       *policy.Plan
+	membership *policy.Membership
+	policy     *policy.Policy
+	direction  policy.Direction
+	view       view
 }
 
-// ports appends to a chain the rules that give a rule's ports a verdict.
-func (b *builder) ports(chain string, rule policy.Rule, verdict nft.Verdict) {
-	if rule.AnyPort {
-		b.rule(chain, verdict)
-	}
-	for _, ports := range rule.Ports {
-		protocol := nft.Protocol.Is(nft.Proto(uint8(ports.Protocol)))
-		if ports.First == 0 && ports.Last == math.MaxUint16 {
-			b.rule(chain, protocol, verdict)
-		} else {
-			// The port rules out more packets than the protocol, and is cheaper to read.
-			b.rule(chain, nft.DestPort.Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))), protocol, verdict)
-		}
-	}
-	for i := range rule.NamedPorts {
-		group := &rule.NamedPorts[i]
-		for _, family := range b.families {
-			b.rule(chain, b.lean(groupKey(group, family)).In(groupSet(group, family)), nft.Protocol.Is(nft.Proto(uint8(group.Port.Protocol))), verdict)
-		}
-	}
+// A match is one way for a packet to have a rule's peers, or its ports.
+type match struct {
+	exprs []nft.Expr
+	// only is the family that it is for, or nil for both.
+	only *subnet.Family
+	set  *object
 }
 
-// peers appends to a chain the rules that accept a rule's peers.
-func (b *builder) peers(chain, ruleName string, rule policy.Rule, direction policy.Direction) {
-	for _, family := range b.families {
-		for i := range rule.Peers {
-			b.rule(chain, b.lean(peer(direction, family)).In(groupSet(&rule.Peers[i], family)), nft.Accept)
+// write returns rules that end with a verdict for what the policy decides, return
+// for what it passes, and let all else fall through.
+func (w ruleWriter) write() (written body) {
+	for n := range w.policy.Rules[w.direction] {
+		rule := &w.policy.Rules[w.direction][n]
+		ports, peers, verdict := w.ports(rule), w.peers(rule), w.verdict(rule, n)
+		// Many peers get a chain of their own, so that ports and peers don't multiply. A
+		// Pass can't return from there, but the API keeps the rules that have one small.
+		if len(ports)*len(peers) > len(ports)+len(peers) && rule.Action != policy.Pass {
+			chain := w.longChain(policyChain(w.policy, w.direction, w.view), product([]match{{}}, peers, verdict))
+			peers, verdict = []match{{}}, []nft.Expr{nft.Jump(chain.name)}
+			written.uses = append(written.uses, chain)
 		}
-		if blocks := subnet.Networks(rule.Blocks).Of(family); len(blocks) > 0 {
-			set := inFamily(ruleName, family)
-			b.Sets[set] = nft.Set{Key: peer(direction, family), Interval: true}
-			for _, block := range blocks {
-				b.add(set, nft.Key(nft.Prefix(block)))
+		written.extend(product(ports, peers, verdict))
+	}
+	return written
+}
+
+// product returns a rule for each pair. Ports come first, as they are cheaper to rule out.
+func product(ports, peers []match, verdict []nft.Expr) (written body) {
+	for _, peer := range peers {
+		for _, port := range ports {
+			if port.only == nil || peer.only == nil || *port.only == *peer.only {
+				written.rules = append(written.rules, slices.Concat(port.exprs, peer.exprs, verdict))
 			}
-			b.rule(chain, b.lean(peer(direction, family)).In(set), nft.Accept)
+		}
+		if peer.set != nil {
+			written.uses = append(written.uses, peer.set)
 		}
 	}
+	return written
+}
+
+func (w ruleWriter) verdict(rule *policy.Rule, n int) []nft.Expr {
+	switch rule.Action {
+	case policy.Accept:
+		return []nft.Expr{nft.Accept}
+	case policy.Pass:
+		return []nft.Expr{nft.Return}
+	default:
+		return []nft.Expr{nft.Count(ruleCounter(w.policy, w.direction, n)), nft.Goto(denyChain(w.direction))}
+	}
+}
+
+func (w ruleWriter) ports(rule *policy.Rule) (matches []match) {
+	if rule.AnyPort {
+		return []match{{}}
+	}
+	isProtocol := func(protocol policy.Protocol) nft.Expr { return nft.Protocol.Is(nft.Proto(uint8(protocol))) }
+	for _, ports := range rule.Ports {
+		exprs := []nft.Expr{isProtocol(ports.Protocol)}
+		if ports.First != 0 || ports.Last != math.MaxUint16 {
+			exprs = append(exprs, w.view.port().Is(nft.Range(nft.Port(ports.First), nft.Port(ports.Last))))
+		}
+		if w.view == original {
+			// The port rules out more packets than the protocol, and is cheaper to read.
+			slices.Reverse(exprs)
+		}
+		matches = append(matches, match{exprs: exprs})
+	}
+	for _, group := range rule.NamedPorts {
+		for _, family := range familiesOf(w.plan) {
+			key := nft.Concat(w.tag(group), w.view.server(family), w.view.port())
+			matches = append(matches, match{exprs: []nft.Expr{isProtocol(group.Port.Protocol), key.In(namedPortSet(family))}, only: &family})
+		}
+	}
+	return matches
+}
+
+func (w ruleWriter) tag(group *policy.Group) nft.Field { return nft.Constant(w.membership.Tag(group)) }
+
+func (w ruleWriter) peers(rule *policy.Rule) (matches []match) {
+	if rule.AnyPeer {
+		return []match{{}}
+	}
+	for _, family := range familiesOf(w.plan) {
+		peer := w.view.peer(w.direction, family)
+		add := func(set *object, exprs ...nft.Expr) { matches = append(matches, match{exprs, &family, set}) }
+		for _, group := range rule.Peers {
+			add(nil, nft.Concat(w.tag(group), peer).In(memberSet(family)))
+		}
+		ranges := slices.DeleteFunc(rule.Blocks.Ranges(), func(r netipx.IPRange) bool { return subnet.FamilyOf(r.From()) != family })
+		if len(ranges) > maxInlineRanges {
+			set := w.ranges(family, ranges)
+			add(set, peer.In(set.name))
+		} else {
+			for _, r := range ranges {
+				add(nil, peer.Is(rangeValue(r)))
+			}
+		}
+		if rule.UnknownPods {
+			for _, network := range w.plan.PodNetworks.Of(family) {
+				add(nil, peer.Is(nft.Prefix(network)), peer.AnyOf(podBits(w.plan.Subnets[family])...),
+					nft.Concat(w.tag(policy.KnownPods), peer).NotIn(memberSet(family)))
+			}
+		}
+	}
+	return matches
+}
+
+// podBits returns the bits that are zero in the first two addresses of a node's
+// subnet, which are the node's own, and in no other.
+func podBits(own netip.Prefix) []byte {
+	bits, first := netipx.PrefixLastIP(own).AsSlice(), own.Masked().Addr().AsSlice()
+	for i := range bits {
+		bits[i] ^= first[i]
+	}
+	bits[len(bits)-1] &^= 1
+	return bits
 }
