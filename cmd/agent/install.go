@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -16,6 +17,7 @@ type installOptions struct {
 	plugin, binDir                  string
 	conflist, confDir, conflistName string
 	skipPlugin, skipConflist        bool
+	elsewhere                       []string
 }
 
 func installCommand() *cobra.Command {
@@ -34,6 +36,7 @@ func installCommand() *cobra.Command {
 	flags.StringVar(&o.conflistName, "conflist-name", cnistate.DefaultConflistName, "the `name` to give the conflist")
 	flags.BoolVar(&o.skipPlugin, "skip-plugin", false, "install only the conflist")
 	flags.BoolVar(&o.skipConflist, "skip-conflist", false, "install only the plugin")
+	flags.StringSliceVar(&o.elsewhere, "plugins-elsewhere", nil, "the `names` of plugins that the conflist calls, and that the runtime finds in another folder")
 	command.MarkFlagsMutuallyExclusive("skip-plugin", "skip-conflist")
 	return command
 }
@@ -51,12 +54,16 @@ func (o installOptions) run(command *cobra.Command) error {
 	for _, warning := range conflist.Warnings {
 		command.PrintErrf("twill: warning: %s: %s\n", o.conflist, warning)
 	}
+	path := filepath.Join(o.confDir, o.conflistName)
+	dir := install.BinDir{Path: o.binDir, Installing: !o.skipPlugin, Elsewhere: o.elsewhere, InUse: conflist.IsAt(path)}
+	if err := conflist.CheckPlugins(command.Context(), dir); err != nil {
+		return fmt.Errorf("%s: %w", cmp.Or(o.conflist, "the built-in conflist"), err)
+	}
 	if !o.skipPlugin {
 		if err := o.installPlugins(command); err != nil {
 			return err
 		}
 	}
-	path := filepath.Join(o.confDir, o.conflistName)
 	if err := conflist.Install(path); err != nil {
 		return err
 	}

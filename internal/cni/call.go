@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -28,6 +29,13 @@ type Plugin interface {
 	Check(*Call) error
 	GC(*Call) error
 	Status(*Call) error
+}
+
+// A Validator is a Plugin that can judge a configuration before there is a pod.
+type Validator interface {
+	// Validate returns the error that the configuration would cause in every ADD.
+	// It changes nothing, and needs nothing of the node.
+	Validate(*Call) error
 }
 
 // Stateless supplies GC and Status to a plugin that keeps nothing on the node.
@@ -87,15 +95,18 @@ func (c *Call) readEnvelope() error {
 	if c.Version == "" {
 		c.Warn(`the configuration has no "cniVersion" (a key named "version" does not count), so results take the 0.1.0 format; set "cniVersion": "1.0.0"`)
 	}
-	// DEL needs no result, and must not fail on one that a crash damaged.
-	if c.Command == Del || len(e.PrevResult) == 0 || string(e.PrevResult) == "null" {
+	if len(e.PrevResult) == 0 || string(e.PrevResult) == "null" {
 		return nil
 	}
 	var err error
-	if c.Previous, err = parseResult(e.PrevResult, c.Version); err != nil {
-		return decodingError("prevResult", err)
+	if c.Previous, err = parseResult(e.PrevResult, c.Version); err == nil {
+		return nil
 	}
-	return nil
+	// DEL needs no result, and must not fail on one that a crash damaged.
+	if c.Previous = nil; c.Command == Del {
+		return nil
+	}
+	return decodingError("prevResult", err)
 }
 
 // parseResult reads a result. One that names no version is in the configuration's.
@@ -188,6 +199,34 @@ func (c *Call) PodInterface(result *current.Result) (found *current.Interface, a
 		}
 	}
 	return found, addresses
+}
+
+// HostVethIn returns the node's end of the pod's interface, which the plugins that
+// make one list just before the pod's. It is empty if there is none.
+func (c *Call) HostVethIn(result *current.Result) string {
+	inner, _ := c.PodInterface(result)
+	for i := 1; inner != nil && i < len(result.Interfaces); i++ {
+		if outer := result.Interfaces[i-1]; result.Interfaces[i] == inner && outer.Sandbox == "" && strings.HasPrefix(outer.Name, "veth") {
+			return outer.Name
+		}
+	}
+	return ""
+}
+
+// RequireRoomFor fails if the version's result could not hold all the addresses.
+func (c *Call) RequireRoomFor(addresses []netip.Addr) error {
+	version := cmp.Or(c.Version, "0.1.0")
+	if version != "0.1.0" && version != "0.2.0" {
+		return nil
+	}
+	seen := map[bool]bool{}
+	for _, addr := range addresses {
+		if seen[addr.Is4()] {
+			return Invalid("cniVersion", "a result of %s holds one address of each family, and ipam gives more; use 0.3.0 or later", version)
+		}
+		seen[addr.Is4()] = true
+	}
+	return nil
 }
 
 // ParseMAC reads the last choice that is not empty, since each source of a

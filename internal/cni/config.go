@@ -38,6 +38,17 @@ func (o Object) Text(key string) string {
 	return text
 }
 
+// WithoutNulls returns a copy in which a key whose value is null is absent.
+func (o Object) WithoutNulls() Object {
+	copied := Object{}
+	for key, value := range o {
+		if string(value) != "null" {
+			copied[key] = value
+		}
+	}
+	return copied
+}
+
 // Bytes returns the object as JSON.
 func (o Object) Bytes() []byte { return encode(o) }
 

@@ -26,12 +26,19 @@ func Unsupported(key, remedy string) error {
 	return Errorf(types.ErrUnsupportedField, "%s: twill does not implement this setting; %s, or install the reference plugin", key, remedy)
 }
 
-// RequireNFTables refuses a key that selects any other firewall.
-func RequireNFTables(key, backend string) error {
-	if backend != "" && backend != "nftables" {
-		return Unsupported(fmt.Sprintf("%s %q", key, backend), "remove the key to use nftables")
+// RequireFirewall refuses a key that names no firewall. The plugin writes nftables
+// under either name, which works beside both kinds of iptables.
+func RequireFirewall(key, backend string) error {
+	if backend != "" && backend != "nftables" && backend != "iptables" {
+		return Invalid(key, "%q is not iptables or nftables", backend)
 	}
 	return nil
+}
+
+// IsConfigError reports whether the fault is in the configuration, so that trying again cannot help.
+func IsConfigError(err error) bool {
+	coded, ok := errors.AsType[*types.Error](err)
+	return ok && (coded.Code == types.ErrInvalidNetworkConfig || coded.Code == types.ErrDecodingFailure)
 }
 
 func decodingError(path string, err error) error {
@@ -60,9 +67,9 @@ func withCode(err error) error {
 	return types.NewError(code, err.Error(), "")
 }
 
-// Warn writes to the runtime's log, once for each pod.
+// Warn writes to the runtime's log. DEL does not repeat what ADD said.
 func (c *Call) Warn(format string, args ...any) {
-	if c.Command == Add {
+	if c.Command == Add || c.Command == Check {
 		fmt.Fprintf(os.Stderr, "twill-cni: warning: network %s: %s\n", c.Network, fmt.Sprintf(format, args...))
 	}
 }

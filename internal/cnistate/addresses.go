@@ -81,6 +81,14 @@ func (o Owner) ID(network string) ID {
 // MayBe reports whether the file names an attachment, or did before it was cut short.
 func (o Owner) MayBe(id ID) bool { return strings.HasPrefix(string(ownerOf(id)), string(o)) }
 
+// Garbled reports whether the content is anything but a container and an interface.
+// It may also be an operator's note, or a file of an early reference plugin.
+func (o Owner) Garbled() bool {
+	container, ifName, _ := strings.Cut(string(o), "\r\n")
+	unprintable := func(r rune) bool { return r <= ' ' || r > '~' }
+	return container == "" || ifName == "" || strings.ContainsFunc(container+ifName, unprintable)
+}
+
 // owner reads an address file. A power loss may have cut it short, or left zeros.
 func (s AddressStore) owner(addr netip.Addr) (o Owner, taken bool, err error) {
 	text, err := smallfile.Read(s.Path(addr))
@@ -98,15 +106,26 @@ func (s AddressStore) addresses() (addresses []netip.Addr, err error) {
 	return addresses, err
 }
 
-// Owners reads every address file.
+// Owners reads every address file. For one that is garbled, a claim may still know.
 func (s AddressStore) Owners() (map[netip.Addr]Owner, error) {
 	addresses, err := s.addresses()
-	owners := map[netip.Addr]Owner{}
+	owners, garbled := map[netip.Addr]Owner{}, false
 	for _, addr := range addresses {
 		if o, taken, err := s.owner(addr); err != nil {
 			return nil, err
 		} else if taken {
-			owners[addr] = o
+			owners[addr], garbled = o, garbled || o.Garbled()
+		}
+	}
+	if err != nil || !garbled {
+		return owners, err
+	}
+	claims, err := smallfile.ReadAllJSON[Claim](s.claims)
+	for _, c := range claims {
+		for _, addr := range c.Addresses {
+			if o, taken := owners[addr]; taken && o.Garbled() && s.HasClaim(c.ID) {
+				owners[addr] = ownerOf(c.ID)
+			}
 		}
 	}
 	return owners, err
@@ -127,7 +146,7 @@ func (s AddressStore) Claim(id ID) (Claim, error) {
 		if err != nil {
 			return Claim{}, err
 		}
-		if taken && o.MayBe(id) {
+		if taken && (o.MayBe(id) || o.Garbled()) {
 			owned = append(owned, addr)
 		}
 	}

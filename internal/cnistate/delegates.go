@@ -48,6 +48,9 @@ func readDelegate(path string) (d Delegate, err error) {
 			}
 		}
 	}
+	if d.Network == "" || d.Type == "" {
+		d = Delegate{ID: ID{Container: d.Container}, Path: path}
+	}
 	return d, err
 }
 

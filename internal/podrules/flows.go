@@ -4,12 +4,10 @@ import (
 	"context"
 	"net/netip"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cnistate"
 	"twill/internal/linux/conntrack"
-	"twill/internal/linux/kernel"
 	"twill/subnet"
 )
 
@@ -56,12 +54,12 @@ func deleteStaleFlows(current, ended []cnistate.RuleEntry) error {
 	if len(filters) > maxNarrowDumps {
 		filters = map[conntrack.Filter]bool{{Protocol: unix.IPPROTO_UDP}: true}
 	}
-	addresses, err := kernel.Addresses(new(netlink.Handle), nil)
+	addresses, err := nodeAddresses()
 	if err != nil {
 		return err
 	}
 	for _, address := range addresses {
-		stale.local[address.Addr()] = true
+		stale.local[address] = true
 	}
 	for filter := range filters {
 		// The kernel may lack conntrack's netlink. A stale flow is not worth failing a pod for.

@@ -6,6 +6,8 @@ import (
 	"hash/fnv"
 	"net"
 	"net/netip"
+	"path/filepath"
+	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -21,9 +23,9 @@ const tableName = "twill_cni"
 // Tables lists the plugin's tables: that for IP, and that for macspoofchk.
 var Tables = [...]nft.ID{{Family: nft.Inet, Name: tableName}, {Family: nft.Bridge, Name: tableName}}
 
-// MasqueradeBit is the bit of the packet mark that asks for a host port's client
+// DefaultMarkBit is the bit of the packet mark that asks for a host port's client
 // to be masqueraded. It is the one that the reference plugin takes.
-const MasqueradeBit = 13
+const DefaultMarkBit = 13
 
 // Loopback4 holds localhost's IPv4 addresses.
 var Loopback4 = netip.MustParsePrefix("127.0.0.0/8")
@@ -32,9 +34,10 @@ var multicast = [2]netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.Must
 
 // The names of the sets, by family where they hold addresses.
 var (
-	boundPorts  = [2]string{"bound_ports4", "bound_ports6"}
-	openPorts   = [2]string{"ports4", "ports6"}
-	masqueraded = [2]string{"masqueraded4", "masqueraded6"}
+	boundPorts   = [2]string{"bound_ports4", "bound_ports6"}
+	openPorts    = [2]string{"ports4", "ports6"}
+	ownAddresses = [2]string{"node_addresses4", "node_addresses6"}
+	masqueraded  = [2]string{"masqueraded4", "masqueraded6"}
 )
 
 // The names of the chains that are the same for any entries.
@@ -54,13 +57,16 @@ const (
 
 // plan returns the content of Tables for some entries, oldest first. A table
 // that none of them needs has no chains.
-func plan(entries []cnistate.RuleEntry) [len(Tables)]nft.Ruleset {
-	ip, frames := builder{frame: ipFrame}, builder{frame: bridgeFrame}
+func plan(entries []cnistate.RuleEntry, s settings) [len(Tables)]nft.Ruleset {
+	ip, frames := builder{frame: func() nft.Ruleset { return ipFrame(s) }}, builder{frame: bridgeFrame}
 	// Newest first, since the first to ask for a key keeps it.
 	for i := len(entries) - 1; i >= 0; i-- {
 		e := entries[i]
+		if e.Damaged() {
+			ip.start()
+		}
 		for _, port := range e.Ports {
-			ip.addPort(port)
+			ip.addPort(e, port)
 		}
 		for _, address := range e.Masquerade {
 			ip.addMasquerade(address, e.Exempt)
@@ -77,7 +83,7 @@ func plan(entries []cnistate.RuleEntry) [len(Tables)]nft.Ruleset {
 }
 
 // ipFrame returns the part of the IP table that is the same for any entries.
-func ipFrame() nft.Ruleset {
+func ipFrame(s settings) nft.Ruleset {
 	source4, dest4 := nft.Source(subnet.IPv4), nft.Dest(subnet.IPv4)
 	toHostPorts := nft.Rule{nft.DestType.Is(nft.Local), nft.Jump(hostPorts)}
 	// IPv6 has no way to send localhost's packets to a pod.
@@ -85,12 +91,20 @@ func ipFrame() nft.Ruleset {
 
 	sets := map[string]nft.Set{guardedLinks: {Key: nft.InName}}
 	var lookups []nft.Rule
-	leaving := []nft.Rule{{nft.Mark.Has(1 << MasqueradeBit), nft.CtStatus.Has(nft.DestTranslated), nft.Masquerade(false)}}
+	leaving := []nft.Rule{{nft.Mark.Has(s.marks), nft.CtStatus.Has(nft.DestTranslated), nft.Masquerade(false)}}
 	for _, f := range subnet.Families {
 		open, bound := nft.Concat(nft.Protocol, nft.DestPort), nft.Concat(nft.Dest(f), nft.Protocol, nft.DestPort)
 		sets[boundPorts[f]] = nft.Set{Key: bound, Verdicts: true}
 		sets[openPorts[f]] = nft.Set{Key: open, Verdicts: true}
 		sets[masqueraded[f]] = nft.Set{Key: nft.Source(f), Verdicts: true}
+		if s.listed {
+			sets[ownAddresses[f]] = addressSet(f, s.addresses)
+			other := nft.Rule{nft.Dest(f).NotIn(ownAddresses[f]), nft.Return}
+			if f == subnet.IPv4 {
+				other = append(nft.Rule{dest4.IsNot(nft.Prefix(Loopback4))}, other...)
+			}
+			lookups = append(lookups, other)
+		}
 		lookups = append(lookups, nft.Rule{bound.Map(boundPorts[f])}, nft.Rule{nft.IsFamily(f), open.Map(openPorts[f])})
 		leaving = append(leaving, nft.Rule{nft.Source(f).Map(masqueraded[f])})
 	}
@@ -108,6 +122,16 @@ func ipFrame() nft.Ruleset {
 			{source4.Is(nft.Prefix(Loopback4)), nft.InName.In(guardedLinks), nft.Drop},
 		}},
 	}}
+}
+
+func addressSet(f subnet.Family, addresses []netip.Addr) nft.Set {
+	set := nft.Set{Key: nft.Dest(f)}
+	for _, addr := range slices.Compact(slices.SortedFunc(slices.Values(addresses), netip.Addr.Compare)) {
+		if subnet.FamilyOf(addr) == f {
+			set.Elements = append(set.Elements, nft.Key(nft.Addr(addr)))
+		}
+	}
+	return set
 }
 
 // bridgeFrame returns the part of the bridge table that is the same for any entries.
@@ -134,12 +158,18 @@ type member struct {
 	key nft.Element
 }
 
-// add puts a key in a set unless it is there. With rules, the set is a map that
-// leads to a chain of those rules.
-func (b *builder) add(setName string, key nft.Element, rules ...nft.Rule) {
+func (b *builder) start() {
 	if b.taken == nil {
 		b.Ruleset, b.taken = b.frame(), map[member]bool{}
 	}
+}
+
+// add puts a key in a set unless it is there.
+func (b *builder) add(setName string, key nft.Element) { b.addJump(setName, key, "") }
+
+// addJump is add for a map, whose key leads to a chain of the rules.
+func (b *builder) addJump(setName string, key nft.Element, chainPrefix string, rules ...nft.Rule) {
+	b.start()
 	if b.taken[member{setName, key}] {
 		return
 	}
@@ -148,7 +178,7 @@ func (b *builder) add(setName string, key nft.Element, rules ...nft.Rule) {
 		// A chain is named for its content, so it is never changed, and can be shared.
 		digest := fnv.New64a()
 		_, _ = fmt.Fprint(digest, rules) // A hash takes anything.
-		name := fmt.Sprintf("nat_%016x", digest.Sum64())
+		name := fmt.Sprintf("%s%016x", chainPrefix, digest.Sum64())
 		b.Chains[name], key = nft.Chain{Rules: rules}, key.To(nft.Goto(name))
 	}
 	set := b.Sets[setName]
@@ -156,21 +186,26 @@ func (b *builder) add(setName string, key nft.Element, rules ...nft.Rule) {
 	b.Sets[setName] = set
 }
 
-func (b *builder) addPort(p cnistate.HostPort) {
+// portChainPrefix ties a host port's chain to its entry's file, in case that is ever damaged.
+func portChainPrefix(e cnistate.RuleEntry) string {
+	return fmt.Sprintf("nat_%.8s_", filepath.Base(e.Path()))
+}
+
+func (b *builder) addPort(e cnistate.RuleEntry, p cnistate.HostPort) {
 	f := subnet.FamilyOf(p.Pod.Addr())
 	var rules []nft.Rule
 	for _, clients := range p.Masqueraded {
 		if clients.Bits() == 0 {
-			rules = append(rules, nft.Rule{markForMasquerade()})
+			rules = append(rules, nft.Rule{setMark(markOf(e))})
 		} else {
-			rules = append(rules, nft.Rule{nft.Source(f).Is(nft.Prefix(clients)), markForMasquerade()})
+			rules = append(rules, nft.Rule{nft.Source(f).Is(nft.Prefix(clients)), setMark(markOf(e))})
 		}
 	}
 	rules = append(rules, nft.Rule{nft.IsFamily(f), nft.Protocol.Is(nft.Proto(p.Protocol)), dnat(p.Pod)})
 	if p.Host.Addr().IsUnspecified() {
-		b.add(openPorts[f], nft.Key(nft.Proto(p.Protocol), nft.Port(p.Host.Port())), rules...)
+		b.addJump(openPorts[f], nft.Key(nft.Proto(p.Protocol), nft.Port(p.Host.Port())), portChainPrefix(e), rules...)
 	} else {
-		b.add(boundPorts[f], nft.Key(nft.Addr(p.Host.Addr()), nft.Proto(p.Protocol), nft.Port(p.Host.Port())), rules...)
+		b.addJump(boundPorts[f], nft.Key(nft.Addr(p.Host.Addr()), nft.Proto(p.Protocol), nft.Port(p.Host.Port())), portChainPrefix(e), rules...)
 	}
 }
 
@@ -182,11 +217,10 @@ func (b *builder) addMasquerade(address netip.Prefix, exempt []netip.Prefix) {
 			rule = append(rule, nft.Dest(f).IsNot(nft.Prefix(network)))
 		}
 	}
-	b.add(masqueraded[f], nft.Key(nft.Addr(address.Addr())), append(rule, nft.Masquerade(true)))
+	b.addJump(masqueraded[f], nft.Key(nft.Addr(address.Addr())), "nat_", append(rule, nft.Masquerade(true)))
 }
 
-func markForMasquerade() nft.Expr {
-	const bit = uint32(1) << MasqueradeBit
+func setMark(bit uint32) nft.Expr {
 	return nft.Raw(fmt.Sprintf("meta mark set meta mark | %#x", bit),
 		&expr.Meta{Key: expr.MetaKeyMARK, Register: unix.NFT_REG_1},
 		&expr.Bitwise{

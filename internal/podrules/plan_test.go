@@ -13,6 +13,8 @@ import (
 	"twill/internal/linux/nft"
 )
 
+var usual = settings{marks: 1 << DefaultMarkBit}
+
 var entryGenerator = rapid.Custom(func(t *rapid.T) cnistate.RuleEntry {
 	pod := netip.MustParsePrefix(rapid.SampledFrom([]string{"10.0.0.2/24", "10.0.0.3/24", "10.0.1.2/24", "fd00::2/64"}).Draw(t, "pod"))
 	var e cnistate.RuleEntry
@@ -32,7 +34,7 @@ var entryGenerator = rapid.Custom(func(t *rapid.T) cnistate.RuleEntry {
 func TestNewestEntryIsPlannedAsIfAlone(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		entries := rapid.SliceOfN(entryGenerator, 1, 6).Draw(t, "entries")
-		all, newest := plan(entries)[0], plan(entries[len(entries)-1:])[0]
+		all, newest := plan(entries, usual)[0], plan(entries[len(entries)-1:], usual)[0]
 		for name, chain := range newest.Chains {
 			if !all.Chains[name].Equal(chain) {
 				t.Fatalf("chain %s differs in\n%s", name, all)
@@ -62,7 +64,7 @@ func TestPodsOfOneSubnetShareAMasqueradingChain(t *testing.T) {
 	text := plan([]cnistate.RuleEntry{
 		{Masquerade: []netip.Prefix{netip.MustParsePrefix("10.0.1.2/24")}, Exempt: exempt},
 		{Masquerade: []netip.Prefix{netip.MustParsePrefix("10.0.1.3/24")}, Exempt: exempt},
-	})[0].String()
+	}, usual)[0].String()
 	const rule = "ip daddr != 10.0.1.0/24 ip daddr != 224.0.0.0/4 ip daddr != 10.0.0.0/16 masquerade"
 	if strings.Count(text, rule) != 1 || strings.Count(text, "goto nat_") != 2 {
 		t.Errorf("want two elements and one %q in\n%s", rule, text)

@@ -9,10 +9,7 @@ package podrules
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-
-	"golang.org/x/sys/unix"
 
 	"twill/internal/atomicfile"
 	"twill/internal/cnistate"
@@ -65,19 +62,22 @@ func add(entries ...cnistate.RuleEntry) error {
 		replaces := false
 		for _, entry := range entries {
 			known := cnistate.HasRuleEntry(entry.ID, entry.Kind)
-			if entry.Kind == cnistate.LoopbackRules && known && !entry.Opened {
-				continue
+			if entry.Kind == cnistate.LoopbackRules && !entry.Opened {
+				if _, intact, _ := cnistate.LoadRuleEntry(entry.ID, entry.Kind); intact {
+					continue
+				}
 			}
 			replaces = replaces || known
 			if err := entry.Save(); err != nil {
 				return err
 			}
 		}
-		if !replaces && forEachTable(conn, entries, addPart) == nil {
+		listed, err := hasServiceLink()
+		if err == nil && !replaces && !listed && forEachTable(conn, entries, settings{marks: marksOf(entries)}, addPart) == nil {
 			return nil
 		}
-		// The table is missing or altered, or another pod has one of the ports.
-		_, err := converge(conn, nil)
+		// The table is missing or altered, another pod has one of the ports, or the node's addresses must be read.
+		_, err = converge(conn, nil)
 		return err
 	})
 	if err != nil {
@@ -87,18 +87,18 @@ func add(entries ...cnistate.RuleEntry) error {
 	return deleteStaleFlows(entries, nil)
 }
 
-// addPart reads back only the guard of the chains that all pods share. That shows
-// a flush, and subtler damage is put right by the agent, or the next DEL.
+// addPart reads back only two of the chains that all pods share. They show a flush
+// or other marks, and subtler damage is put right by the agent, or the next DEL.
 func addPart(table nft.Shared, part nft.Ruleset) error {
-	for _, name := range []string{hostPorts, prerouting, output, postrouting} {
+	for _, name := range []string{hostPorts, prerouting, output} {
 		delete(part.Chains, name)
 	}
 	return table.Add(part)
 }
 
 // forEachTable calls use for each table in which the entries have a share.
-func forEachTable(conn *nft.Conn, entries []cnistate.RuleEntry, use func(nft.Shared, nft.Ruleset) error) error {
-	for i, part := range plan(entries) {
+func forEachTable(conn *nft.Conn, entries []cnistate.RuleEntry, s settings, use func(nft.Shared, nft.Ruleset) error) error {
+	for i, part := range plan(entries, s) {
 		if len(part.Chains) == 0 {
 			continue
 		}
@@ -109,70 +109,13 @@ func forEachTable(conn *nft.Conn, entries []cnistate.RuleEntry, use func(nft.Sha
 	return nil
 }
 
-// converge makes the tables match the entries, less those that end. Their files
-// go last, so that a killed call can be repeated. It reports whether the tables
-// were wrong in more than having those.
-func converge(conn *nft.Conn, ends func(cnistate.RuleEntry) bool) (repaired bool, err error) {
-	kept, ended, err := partition(ends)
-	if err != nil {
-		return false, err
-	}
-	var restored []cnistate.RuleEntry
-	for i, want := range plan(kept) {
-		difference, err := conn.Shared(Tables[i]).Replace(want)
-		if err != nil {
-			return false, fmt.Errorf("write nftables table %s: %w", Tables[i], err)
-		}
-		if difference.Lacked {
-			restored = kept
-		}
-		repaired = repaired || difference.Lacked || difference.Extra && len(ended) == 0
-	}
-	if err := deleteStaleFlows(restored, ended); err != nil {
-		return repaired, err
-	}
-	for _, entry := range ended {
-		if err := entry.Remove(); err != nil {
-			return repaired, err
-		}
-	}
-	return repaired, atomicfile.Sweep(cnistate.RuleDir)
-}
-
-// partition reads the entries. Those end that ends selects, or whose links are gone.
-func partition(ends func(cnistate.RuleEntry) bool) (kept, ended []cnistate.RuleEntry, err error) {
-	entries, err := cnistate.RuleEntries()
-	if err != nil {
-		return nil, nil, err
-	}
-	probe, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, os.NewSyscallError("socket", err)
-	}
-	defer func() { _ = unix.Close(probe) }()
-	for _, entry := range entries {
-		if ends != nil && ends(entry) || linkIsGone(probe, entry.HostLink) {
-			ended = append(ended, entry)
-		} else {
-			kept = append(kept, entry)
-		}
-	}
-	return kept, ended, nil
-}
-
-// linkIsGone asks by ioctl, which unlike netlink does not queue behind other pods' changes.
-func linkIsGone(socket int, name string) bool {
-	request, err := unix.NewIfreq(name)
-	return name != "" && err == nil && errors.Is(unix.IoctlIfreq(socket, unix.SIOCGIFINDEX, request), unix.ENODEV)
-}
-
 // Remove ends an attachment's entries of the given kinds. It costs next to
 // nothing if there are none.
 func Remove(id cnistate.ID, kinds ...cnistate.RuleKind) error {
 	if !slices.ContainsFunc(kinds, func(kind cnistate.RuleKind) bool { return cnistate.HasRuleEntry(id, kind) }) {
 		return atomicfile.Sweep(cnistate.RuleDir)
 	}
-	return RemoveWhere(func(e cnistate.RuleEntry) bool { return e.ID == id && slices.Contains(kinds, e.Kind) })
+	return RemoveWhere(func(e cnistate.RuleEntry) bool { return e.IsOf(id) && slices.Contains(kinds, e.Kind) })
 }
 
 // RemoveWhere ends the entries that ends selects.
@@ -200,7 +143,14 @@ func Check(entry cnistate.RuleEntry) error {
 		return fmt.Errorf("the pod's nftables rules are not on record in %s", cnistate.RulePath(entry.ID, entry.Kind))
 	}
 	entry.Exempt = recorded.Exempt
-	return locked(func(conn *nft.Conn) error { return forEachTable(conn, []cnistate.RuleEntry{entry}, nft.Shared.Holds) })
+	return locked(func(conn *nft.Conn) error {
+		all, err := cnistate.RuleEntries()
+		listed, linkErr := hasServiceLink()
+		if err := errors.Join(err, linkErr); err != nil {
+			return err
+		}
+		return forEachTable(conn, []cnistate.RuleEntry{entry}, settings{marks: marksOf(all), listed: listed}, nft.Shared.Holds)
+	})
 }
 
 // Replay makes the tables match the entries, and reports whether they were wrong.

@@ -233,7 +233,7 @@ func TestNextPodRestoresAFlushedTable(t *testing.T) {
 func TestTableSurvivesSaveAndRestore(t *testing.T) {
 	t.Parallel()
 	n := newNode(t)
-	n.use(`{"type": "flannel", "capabilities": {"portMappings": true}, "delegate": {"ipMasq": true, "macspoofchk": true}}`)
+	n.use(`{"type": "flannel", "capabilities": {"portMappings": true}, "strictCheck": true, "delegate": {"ipMasq": true, "macspoofchk": true}}`)
 	p := n.addPod(hostPort(8080)...)
 	n.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved")
 	n.WaitDial("tcp", localhost(8080))

@@ -97,3 +97,46 @@ func TestGoingBackLeavesADeadPodToTheReferencePlugins(t *testing.T) {
 	must(t, err)
 	n.wantClean()
 }
+
+func TestWhatFailsEveryAddIsRefusedAndNamed(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	n.Sh("rm %s/*", lab.PluginDir)
+	n.useReference("ptp")
+	n.mustInstall()
+	conflist := func(plugins string) string {
+		return `{"name": "cbr0", "cniVersion": "1.1.0", "plugins": [` + plugins + `]}`
+	}
+	conditions := flannelAlone + "," + portmapWith(`"conditionsV4": ["!", "-d", "192.0.2.0/24"]`)
+	for plugins, want := range map[string]string{
+		conditions: "plugins[1]: conditionsV4",
+		`{"type": "flannel", "delegate": {"mtu": "1400"}}`:             "plugins[0]: delegate: mtu",
+		`{"type": "flannel", "delegate": {"name": "other"}}`:           "delegate.name",
+		`{"type": "flannel", "ipam": {"routes": [{"dst": "all"}]}}`:    "ipam.routes",
+		`{"type": "flannel", "ipam": {"type": "whereabouts"}}`:         `plugins[0].ipam: there is no plugin "whereabouts"`,
+		`{"type": "flannel", "delegate": {"type": "ipvlan"}}`:          `plugins[0].delegate: there is no plugin "ipvlan"`,
+		`{"type": "flannel", "delegate": {"type": "ptp"}}`:             "the conflist asks for 1.1.0",
+		flannelAlone + `, {"type": "firewall"}`:                        `plugins[1]: there is no plugin "firewall"`,
+		flannelAlone + `, {"type": "tuning", "sysctl": {"vm.a": "1"}}`: "not under net",
+		portmapEntry + "," + flannelAlone:                              "plugins[0]: prevResult",
+	} {
+		n.WriteFile("/run/conflist", conflist(plugins))
+		output, err := n.install("--conflist=/run/conflist")
+		wantEqual(t, plugins+": install failed", err != nil, true)
+		wantText(t, output, want)
+		wantNoText(t, n.Sh("cat %s", lab.ConflistPath), plugins)
+
+		n.WriteFile(lab.ConflistPath, conflist(plugins))
+		output, _ = n.Exec(lab.Binary("twill"), "doctor")
+		wantText(t, output, want)
+		n.use(plugins)
+		wantEqual(t, plugins+": ADD failed", n.newPod().add() != nil, true)
+	}
+
+	// The node's own plugins, in this folder or another, may know more than twill's.
+	n.useReference("portmap")
+	n.WriteFile("/run/conflist", strings.Replace(conflist(conditions+`, {"type": "firewall"}`), "1.1.0", referenceVersion, 1))
+	n.mustInstall("--conflist=/run/conflist", "--plugins-elsewhere=firewall")
+	// So a takeover accepts the conflist that a node runs already.
+	n.mustInstall("--conflist=/run/conflist")
+}

@@ -40,8 +40,8 @@ const (
 	// fivePodEnv has addresses for five pods.
 	fivePodEnv = "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.1.1/29\nFLANNEL_MTU=1450\nFLANNEL_IPMASQ=true\n"
 
-	flannelWithPorts = `{"type": "flannel", "capabilities": {"portMappings": true}, "delegate": {"hairpinMode": true, "isDefaultGateway": true}}`
-	flannelAlone     = `{"type": "flannel", "delegate": {"hairpinMode": true, "isDefaultGateway": true}}`
+	flannelWithPorts = `{"type": "flannel", "strictCheck": true, "capabilities": {"portMappings": true}, "delegate": {"hairpinMode": true, "isDefaultGateway": true}}`
+	flannelAlone     = `{"type": "flannel", "strictCheck": true, "delegate": {"hairpinMode": true, "isDefaultGateway": true}}`
 	portmapEntry     = `{"type": "portmap", "capabilities": {"portMappings": true}}`
 
 	addressDir   = "/var/lib/cni/networks/cbr0"

@@ -67,7 +67,7 @@ func TestEveryVersionOfTheSpecification(t *testing.T) {
 func TestResultExtendsThePreviousOne(t *testing.T) {
 	t.Parallel()
 	p := newNode(t).newPod()
-	config := `{"cniVersion": "1.0.0", "name": "cbr0", "type": "flannel", "prevResult": %s}`
+	config := `{"cniVersion": "1.0.0", "name": "cbr0", "type": "flannel", "strictCheck": true, "prevResult": %s}`
 	output, err := p.call("flannel", "ADD", fmt.Sprintf(config,
 		`{"cniVersion": "1.0.0", "interfaces": [{"name": "net0", "sandbox": "x"}], "ips": [{"interface": 0, "address": "10.9.0.2/24"}]}`))
 	must(t, err)
@@ -179,7 +179,7 @@ func TestBadConfigurationIsRefusedByName(t *testing.T) {
 		{"flannel", `"runtimeConfig": {"portMappings": [{"hostPort": 1, "containerPort": 1, "protocol": "quic"}]}`, invalid, "quic"},
 		{"flannel", `"runtimeConfig": {"portMappings": [{"hostPort": 1, "containerPort": 1, "hostIP": "node"}]}`, invalid, "hostIP"},
 		{"flannel", `"prevResult": {"cniVersion": "1.0.0", "ips": [null]}`, types.ErrDecodingFailure, "prevResult"},
-		{"bridge", `"ipMasqBackend": "iptables"`, unsupported, "ipMasqBackend"},
+		{"bridge", `"ipMasqBackend": "pf"`, invalid, "ipMasqBackend"},
 		{"bridge", `"hairpinMode": true, "promiscMode": true`, invalid, "promiscMode"},
 		{"bridge", `"bridge": "lo"`, invalid, "lo exists"},
 		{"bridge", `"bridge": "../all"`, invalid, "bridge"},
@@ -194,9 +194,8 @@ func TestBadConfigurationIsRefusedByName(t *testing.T) {
 		{"portmap", `"snat": true`, invalid, "prevResult"},
 		{"portmap", previous + `, "conditionsV4": ["-s", "10.0.0.1"]`, unsupported, "conditionsV4"},
 		{"portmap", previous + `, "conditionsV6": ["-s", "fd00::1"]`, unsupported, "conditionsV6"},
-		{"portmap", previous + `, "externalSetMarkChain": "KUBE-MARK-MASQ"`, unsupported, "externalSetMarkChain"},
-		{"portmap", previous + `, "markMasqBit": 12`, unsupported, "markMasqBit"},
-		{"portmap", previous + `, "backend": "iptables"`, unsupported, "backend"},
+		{"portmap", previous + `, "markMasqBit": 32`, invalid, "markMasqBit"},
+		{"portmap", previous + `, "backend": "pf"`, invalid, "backend"},
 		{"tuning", previous + `, "sysctl": {"kernel.twill_test": "1"}`, invalid, "kernel.twill_test"},
 		{"tuning", previous + `, "sysctl": {"net/../kernel/twill_test": "1"}`, invalid, "not under net"},
 	} {

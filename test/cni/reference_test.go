@@ -36,7 +36,7 @@ func TestDelegateToTheReferencePtp(t *testing.T) {
 	n.version = referenceVersion
 	n.WriteFile(lab.SubnetEnvPath, fivePodEnv)
 	n.useReference("ptp")
-	n.use(`{"type": "flannel", "capabilities": {"portMappings": true}, "delegate": {"type": "ptp"}}`)
+	n.use(`{"type": "flannel", "capabilities": {"portMappings": true}, "strictCheck": true, "delegate": {"type": "ptp"}}`)
 	a, b := n.addPod(hostPort(8080)...), n.addPod()
 	wantNoText(t, n.Sh("ip link"), "cni0")
 	lab.Reach(t, a.Host, b.Host)

@@ -109,7 +109,7 @@ func (info syscallInfo) isStep(thread int) bool {
 	case unix.SYS_WRITE:
 		// The Go runtime also writes, to wake its own threads.
 		target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", thread, info.args[0]))
-		return strings.HasPrefix(target, "/")
+		return strings.HasPrefix(target, "/") || strings.HasPrefix(target, "socket:") && changes(info.args[1])
 	case unix.SYS_SENDTO:
 		return changes(info.args[1])
 	case unix.SYS_SENDMSG:

@@ -46,10 +46,6 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 	if a.config, err = readConfig(call); err != nil {
 		return nil, err
 	}
-	// CHECK accepts any, for the pods that the reference plugin made.
-	if err := cni.RequireNFTables("ipMasqBackend", a.config.IPMasqBackend); err != nil {
-		return nil, err
-	}
 	if a.pod, err = sandbox.Open(call.Netns); err != nil {
 		return nil, err
 	}
@@ -70,6 +66,12 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 	}
 	if a.bridge, err = p.ensureBridge(a.node, a.config); err != nil {
 		return nil, err
+	}
+	// The first port would give its MAC to a bridge that was never given one.
+	if a.bridge.OperState != netlink.OperUp {
+		if err := pinMAC(a.node, a.bridge); err != nil {
+			return nil, err
+		}
 	}
 	if err := a.attach(); err != nil {
 		return nil, errors.Join(err, p.Del(call))
@@ -127,6 +129,8 @@ func newVeth(name, peerName string, mtu int) *netlink.Veth {
 	veth.Name, veth.PeerName, veth.MTU = name, peerName, mtu
 	// Given MACs keep udev from assigning its own.
 	veth.HardwareAddr, veth.PeerHardwareAddr = randomMAC(), randomMAC()
+	// A bridge with no MAC of its own takes the lowest of its ports', which this never is.
+	veth.HardwareAddr[0] = 0xfe
 	// By default the kernel makes a queue for each CPU, then waits while it takes away all but one.
 	veth.NumTxQueues, veth.NumRxQueues = 1, 1
 	return veth
@@ -246,7 +250,7 @@ func (a *adder) awaitPort() error {
 	if err != nil {
 		return err
 	}
-	// The first port brings the bridge's own carrier, and may give it its MAC.
+	// The first port brings the bridge's own carrier.
 	bridge, err := a.node.LinkByIndex(a.bridge.Index)
 	if err != nil {
 		return fmt.Errorf("look up bridge %s: %w", a.bridge.Name, err)

@@ -9,13 +9,11 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 
 	"twill/internal/cni"
+	"twill/internal/cni/ipam"
 	"twill/internal/linux/kernel"
 )
 
-const (
-	minMTU = 68
-	maxMTU = 65535
-)
+const minMTU = 68
 
 // Config is the bridge plugin's configuration.
 type Config struct {
@@ -68,14 +66,20 @@ func (c *Config) validate() error {
 		return cni.Invalid("bridge", "%q: %v", c.Bridge, err)
 	}
 	switch {
-	case c.MTU != 0 && (c.MTU < minMTU || c.MTU > maxMTU):
-		return cni.Invalid("mtu", "%d is out of range; use %d to %d", c.MTU, minMTU, maxMTU)
+	case c.MTU != 0 && (c.MTU < minMTU || c.MTU > kernel.MaxVethMTU):
+		return cni.Invalid("mtu", "%d is out of range; use %d to %d", c.MTU, minMTU, kernel.MaxVethMTU)
 	case c.HairpinMode && c.PromiscMode:
 		return cni.Invalid("promiscMode", "cannot be set together with hairpinMode; keep one")
 	case c.DisableInterface && c.IPAM.Type != "":
 		return cni.Invalid("disableContainerInterface", "an interface that is down cannot take addresses; remove this key or ipam")
 	}
-	return c.validateVLANs()
+	return cmp.Or(cni.RequireFirewall("ipMasqBackend", c.IPMasqBackend), c.validateVLANs())
+}
+
+// Validate implements cni.Validator.
+func (Plugin) Validate(call *cni.Call) error {
+	_, err := readConfig(call)
+	return cmp.Or(err, ipam.Validate(call))
 }
 
 // gatewayName names the link that holds the gateway's addresses.

@@ -150,15 +150,16 @@ func (p Plugin) ensureGateways(node *netlink.Handle, link netlink.Link, gateways
 	return nil
 }
 
-// pinMAC keeps a gateway's MAC from changing under its pods, even on a bridge
-// that another program made, which has just taken one from the new port.
-func pinMAC(node *netlink.Handle, gateway netlink.Link) error {
-	now, err := node.LinkByIndex(gateway.Attrs().Index)
-	if err == nil {
-		err = node.LinkSetHardwareAddr(now, now.Attrs().HardwareAddr)
+// pinMAC keeps the MAC that a bridge had when it was looked up from changing as its ports come and go.
+func pinMAC(node *netlink.Handle, link netlink.Link) error {
+	mac := link.Attrs().HardwareAddr
+	// A bridge that has lost all its ports has zeros.
+	if !slices.ContainsFunc(mac, func(b byte) bool { return b != 0 }) {
+		mac = randomMAC()
 	}
-	if err != nil {
-		return fmt.Errorf("fix the MAC of %s: %w", gateway.Attrs().Name, err)
+	if err := node.LinkSetHardwareAddr(link, mac); err != nil {
+		return fmt.Errorf("fix the MAC of %s: %w", link.Attrs().Name, err)
 	}
+	link.Attrs().HardwareAddr = mac
 	return nil
 }

@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
+	"net/netip"
 
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -26,11 +28,14 @@ type Config struct {
 	RuntimeConfig json.RawMessage `json:"runtimeConfig"`
 	Args          json.RawMessage `json:"args"`
 	DNS           json.RawMessage `json:"dns"`
+	// StrictCheck has CHECK fail on any difference from ADD's result.
+	StrictCheck bool `json:"strictCheck"`
 }
 
 func readConfig(call *cni.Call) (*Config, error) {
 	c, err := cni.Decode[Config](call)
 	c.SubnetFile, c.DataDir = cmp.Or(c.SubnetFile, subnet.DefaultEnvPath), cmp.Or(c.DataDir, cnistate.DelegateDir)
+	c.Delegate, c.IPAM = c.Delegate.WithoutNulls(), c.IPAM.WithoutNulls()
 	return &c, err
 }
 
@@ -42,6 +47,26 @@ func (c *Config) validate() error {
 	}
 	if c.Delegate.Key("type") != "" && c.Delegate.Text("type") == "" {
 		return cni.Invalid("delegate.type", "want the name of a plugin, in double quotes")
+	}
+	return nil
+}
+
+// Validate implements cni.Validator. Any node's subnet serves as well as the real one.
+func (Plugin) Validate(call *cni.Call) error {
+	c, err := readConfig(call)
+	if err := cmp.Or(err, c.validate()); err != nil {
+		return err
+	}
+	gateway := netip.MustParsePrefix("198.51.100.1/24")
+	delegate, err := c.render(call, subnet.Env{Networks: subnet.Networks{gateway.Masked()}, Gateways: [2]netip.Prefix{gateway}, MTU: 1500})
+	if err != nil {
+		return err
+	}
+	plugin, inner := delegation(call, delegate, nil)
+	if validator, ours := plugin.(cni.Validator); ours {
+		if err := validator.Validate(inner); err != nil {
+			return fmt.Errorf("delegate: %w", err)
+		}
 	}
 	return nil
 }
@@ -90,7 +115,7 @@ func (c *Config) baseDelegate(call *cni.Call) (delegate, ipam cni.Object) {
 func (c *Config) render(call *cni.Call, env subnet.Env) (cni.Object, error) {
 	delegate, ipam := c.baseDelegate(call)
 	cni.SetDefault(delegate, "ipMasq", !env.Masquerade)
-	cni.SetDefault(delegate, "mtu", env.MTU)
+	cni.SetDefault(delegate, "mtu", min(env.MTU, kernel.MaxVethMTU))
 	if isBridge(delegate) {
 		cni.SetDefault(delegate, "isGateway", true)
 	}

@@ -5,6 +5,7 @@ package flannel
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"maps"
 
@@ -16,7 +17,6 @@ import (
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/reference"
-	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
 	"twill/internal/linux/kernel"
 	"twill/internal/podrules"
@@ -117,11 +117,8 @@ func forSaving(call *cni.Call, delegate cni.Object, hostPorts bool) cni.Object {
 	return file
 }
 
-// savedOrRendered returns the delegate's configuration as ADD had it, or as near as can be known.
-func (c *Config) savedOrRendered(call *cni.Call, s cnistate.Delegate) cni.Object {
-	if s.Config != nil {
-		return s.Config
-	}
+// bestGuess returns the delegate's configuration as an ADD would have it now, or as near as can be known.
+func (c *Config) bestGuess(call *cni.Call) cni.Object {
 	if env, err := c.readEnv(types.ErrTryAgainLater); err == nil {
 		if delegate, err := c.render(call, env); err == nil {
 			return delegate
@@ -151,68 +148,39 @@ func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 			return err
 		}
 	}
-	delegate := c.savedOrRendered(call, s)
-	plugin, inner := delegation(call, delegate, nil)
-	if isBridge(delegate) {
-		if err := plugin.Del(inner); err != nil {
+	if s.Config != nil {
+		err := delDelegate(call, s.Config)
+		// No later DEL would fare better with a file that is damaged, or names a plugin that is gone.
+		if err != nil && !cni.IsConfigError(err) {
 			return err
 		}
-		return s.Remove()
+		if base, _ := c.baseDelegate(call); err == nil && ipamOf(base) == ipamOf(s.Config) {
+			return s.Remove()
+		}
 	}
-	if err := podrules.Remove(call.ID, cnistate.HostPortRules); err != nil {
-		return err
-	}
-	// With nothing saved the configuration is a guess, which the delegate may refuse for ever.
-	if err := plugin.Del(inner); err != nil && s.Config != nil {
+	// The present configuration is a guess, which another program may refuse for ever.
+	delegate := c.bestGuess(call)
+	if err := delDelegate(call, delegate); err != nil && isBridge(delegate) && !cni.IsConfigError(err) {
 		return err
 	}
 	return s.Remove()
 }
 
-// Check implements cni.Plugin.
-func (Plugin) Check(call *cni.Call) error {
-	c, err := readConfig(call)
-	if err != nil {
-		return err
+func delDelegate(call *cni.Call, delegate cni.Object) error {
+	// The bridge plugin removes the host ports itself.
+	if !isBridge(delegate) {
+		if err := podrules.Remove(call.ID, cnistate.HostPortRules); err != nil {
+			return err
+		}
 	}
-	s, err := cnistate.FindDelegate(c.DataDir, call.ID)
-	if err != nil {
-		return err
-	}
-	if s.Config == nil {
-		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.Path)
-	}
-	previous, err := withNextHops(call)
-	if err != nil {
-		return err
-	}
-	cni.Set(s.Config, "cniVersion", call.Version)
-	cni.Set(s.Config, "prevResult", previous)
-	plugin, inner := delegation(call, s.Config, nil)
-	if err := plugin.Check(inner); err != nil {
-		return err
-	}
-	// The ports of a pod from before twill are in the reference plugin's rules.
-	ports, err := portmap.Requested(call)
-	if err != nil || s.Foreign() {
-		return err
-	}
-	return ports.Check(call)
+	plugin, inner := delegation(call, delegate, nil)
+	return plugin.Del(inner)
 }
 
-// withNextHops returns the previous result with each route's gateway spelt out.
-// Older reference plugins take a route that names none for one that must have
-// none, and CRI-O ends a pod that fails CHECK.
-func withNextHops(call *cni.Call) (types.Result, error) {
-	result := *call.Previous
-	_, addresses := call.PodInterface(&result)
-	result.Routes = nil
-	for _, route := range call.Previous.Routes {
-		route = route.Copy()
-		route.GW = sandbox.NextHop(route, addresses)
-		result.Routes = append(result.Routes, route)
-	}
-	return result.GetAsVersion(call.Version)
+// ipamOf says where a delegate's addresses come from.
+func ipamOf(delegate cni.Object) (ipam struct{ Type, DataDir string }) {
+	_ = json.Unmarshal(delegate[delegate.Key("ipam")], &ipam) // What cannot be read names nothing.
+	return ipam
 }
 
 // GC implements cni.Plugin.
@@ -238,7 +206,7 @@ func (Plugin) GC(call *cni.Call) error {
 		}
 	}
 	// Files that name no interface are no use to DEL; the delegate's GC frees their addresses.
-	delegate := c.savedOrRendered(call, cnistate.Delegate{})
+	delegate := c.bestGuess(call)
 	cni.Set(delegate, "cni.dev/valid-attachments", call.Valid)
 	plugin, inner := delegation(call, delegate, nil)
 	if err := errors.Join(append(errs, portmap.Plugin{}.GC(call), plugin.GC(inner))...); err != nil {

@@ -70,6 +70,13 @@ func readRequest(call *cni.Call) (*request, error) {
 	if err := completeAll(r.sets); err != nil {
 		return nil, cni.Invalid("ipam", "%v", err)
 	}
+	var starts []netip.Addr
+	for _, set := range r.sets {
+		starts = append(starts, set[0].Start)
+	}
+	if err := call.RequireRoomFor(starts); err != nil {
+		return nil, err
+	}
 	if slices.Contains(config.Routes, nil) {
 		return nil, cni.Invalid("ipam.routes", "holds a null")
 	}
@@ -80,6 +87,12 @@ func readRequest(call *cni.Call) (*request, error) {
 		}
 	}
 	return r, nil
+}
+
+// Validate implements cni.Validator.
+func (Plugin) Validate(call *cni.Call) error {
+	_, err := readRequest(call)
+	return err
 }
 
 func (r *request) want(text string) error {

@@ -116,9 +116,9 @@ func withStore(call *cni.Call, work func(cnistate.AddressStore) error) error {
 	return work(s)
 }
 
-// heldBy returns an attachment's addresses, with those whose files were cut short.
-// Netns is its pod's namespace, if that is known.
-func heldBy(s cnistate.AddressStore, id cnistate.ID, netns string) ([]netip.Addr, error) {
+// heldBy returns the addresses of a call's attachment, with those whose files are damaged.
+func heldBy(s cnistate.AddressStore, call *cni.Call) ([]netip.Addr, error) {
+	id := call.ID
 	c, err := s.Claim(id)
 	if err != nil || len(c.Addresses) > 0 {
 		return c.Addresses, err
@@ -126,11 +126,17 @@ func heldBy(s cnistate.AddressStore, id cnistate.ID, netns string) ([]netip.Addr
 	owners, err := s.Owners()
 	var held []netip.Addr
 	for addr, o := range owners {
-		if named := o.ID(s.Network); o.MayBe(id) && (named == id || named.IfName == "" || !attached(s, named, netns)) {
+		named := o.ID(s.Network)
+		cutShort := o.MayBe(id) && (named.IfName == "" || !attached(s, named, call.Netns))
+		if named == id || cutShort || o.Garbled() && inResult(call, addr) {
 			held = append(held, addr)
 		}
 	}
 	return held, err
+}
+
+func inResult(call *cni.Call, addr netip.Addr) bool {
+	return call.Previous != nil && slices.ContainsFunc(call.Previous.IPs, func(ip *current.IPConfig) bool { return kernel.Addr(ip.Address.IP) == addr })
 }
 
 // attached tells a container's "eth1" from its "eth10" cut short.
@@ -146,7 +152,7 @@ func attached(s cnistate.AddressStore, id cnistate.ID, netns string) bool {
 // Del implements cni.Plugin.
 func (Plugin) Del(call *cni.Call) error {
 	return withStore(call, func(s cnistate.AddressStore) error {
-		held, err := heldBy(s, call.ID, call.Netns)
+		held, err := heldBy(s, call)
 		if err != nil {
 			return err
 		}
@@ -162,7 +168,7 @@ func (Plugin) Check(call *cni.Call) error {
 	}
 	var held []netip.Addr
 	err = withStore(call, func(s cnistate.AddressStore) (err error) {
-		held, err = heldBy(s, call.ID, call.Netns)
+		held, err = heldBy(s, call)
 		return err
 	})
 	if err != nil {

@@ -154,7 +154,7 @@ func removeLeftovers(call *cni.Call, ids []cnistate.ID) error {
 	if len(ids) == 0 {
 		return nil
 	}
-	errs := []error{podrules.RemoveWhere(func(e cnistate.RuleEntry) bool { return slices.Contains(ids, e.ID) }), reference.RemoveRules(ids...)}
+	errs := []error{podrules.RemoveWhere(func(e cnistate.RuleEntry) bool { return slices.ContainsFunc(ids, e.IsOf) }), reference.RemoveRules(ids...)}
 	for _, id := range ids {
 		errs = append(errs, cnistate.RemoveAttachment(id))
 	}

@@ -40,6 +40,15 @@ func Do(command func(cni.Plugin, *cni.Call) error, call *cni.Call) error {
 	return command(plugin, call)
 }
 
+// Validate judges the keys of a call's address plugin, if that is one of twill's.
+func Validate(call *cni.Call) error {
+	plugin, err := Of(call, hostlocal.Plugin{})
+	if validator, ours := plugin.(cni.Validator); ours && err == nil {
+		return validator.Validate(call)
+	}
+	return err
+}
+
 type external struct{ cni.External }
 
 func (e external) Add(call *cni.Call) (*current.Result, error) {

@@ -3,6 +3,7 @@
 package macvlan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -59,6 +60,12 @@ func readConfig(call *cni.Call) (*Config, error) {
 	}
 	c.mac, err = cni.ParseMAC(c.MAC, call.Args["MAC"], c.RuntimeConfig.MAC)
 	return &c, err
+}
+
+// Validate implements cni.Validator.
+func (Plugin) Validate(call *cni.Call) error {
+	_, err := readConfig(call)
+	return cmp.Or(err, ipam.Validate(call))
 }
 
 // withMaster runs work on the master, with netlink in the namespace that has it.

@@ -2,7 +2,6 @@ package portmap
 
 import (
 	"cmp"
-	"encoding/json"
 	"math"
 	"net/netip"
 	"strings"
@@ -10,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
-	"twill/internal/podrules"
 )
 
 // Config is the portmap plugin's configuration.
@@ -18,42 +16,41 @@ type Config struct {
 	SNAT    *bool `json:"snat"`
 	MasqAll bool  `json:"masqAll"`
 
-	// These are accepted only with values that mean what twill does anyway.
-	Backend              string   `json:"backend"`
-	MarkMasqBit          *int     `json:"markMasqBit"`
-	ExternalSetMarkChain string   `json:"externalSetMarkChain"`
-	ConditionsV4         []string `json:"conditionsV4"`
-	ConditionsV6         []string `json:"conditionsV6"`
+	MarkMasqBit *int `json:"markMasqBit"`
+
+	// These two choose between ways to one result, so they change nothing.
+	Backend              string `json:"backend"`
+	ExternalSetMarkChain string `json:"externalSetMarkChain"`
+
+	// These are arguments for iptables or nft, which the plugin does not run.
+	ConditionsV4 []string `json:"conditionsV4"`
+	ConditionsV6 []string `json:"conditionsV6"`
 }
 
 func (c Config) validate() error {
 	switch {
-	case c.MarkMasqBit != nil && *c.MarkMasqBit != podrules.MasqueradeBit:
-		return cni.Unsupported("markMasqBit", "remove the key to use bit 13")
-	case c.ExternalSetMarkChain != "":
-		return cni.Unsupported("externalSetMarkChain", "remove the key to have twill masquerade by itself")
+	case c.MarkMasqBit != nil && (*c.MarkMasqBit < 0 || *c.MarkMasqBit > 31):
+		return cni.Invalid("markMasqBit", "%d is out of range; use 0 to 31", *c.MarkMasqBit)
 	case len(c.ConditionsV4) > 0:
 		return cni.Unsupported("conditionsV4", "remove the key and give each mapping a hostIP")
 	case len(c.ConditionsV6) > 0:
 		return cni.Unsupported("conditionsV6", "remove the key and give each mapping a hostIP")
 	}
-	return cni.RequireNFTables("backend", c.Backend)
+	return cni.RequireFirewall("backend", c.Backend)
 }
 
-// CheckConfig returns the error that ADD would give for a conflist's entry.
-func CheckConfig(text []byte) error {
-	var c Config
-	if err := json.Unmarshal(text, &c); err != nil {
-		return err
-	}
-	return c.validate()
+// Validate implements cni.Validator.
+func (Plugin) Validate(call *cni.Call) error {
+	_, err := readRequest(call)
+	return err
 }
 
 // A Request is the host ports that a runtime asks for.
 type Request struct {
 	Mappings []Mapping
-	// noSNAT and masqAll are false unless a Config says otherwise.
+	// These are zero unless a Config says otherwise.
 	noSNAT, masqAll bool
+	mark            uint32
 }
 
 // A Mapping is one item of the portMappings capability.
@@ -111,5 +108,8 @@ func readRequest(call *cni.Call) (Request, error) {
 	}
 	r, err := Requested(call)
 	r.noSNAT, r.masqAll = c.SNAT != nil && !*c.SNAT, c.MasqAll
+	if c.MarkMasqBit != nil {
+		r.mark = 1 << *c.MarkMasqBit
+	}
 	return r, err
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"strings"
 
 	current "github.com/containernetworking/cni/pkg/types/100"
 
@@ -23,7 +22,7 @@ type Plugin struct{ cni.Stateless }
 
 // entry plans the mappings to the pod's first address in each family.
 func (r Request) entry(call *cni.Call, result *current.Result) cnistate.RuleEntry {
-	entry := cnistate.RuleEntry{ID: call.ID, Kind: cnistate.HostPortRules, HostLink: hostVeth(call, result)}
+	entry := cnistate.RuleEntry{ID: call.ID, Kind: cnistate.HostPortRules, HostLink: call.HostVethIn(result), Mark: r.mark}
 	_, addresses := call.PodInterface(result)
 	var done [2]bool
 	for _, pod := range sandbox.Prefixes(addresses) {
@@ -65,18 +64,6 @@ func (r Request) masqueraded(pod netip.Prefix) []netip.Prefix {
 	default:
 		return []netip.Prefix{pod.Masked()}
 	}
-}
-
-// hostVeth returns the node's end of the pod's interface, which the plugins that
-// make one list just before the pod's.
-func hostVeth(call *cni.Call, result *current.Result) string {
-	inner, _ := call.PodInterface(result)
-	for i := 1; inner != nil && i < len(result.Interfaces); i++ {
-		if outer := result.Interfaces[i-1]; result.Interfaces[i] == inner && outer.Sandbox == "" && strings.HasPrefix(outer.Name, "veth") {
-			return outer.Name
-		}
-	}
-	return ""
 }
 
 // Map leads the requested ports to the pod in a result. If it fails, DEL cleans up.

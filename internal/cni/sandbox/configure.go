@@ -70,8 +70,8 @@ func (s *Sandbox) Configure(link netlink.Link, result *current.Result, discover 
 	for _, wanted := range result.Routes {
 		route := kernelRoute(wanted, result.IPs)
 		route.LinkIndex = link.Attrs().Index
-		// Appending lets a second interface have routes to the same networks.
-		if err := s.RouteAppend(route); err != nil && !errors.Is(err, unix.EEXIST) {
+		// As with the reference plugins, a later interface's route goes before an equal one.
+		if err := s.RouteAddEcmp(route); err != nil && !errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("add the pod's route to %s via %s: %w", route.Dst, route.Gw, err)
 		}
 	}

@@ -1,6 +1,8 @@
 package tuning
 
 import (
+	"bytes"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"os"
@@ -20,6 +22,25 @@ const allowlistPath = "/etc/cni/tuning/allowlist.conf"
 // A sysctl is a key under /proc/sys/net, and its value.
 type sysctl struct{ key, file, value string }
 
+// sysctlValues refuses a key that is given twice, of which a map would keep the last.
+type sysctlValues map[string]string
+
+func (v *sysctlValues) UnmarshalJSON(text []byte) error {
+	if err := json.Unmarshal(text, (*map[string]string)(v)); err != nil {
+		return err
+	}
+	// The text is now known to be an object of strings, or null.
+	tokens, seen := json.NewDecoder(bytes.NewReader(text)), map[json.Token]bool{}
+	for _, _ = tokens.Token(); tokens.More(); _, _ = tokens.Token() {
+		key, _ := tokens.Token()
+		if seen[key] {
+			return fmt.Errorf("sysctl %q is given twice; keep one", key)
+		}
+		seen[key] = true
+	}
+	return nil
+}
+
 // readSysctls checks the keys, and returns them in a fixed order.
 func readSysctls(values map[string]string, ifName string) ([]sysctl, error) {
 	allowed, err := readAllowlist()
@@ -28,9 +49,13 @@ func readSysctls(values map[string]string, ifName string) ([]sysctl, error) {
 	}
 	var sysctls []sysctl
 	for _, key := range slices.Sorted(maps.Keys(values)) {
-		// As for sysctl(8), dots separate the parts unless a slash comes first.
-		name := key
-		if first := strings.IndexAny(key, "./"); first >= 0 && key[first] == '.' {
+		// Dots and slashes both separate parts. A key with too many has a dot in an interface's
+		// name, and is read as by sysctl(8).
+		name := strings.ReplaceAll(key, ".", "/")
+		dotted := strings.Count(name, "/") > strings.Count("net/ipv4/conf/eth0/key", "/")
+		if dotted && strings.HasPrefix(key, "net/") {
+			name = key
+		} else if dotted {
 			name = strings.NewReplacer(".", "/", "/", ".").Replace(key)
 		}
 		name = strings.Replace(name, "IFNAME", ifName, 1)

@@ -27,7 +27,7 @@ type Plugin struct{ cni.Stateless }
 
 type settings struct {
 	linkSettings
-	Sysctl map[string]string `json:"sysctl"`
+	Sysctl sysctlValues `json:"sysctl"`
 }
 
 // Config is the tuning plugin's configuration.
@@ -59,6 +59,10 @@ func readSettings(call *cni.Call) (linkSettings, []sysctl, error) {
 	if err != nil {
 		return linkSettings{}, nil, err
 	}
+	// Unlike the other keys, "promisc": false asks for nothing.
+	if promisc := cmp.Or(args.Promisc, c.Promisc); promisc != nil && !*promisc {
+		args.Promisc, c.Promisc = nil, nil
+	}
 	link := linkSettings{
 		MAC: mac.String(), MTU: cmp.Or(args.MTU, c.MTU), Promisc: cmp.Or(args.Promisc, c.Promisc),
 		Allmulti: cmp.Or(args.Allmulti, c.Allmulti), TxQLen: cmp.Or(args.TxQLen, c.TxQLen),
@@ -68,6 +72,12 @@ func readSettings(call *cni.Call) (linkSettings, []sysctl, error) {
 	maps.Copy(values, args.Sysctl)
 	sysctls, err := readSysctls(values, call.IfName)
 	return link, sysctls, err
+}
+
+// Validate implements cni.Validator.
+func (Plugin) Validate(call *cni.Call) error {
+	_, _, err := readSettings(call)
+	return err
 }
 
 func dataDir(call *cni.Call) (string, error) {
@@ -82,7 +92,13 @@ func backupPath(call *cni.Call) (string, error) {
 	return filepath.Join(dir, call.Container+"_"+call.IfName+".json"), err
 }
 
-func forEach(pod *sandbox.Sandbox, sysctls []sysctl, do func(sysctl) error) error {
+// forEach works on the pod's sysctls, for which it needs no interface.
+func forEach(call *cni.Call, sysctls []sysctl, do func(sysctl) error) error {
+	pod, err := sandbox.Open(call.Netns)
+	if err != nil {
+		return err
+	}
+	defer pod.Close()
 	return pod.Do(func() error {
 		for _, s := range sysctls {
 			if err := do(s); err != nil {
@@ -99,14 +115,14 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := forEach(call, sysctls, sysctl.set); err != nil || wanted == (linkSettings{}) {
+		return call.Previous, err
+	}
 	path, err := backupPath(call)
 	if err != nil {
 		return nil, err
 	}
 	err = sandbox.WithLink(call.Netns, call.IfName, func(pod *sandbox.Sandbox, link netlink.Link) error {
-		if err := forEach(pod, sysctls, sysctl.set); err != nil || wanted == (linkSettings{}) {
-			return err
-		}
 		if err := atomicfile.WriteJSONUnsynced(path, backup{wanted.current(link), call.ID}); err != nil {
 			return err
 		}
@@ -161,11 +177,14 @@ func (Plugin) Check(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	return sandbox.WithLink(call.Netns, call.IfName, func(pod *sandbox.Sandbox, link netlink.Link) error {
+	if err := forEach(call, sysctls, sysctl.verify); err != nil || wanted == (linkSettings{}) {
+		return err
+	}
+	return sandbox.WithLink(call.Netns, call.IfName, func(_ *sandbox.Sandbox, link netlink.Link) error {
 		if found := wanted.current(link); found.String() != wanted.String() {
 			return fmt.Errorf("the pod's interface %s has %s, not %s", call.IfName, found, wanted)
 		}
-		return forEach(pod, sysctls, sysctl.verify)
+		return nil
 	})
 }
 

@@ -10,6 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// MaxVethMTU is the most that a veth or a bridge takes. The loopback device has one more.
+const MaxVethMTU = 65535
+
 // Netlink opens netlink in the calling thread's namespace.
 func Netlink() (*netlink.Handle, error) {
 	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)

@@ -23,10 +23,21 @@ import (
 type Shared struct {
 	conn *Conn
 	id   ID
+	// spares, if set, selects what Replace leaves although it is not wanted.
+	spares func(chain string) bool
 }
 
 // Shared returns the shared table with this ID.
-func (c *Conn) Shared(id ID) Shared { return Shared{c, id} }
+func (c *Conn) Shared(id ID) Shared { return Shared{conn: c, id: id} }
+
+// Sparing returns the table with a Replace that leaves the chains that spares selects,
+// and the elements that lead to them. It is asked about "" for elements that lead nowhere.
+func (s Shared) Sparing(spares func(chain string) bool) Shared {
+	s.spares = spares
+	return s
+}
+
+func (s Shared) spared(chain string) bool { return s.spares != nil && s.spares(chain) }
 
 // errAltered says that the table is not in a state that adding to it could put right.
 var errAltered = errors.New("is missing or was altered")
@@ -148,6 +159,7 @@ func (s Shared) extraChains(conn *nftables.Conn, want Ruleset) (extra []string, 
 		chain, wanted := want.Chains[found.Name]
 		switch {
 		case found.Table.Name != s.id.Name:
+		case !wanted && s.spared(found.Name):
 		case !wanted:
 			extra = append(extra, found.Name)
 		case chain.Hook != hookOf(found) || found.Policy != nil && *found.Policy != nftables.ChainPolicyAccept:
@@ -171,27 +183,33 @@ func (s Shared) compare(want Ruleset) (patch, error) {
 			if err != nil {
 				return err
 			}
-			p.compareSet(name, set, found)
+			p.compareSet(name, set, found, s.spared)
 		}
 		return nil
 	})
 	return p, err
 }
 
-func (p patch) compareSet(name string, want Set, found []nftables.SetElement) {
+func (p patch) compareSet(name string, want Set, found []nftables.SetElement, spared func(chain string) bool) {
 	chains := make(map[Value]string, len(found))
 	for _, element := range found {
 		chains[Bytes(element.Key...)] = string(event{attributes: element.Val}.text(unix.NFTA_VERDICT_CHAIN))
 	}
 	for _, element := range want.Elements {
-		if chain, present := chains[element.key]; present && chain == element.verdict.chain {
-			delete(chains, element.key)
-		} else {
-			p.addElements[name] = append(p.addElements[name], element)
+		chain, present := chains[element.key]
+		delete(chains, element.key)
+		if present && chain == element.verdict.chain {
+			continue
+		}
+		p.addElements[name] = append(p.addElements[name], element)
+		if present {
+			p.deleteElements[name] = append(p.deleteElements[name], Element{key: element.key})
 		}
 	}
-	for key := range chains {
-		p.deleteElements[name] = append(p.deleteElements[name], Element{key: key})
+	for key, chain := range chains {
+		if !spared(chain) {
+			p.deleteElements[name] = append(p.deleteElements[name], Element{key: key})
+		}
 	}
 }
 

@@ -43,7 +43,7 @@ func Examine(ctx context.Context, options Options) (Report, error) {
 	for _, s := range options.Subsystems {
 		report = append(report, s.Check(ctx, &n.Examination)...)
 	}
-	report = append(report, install.Check(&n.Examination), checkConntrack())
+	report = append(report, install.Check(ctx, &n.Examination), checkConntrack())
 	if len(n.Subnets) > 0 {
 		report = append(report, n.checkOverlap())
 	}

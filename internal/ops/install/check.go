@@ -1,11 +1,18 @@
 package install
 
 import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/libcni"
+
+	"twill/internal/cni"
 	"twill/internal/cnistate"
 	"twill/internal/cnistate/installed"
 	"twill/internal/smallfile"
@@ -16,7 +23,7 @@ import (
 
 // Check is doctor's look at what a runtime needs to start a pod. A node with no
 // conflist for flannel is fine: Canal and Docker hosts have none.
-func Check(node *subsystem.Examination) status.Check {
+func Check(ctx context.Context, node *subsystem.Examination) status.Check {
 	const check = "plugin"
 	text, err := os.ReadFile(node.SubnetFile)
 	if err == nil {
@@ -42,5 +49,35 @@ func Check(node *subsystem.Examination) status.Check {
 	case smallfile.Exists(node.CNIBinDir) && !smallfile.Exists(filepath.Join(node.CNIBinDir, cnistate.PluginFlannel)):
 		return status.Failed(check, "%s has no flannel plugin, so no pod can start; restart the agent's pod, or run `twill install`", node.CNIBinDir)
 	}
+	if err := checkInstalled(ctx, files[ours].Path, node.CNIBinDir); err != nil {
+		return status.Failed(check, "no pod can start with %s: %v", files[ours].Path, err)
+	}
 	return status.Checked(check, files[ours].Path+" is in use")
+}
+
+// checkInstalled reads a file as a runtime does, which is less forgiving than the installer.
+func checkInstalled(ctx context.Context, path, binDir string) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	if filepath.Ext(path) != ".conflist" {
+		var plugin cni.Object
+		if err := json.Unmarshal(text, &plugin); err != nil {
+			return err
+		}
+		list := cni.Object{}
+		cni.Set(list, "name", plugin.Text("name"))
+		cni.Set(list, "cniVersion", cmp.Or(plugin.Text("cniVersion"), "0.1.0"))
+		cni.Set(list, "plugins", []cni.Object{plugin})
+		text = list.Bytes()
+	}
+	conflist, err := ParseConflist(text)
+	if err != nil {
+		return err
+	}
+	if _, err := libcni.NetworkConfFromBytes(text); err != nil {
+		return fmt.Errorf("%w; `twill install --conflist` puts such a file right", err)
+	}
+	return conflist.CheckPlugins(ctx, BinDir{Path: binDir})
 }

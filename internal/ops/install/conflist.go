@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 
@@ -43,8 +44,9 @@ type Conflist struct {
 	text []byte
 	// Warnings names each key that is likely a mistake.
 	Warnings []string
-	// Unsupported holds the settings that work with Flannel's plugin, but not with twill's.
-	Unsupported []error
+	// version is empty if the runtime chooses.
+	version  string
+	programs []program
 }
 
 type listKeys struct {
@@ -64,7 +66,8 @@ var unknownKeys = map[string]func(path string, text []byte) []string{
 	cnistate.PluginTuning:    cni.UnknownKeys[tuning.Config],
 }
 
-// ParseConflist checks a conflist. It refuses only what a runtime would.
+// ParseConflist checks a conflist. It refuses what a runtime would, and what would
+// fail every ADD on any node. CheckPlugins does the rest.
 func ParseConflist(text []byte) (Conflist, error) {
 	c := Conflist{text: subnet.TrimByteOrderMark(text)}
 	var list cni.Object
@@ -92,6 +95,10 @@ func ParseConflist(text []byte) (Conflist, error) {
 	}
 	c.Warnings = append(c.Warnings, cni.UnknownKeys[listKeys]("", c.text)...)
 
+	if list["cniVersions"] == nil {
+		c.version = cmp.Or(list.Text("cniVersion"), "0.1.0")
+	}
+
 	var keys listKeys
 	if err := json.Unmarshal(c.text, &keys); err != nil || len(keys.Plugins) == 0 {
 		return c, errors.New(`plugins: want a list with an object for each plugin, such as [{"type": "flannel"}]`)
@@ -103,9 +110,41 @@ func ParseConflist(text []byte) (Conflist, error) {
 		}
 		c.inspect(path, plugin, "")
 	}
-	// The runtimes' own reader has the last word.
-	_, err := libcni.NetworkConfFromBytes(c.text)
-	return c, err
+	loaded, err := libcni.NetworkConfFromBytes(c.text)
+	if err != nil {
+		return c, err
+	}
+	// A plugin gets its entry as the runtime's reader wrote it out again, with 1400 for 1400.0.
+	for i, entry := range loaded.Plugins {
+		var plugin cni.Object
+		if err := json.Unmarshal(entry.Bytes, &plugin); err != nil {
+			return c, err
+		}
+		path, kind := fmt.Sprintf("plugins[%d]", i), plugin.Text("type")
+		refusal := validate(loaded.Name, loaded.CNIVersion, plugin, i > 0)
+		if refusal != nil && (isUnreadable(refusal) || slices.Contains(cnistate.OwnPluginNames, kind)) {
+			return c, fmt.Errorf("%s: %w", path, refusal)
+		}
+		c.programs = append(append(c.programs, program{path, kind, refusal}), calledBy(path, plugin)...)
+	}
+	return c, nil
+}
+
+// calledBy returns the programs that a plugin is known to run in its turn.
+func calledBy(path string, plugin cni.Object) (programs []program) {
+	kind := plugin.Text("type")
+	if !slices.Contains([]string{cnistate.PluginFlannel, cnistate.PluginBridge, cnistate.PluginMacvlan, "ptp", "ipvlan"}, kind) {
+		return nil
+	}
+	var inner struct{ Delegate, IPAM struct{ Type string } }
+	_ = json.Unmarshal(plugin.Bytes(), &inner) // The plugin judges its own keys.
+	if name := inner.Delegate.Type; kind == cnistate.PluginFlannel && name != "" && !cnistate.IsBridgePlugin(name) {
+		programs = append(programs, program{path: path + ".delegate", name: name})
+	}
+	if name := inner.IPAM.Type; name != "" && !cnistate.IsPluginName(name) {
+		programs = append(programs, program{path: path + ".ipam", name: name})
+	}
+	return programs
 }
 
 // inspect warns of the unknown keys of a plugin, and of those it delegates to.
@@ -115,18 +154,6 @@ func (c *Conflist) inspect(path string, plugin cni.Object, defaultType string) {
 		c.Warnings = append(c.Warnings, check(path, plugin.Bytes())...)
 	} else if tidy := strings.ToLower(strings.Trim(kind, " .")); unknownKeys[tidy] != nil {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s.type: %q must match a plugin's file name exactly; write %q", path, kind, tidy))
-	}
-	switch kind {
-	case cnistate.PluginFlannel:
-		var config struct{ Delegate bridge.Config }
-		_ = json.Unmarshal(plugin.Bytes(), &config) // Another delegate's keys may have other types.
-		if err := cni.RequireNFTables("ipMasqBackend", config.Delegate.IPMasqBackend); err != nil {
-			c.Unsupported = append(c.Unsupported, err)
-		}
-	case cnistate.PluginPortmap:
-		if err := portmap.CheckConfig(plugin.Bytes()); err != nil {
-			c.Warnings = append(c.Warnings, fmt.Sprintf("%v (twill leaves a node's own portmap in place, so this concerns only nodes that have none)", err))
-		}
 	}
 	for _, inner := range []struct{ key, underFlannel string }{{"delegate", cnistate.PluginBridge}, {"ipam", cnistate.PluginHostLocal}} {
 		var object cni.Object
@@ -142,3 +169,9 @@ func (c *Conflist) inspect(path string, plugin cni.Object, defaultType string) {
 
 // Install writes the conflist to path.
 func (c Conflist) Install(path string) error { return replace(path, c.text, 0o644) }
+
+// IsAt reports whether the file at path is this conflist.
+func (c Conflist) IsAt(path string) bool {
+	text, err := os.ReadFile(path)
+	return err == nil && bytes.Equal(text, c.text)
+}

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -53,6 +54,19 @@ func TestBadConflistIsRefusedByKey(t *testing.T) {
 	} {
 		if _, err := ParseConflist([]byte(text)); !strings.Contains(fmt.Sprint(err), want) {
 			t.Errorf("%s: got %v, want %q", text, err, want)
+		}
+	}
+}
+
+func TestEntryIsJudgedAsThePluginWillGetIt(t *testing.T) {
+	for _, plugin := range []string{
+		`{"type": "flannel", "delegate": {"mtu": 1400.0}}`,
+		`{"type": "flannel", "delegate": {"mtu": null}}`,
+		`{"type": "bridge", "capabilities": {"ipRanges": true}, "ipam": {"type": "host-local"}}`,
+	} {
+		c, err := ParseConflist([]byte(`{"name": "a", "cniVersion": "1.0.0", "plugins": [` + plugin + `]}`))
+		if err := errors.Join(err, c.CheckPlugins(t.Context(), BinDir{Path: t.TempDir(), Installing: true})); err != nil {
+			t.Errorf("%s: %v", plugin, err)
 		}
 	}
 }

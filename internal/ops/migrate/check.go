@@ -61,9 +61,6 @@ func (s *survey) checkConflist(ctx context.Context) error {
 	for _, warning := range conflist.Warnings {
 		s.note("%s: %s", source, warning)
 	}
-	for _, err := range conflist.Unsupported {
-		s.refuse("%s: %v", source, err)
-	}
 	return nil
 }
 

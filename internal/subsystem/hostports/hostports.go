@@ -4,10 +4,14 @@ package hostports
 
 import (
 	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
 	"sync/atomic"
 
 	"twill/internal/cnistate"
 	"twill/internal/journal"
+	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
 	"twill/internal/podrules"
@@ -21,12 +25,20 @@ const (
 	repairName = "the plugin's nftables tables"
 )
 
+// newAddresses is the one reason for a replay that is no repair.
+var newAddresses = "the node's addresses changed"
+
 type hostPorts struct {
 	subsystem.Base
 	conn    *nft.Conn
 	journal *journal.Journal
 	// dirty, if not nil, says why the tables may differ from the plugin's records.
 	dirty atomic.Pointer[string]
+	// addresses is what listedAddresses said of host.
+	host      *kernel.Host
+	addresses []netip.Prefix
+	// damaged says that some entry's file could not be read.
+	damaged bool
 }
 
 // New returns the subsystem.
@@ -51,7 +63,17 @@ func (s *hostPorts) onChange(change nft.Change) {
 	}
 }
 
-func (s *hostPorts) Sync(*model.Pass) error {
+func (s *hostPorts) Sync(pass *model.Pass) error {
+	if s.damaged && pass.Tick {
+		s.reportDamage()
+	}
+	if pass.Host != s.host {
+		if addresses := listedAddresses(pass.Host); !slices.Equal(addresses, s.addresses) {
+			s.addresses = addresses
+			s.dirty.CompareAndSwap(nil, &newAddresses)
+		}
+		s.host = pass.Host
+	}
 	if s.dirty.Load() == nil {
 		return nil
 	}
@@ -62,12 +84,41 @@ func (s *hostPorts) Sync(*model.Pass) error {
 	repaired, err := podrules.Replay(s.conn)
 	if err != nil {
 		s.dirty.CompareAndSwap(nil, fault)
-	} else if repaired {
+	} else if repaired && fault != &newAddresses {
 		s.journal.Repaired(repairKind, repairName, *fault)
 	}
 	// A plugin is at work on the tables. The next pass tries again.
 	if errors.Is(err, smallfile.ErrLocked) {
 		return nil
 	}
+	s.reportDamage()
 	return err
+}
+
+// listedAddresses returns the node's own addresses if the tables list them, as they
+// do where Services' addresses are the node's too.
+func listedAddresses(host *kernel.Host) (addresses []netip.Prefix) {
+	listed := false
+	for _, link := range host.Interfaces {
+		if podrules.IsServiceLink(link.Name) {
+			listed = true
+		} else {
+			addresses = append(addresses, link.Addresses...)
+		}
+	}
+	if !listed {
+		return nil
+	}
+	return addresses
+}
+
+// reportDamage names an entry that cannot be read. Its rules stay in force, so the node stays ready.
+func (s *hostPorts) reportDamage() {
+	entries, _ := cnistate.RuleEntries() // Replay reports that.
+	var problem error
+	if i := slices.IndexFunc(entries, cnistate.RuleEntry.Damaged); i >= 0 {
+		problem = fmt.Errorf("%s is damaged, so a firewall reload would end its rules; restart %s", entries[i].Path(), podName(entries[i]))
+	}
+	s.damaged = problem != nil
+	s.journal.Report("host port records", problem)
 }

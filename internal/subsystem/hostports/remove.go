@@ -66,15 +66,20 @@ func keepsState(name string) bool {
 func podsWithRules() (pods []string, err error) {
 	entries, err := podrules.Live()
 	for _, entry := range entries {
-		if entry.Kind == cnistate.LoopbackRules {
-			continue
+		if entry.Kind != cnistate.LoopbackRules {
+			pods = append(pods, podName(entry))
 		}
-		name := fmt.Sprintf("container %.12s", entry.Container)
-		if record, _, _ := cnistate.LoadAttachment(entry.ID); record.Pod.Name != "" { // The name is only a courtesy.
-			name = record.Pod.Namespace + "/" + record.Pod.Name
-		}
-		pods = append(pods, name)
 	}
 	slices.Sort(pods)
 	return slices.Compact(pods), err
+}
+
+func podName(entry cnistate.RuleEntry) string {
+	if record, _, _ := cnistate.LoadAttachment(entry.ID); record.Pod.Name != "" { // The name is only a courtesy.
+		return record.Pod.Namespace + "/" + record.Pod.Name
+	}
+	if entry.Container == "" {
+		return "the pods with host ports"
+	}
+	return fmt.Sprintf("container %.12s", entry.Container)
 }

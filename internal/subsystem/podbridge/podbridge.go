@@ -147,7 +147,7 @@ func (b *podBridge) followPlan(pass *model.Pass, found kernel.Interface) error {
 		}
 	}
 	// Any other MTU than the last is one that the conflist asks for.
-	resize := servesPods && found.MTU == b.mtu && b.mtu != pass.Plan.MTU
+	resize := servesPods && found.MTU == min(b.mtu, kernel.MaxVethMTU) && b.mtu != pass.Plan.MTU
 	if !resize && len(stale[subnet.IPv4])+len(stale[subnet.IPv6]) == 0 {
 		return nil
 	}
@@ -158,7 +158,7 @@ func (b *podBridge) followPlan(pass *model.Pass, found kernel.Interface) error {
 	}
 	defer node.Close()
 	if resize {
-		if err := node.LinkSetMTU(found.Link, pass.Plan.MTU); err != nil {
+		if err := node.LinkSetMTU(found.Link, min(pass.Plan.MTU, kernel.MaxVethMTU)); err != nil {
 			return fmt.Errorf("set the MTU of %s to %d: %w", found.Name, pass.Plan.MTU, err)
 		}
 	}
