@@ -21,6 +21,8 @@ LABTEST  = $(LABENV) go test $(LABFLAGS)
 # GOTEST is `go test` that ends by listing what failed and what was skipped.
 GOTEST = gotestsum --format=$(if $(filter -v,$(TESTFLAGS)),standard-verbose,pkgname) --format-hide-empty-pkg --
 
+LAB_TOOLS = ip nft iptables depmod etcd kube-apiserver kube-proxy
+
 PKG   ?= ./...
 RUN   ?= .
 BENCH ?= .
@@ -55,14 +57,17 @@ bench: test-tools native
 	@tools/provide.sh iperf3 sockperf
 	$(LABTEST) -timeout=0 -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
 
-demo: lab-tools
-	@echo "Building twill and the demo (about 5 CPU-minutes the first time)"
+# Where Kubernetes would have to be built, the demo runs on etcd alone.
+demo:
+	@tools/provide.sh --quick $(LAB_TOOLS)
+	@tools/provide.sh /proc/sys/net/bridge
+	@echo "Building twill and the demo (about two minutes the first time)"
 	@$(MAKE) -s native
-	@CGO_ENABLED=0 go build -trimpath -o bin/demo ./internal/lab/demo
+	@$(GOBUILD) -o bin/demo ./internal/lab/demo
 	@TWILL_BIN=$(CURDIR)/bin $(SUDO) bin/demo $(if $(KEEP),-keep)
 
 lab-tools:
-	@tools/provide.sh ip nft iptables depmod etcd kube-apiserver kube-proxy
+	@tools/provide.sh $(LAB_TOOLS)
 	@tools/provide.sh /proc/sys/net/bridge
 
 test-tools: lab-tools

@@ -1,9 +1,15 @@
 #!/bin/sh
 # Provides the named programs, files and kernel modules, unless the machine has
-# them. Go programs are built into $TWILL_CACHE/bin, and the rest comes from the
-# distribution.
+# them. Go programs go into $TWILL_CACHE/bin, from a package if a package manager
+# at hand has one, or else built. The rest is installed from the distribution.
+#
+# With --quick it leaves out Kubernetes' programs where it would have to build them.
 set -eu
 cd "$(dirname "$0")"
+
+quick=
+[ "$1" != --quick ] || { quick=yes && shift; }
+mkdir -p "$TWILL_CACHE/bin"
 
 as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
 
@@ -11,6 +17,7 @@ announce() { echo "$1 is not on PATH: building it into $TWILL_CACHE/bin (about $
 
 # build takes the release that this directory's module pins.
 build() {
+	case $quick$1 in yeskube*) return 0 ;; esac
 	announce "$1" "$2"
 	# Kubernetes turns features on by its version, which only the linker can tell it.
 	version=$(go list -m -f '{{.Version}}' k8s.io/kubernetes)
@@ -24,16 +31,37 @@ go_install() {
 	CGO_ENABLED=0 GOBIN=$TWILL_CACHE/bin go install -trimpath "$3"
 }
 
+# from_conda takes a program from conda-forge, into a folder of its own.
+from_conda() {
+	conda=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+	prefix=$TWILL_CACHE/packages/${2%%=*}
+	if [ ! -e "$prefix/bin/$1" ]; then
+		echo "$1 is not on PATH: taking conda-forge's $2 into $prefix (under a minute, once)"
+		"$conda" create -qy -p "$prefix" --override-channels -c conda-forge "$2" >/dev/null || return 1
+	fi
+	ln -sf "$prefix/bin/$1" "$TWILL_CACHE/bin/$1"
+}
+
+# from_deb unpacks a server without installing it, which would start it.
+from_deb() (
+	command -v apt-get >/dev/null || return 1
+	echo "$1 is not on PATH: unpacking Debian's $2 into $TWILL_CACHE/bin (a few seconds, once)"
+	cd "$(mktemp -d)" && trap 'rm -rf "$PWD"' EXIT &&
+		as_root apt-get update -qq && apt-get -qq -o APT::Sandbox::User=root download "$2" &&
+		dpkg-deb -x ./*.deb . && mv "usr/bin/$1" "$TWILL_CACHE/bin/"
+)
+
 packages=
 for need; do
 	if command -v "$need" >/dev/null || [ -e "/${need#/}" ]; then continue; fi
 	case $need in
-	etcd) build etcd 2 go.etcd.io/etcd/server/v3 ;;
-	kube-apiserver | kube-controller-manager | kubelet) build "$need" 10 "k8s.io/kubernetes/cmd/$need" ;;
-	kube*) build "$need" 4 "k8s.io/kubernetes/cmd/$need" ;;
-	helm) go_install helm 5 helm.sh/helm/v4/cmd/helm@v4.2.0 ;;
+	etcd) from_deb etcd etcd-server || from_conda etcd etcd || build etcd 2 go.etcd.io/etcd/server/v3 ;;
+	kube-apiserver | kube-controller-manager | kube-scheduler) from_conda "$need" kubernetes-server=1.34 || build "$need" 10 "k8s.io/kubernetes/cmd/$need" ;;
+	kubelet | kube-proxy) from_conda "$need" kubernetes-node=1.34 || build "$need" 6 "k8s.io/kubernetes/cmd/$need" ;;
+	kubectl) from_conda kubectl kubernetes-client=1.34 || build kubectl 4 k8s.io/kubernetes/cmd/kubectl ;;
+	helm) from_conda helm kubernetes-helm=4 || go_install helm 5 helm.sh/helm/v4/cmd/helm@v4.2.0 ;;
 	gotestsum) go_install gotestsum 1 gotest.tools/gotestsum@v1.13.0 ;;
-	golangci-lint) go_install golangci-lint 3 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
+	golangci-lint) from_conda golangci-lint golangci-lint=2.12 || go_install golangci-lint 3 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
 	/proc/sys/net/bridge)
 		echo "Loading the kernel module br_netfilter, which every Kubernetes node needs"
 		as_root modprobe br_netfilter
@@ -47,6 +75,7 @@ for need; do
 	depmod) packages="$packages kmod" ;;
 	xz) packages="$packages xz-utils" ;;
 	qemu-system-x86_64) packages="$packages qemu-system-x86" ;;
+	qemu-system-aarch64) packages="$packages qemu-system-arm" ;;
 	/usr/lib/cni) packages="$packages containernetworking-plugins" ;;
 	*) packages="$packages $need" ;;
 	esac

@@ -6,6 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/signal"
 	"time"
 
@@ -27,8 +28,14 @@ func main() {
 		finish()
 	}()
 
-	d := &demo{t: new(console)}
+	d := &demo{t: new(console), kubernetes: onPath("kube-apiserver") && onPath("kube-proxy")}
+	if !d.kubernetes {
+		fmt.Println("\nThis demo runs on etcd alone. For Kubernetes and a Service too, run `make lab-tools` first: it builds them, in about 15 CPU-minutes.")
+	}
 	for _, step := range steps {
+		if step.needsKubernetes && !d.kubernetes {
+			continue
+		}
 		fmt.Printf("\n== %s\n", step.title)
 		start := time.Now()
 		step.run(d)
@@ -40,6 +47,11 @@ func main() {
 	}
 	d.t.end()
 	finish()
+}
+
+func onPath(name string) bool {
+	_, err := exec.LookPath(name)
+	return err == nil
 }
 
 func finish() {

@@ -9,29 +9,37 @@ import (
 )
 
 type demo struct {
-	t       *console
-	cluster *lab.Cluster
-	nodes   []*lab.Node
-	pods    []*lab.Pod // one a node
+	t *console
+	// kubernetes is false where the leases are in etcd.
+	kubernetes bool
+	cluster    *lab.Cluster
+	nodes      []*lab.Node
+	pods       []*lab.Pod // one a node
 }
 
 var steps = []struct {
-	title string
-	run   func(*demo)
+	title           string
+	run             func(*demo)
+	needsKubernetes bool
 }{
-	{"Start etcd and kube-apiserver, and apply deploy/kube-flannel.yml (a few seconds)", (*demo).startCluster},
-	{"Start three nodes, each with twill and kube-proxy", (*demo).startNodes},
-	{"Start a pod on each, through the CNI plugin", (*demo).startPods},
-	{"Send traffic from pod to pod, and out of the cluster", (*demo).sendTraffic},
-	{"Send traffic to a Service", (*demo).useService},
-	{"Add a node, and remove it", (*demo).addAndRemoveNode},
-	{"Ask a node how it is", (*demo).showStatus},
-	{"Delete a node's tunnel device under traffic", (*demo).breakTunnel},
-	{"Block the tunnel's port on the switch, and ask the doctor", (*demo).blockPort},
+	{"Start the cluster's servers (a few seconds)", (*demo).startCluster, false},
+	{"Start three nodes, each with twill", (*demo).startNodes, false},
+	{"Start a pod on each, through the CNI plugin", (*demo).startPods, false},
+	{"Send traffic from pod to pod, and out of the cluster", (*demo).sendTraffic, false},
+	{"Send traffic to a Service", (*demo).useService, true},
+	{"Add a node, and remove it", (*demo).addAndRemoveNode, true},
+	{"Ask a node how it is", (*demo).showStatus, false},
+	{"Delete a node's tunnel device under traffic", (*demo).breakTunnel, false},
+	{"Block the tunnel's port on the switch, and ask the doctor", (*demo).blockPort, false},
 }
 
 func (d *demo) startCluster() {
-	d.cluster = lab.New(d.t, lab.Options{Families: lab.DualStack, KubeProxy: "iptables"})
+	if d.kubernetes {
+		d.cluster = lab.New(d.t, lab.Options{Families: lab.DualStack, KubeProxy: "iptables"})
+		say("etcd and kube-apiserver, with deploy/kube-flannel.yml applied")
+	} else {
+		d.cluster = lab.New(d.t, lab.Options{Families: lab.DualStack, Etcd: true})
+	}
 	say("pod networks %s and %s, over VXLAN", d.cluster.Network(lab.IPv4), d.cluster.Network(lab.IPv6))
 }
 
@@ -43,8 +51,7 @@ func (d *demo) startNodes() {
 }
 
 func showLease(n *lab.Node) {
-	say("%s at %s leases %s and %s  %s",
-		n, n.Annotation("public-ip"), n.Subnet(lab.IPv4), n.Subnet(lab.IPv6), n.Annotation("backend-data"))
+	say("%s at %s leases %s and %s", n, n.IP(lab.IPv4), n.Subnet(lab.IPv4), n.Subnet(lab.IPv6))
 }
 
 func (d *demo) startPods() {
@@ -144,5 +151,8 @@ func (d *demo) invite() {
 		say("%-6s %s", pod, pod.Nsenter())
 		say("%-6s %s", d.nodes[i], d.nodes[i].Nsenter())
 	}
-	say("On a node, twill is %s, and kubectl takes --kubeconfig=%s", lab.Binary("twill"), d.cluster.API.Kubeconfig)
+	say("On a node, twill is %s", lab.Binary("twill"))
+	if d.kubernetes {
+		say("and kubectl takes --kubeconfig=%s", d.cluster.API.Kubeconfig)
+	}
 }
