@@ -30,6 +30,8 @@ type Config struct {
 	Masquerade [2]bool
 	// NoMasquerade lists destinations that see pods' own addresses.
 	NoMasquerade Networks
+	// NFTablesOnly is EnableNFTables: no rule in iptables exempts traffic from masquerading.
+	NFTablesOnly bool
 	// TunnelSources lists who may send into the tunnel, besides the peers.
 	TunnelSources Networks
 	// BackendType is in lower case. BackendOptions is the whole Backend object.
@@ -87,7 +89,7 @@ func ParseConfig(source string, text []byte) (*Config, error) {
 	}
 	config.NoMasquerade = readRanges(keys, "NoMasquerade")
 	config.TunnelSources = readRanges(keys, "TunnelSources")
-	keys.Ignore("EnableNFTables") // twill always uses nftables.
+	Get(keys, "EnableNFTables", &config.NFTablesOnly)
 
 	// The backend reads, and warns about, the rest of its object.
 	Get(keys, "Backend", &config.BackendOptions)

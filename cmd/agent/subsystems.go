@@ -13,6 +13,7 @@ import (
 	"twill/internal/subsystem/policy/enforcer"
 	"twill/internal/subsystem/subnetenv"
 	"twill/internal/subsystem/sysctls"
+	"twill/internal/subsystem/takeover"
 	"twill/internal/subsystem/tunnelfilter"
 )
 
@@ -21,14 +22,15 @@ import (
 // before the filters are in place.
 func subsystems() []subsystem.Subsystem {
 	table := new(firewall.Table)
-	masquerading := masquerade.New(table)
+	masquerading, forwarding := masquerade.New(table), forward.New()
 	return []subsystem.Subsystem{
 		sysctls.New(),
 		masquerading,
 		tunnelfilter.New(table),
 		absentpods.New(table),
 		table,
-		forward.New(),
+		forwarding,
+		takeover.New(masquerading, forwarding),
 		hostfirewall.New(),
 		new(enforcer.Subsystem),
 		hostports.New(),

@@ -8,14 +8,17 @@ import (
 	"github.com/google/nftables"
 
 	"twill/internal/linux/nft"
+	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 
 // HasTakenOver returns nil if Flannel has rules in place of twill's, and otherwise
 // says which it lacks. Opened says in which families twill has rules in FORWARD.
 func HasTakenOver(conn *nft.Conn, env subnet.Env, opened [2]bool) error {
-	masquerades, masqueradeErr := Masquerade.families(conn)
-	forwards, forwardErr := Forward.families(conn)
+	masquerades, masqueradeErr := xtables.Families(conn, "nat", "POSTROUTING", func(rule xtables.Rule) bool {
+		return rule.Target() != "RETURN" && IsMasquerade(rule, env.Networks)
+	})
+	forwards, forwardErr := xtables.Families(conn, "filter", "FORWARD", func(rule xtables.Rule) bool { return Is(rule, env.Networks) })
 	if err := errors.Join(masqueradeErr, forwardErr); err != nil {
 		return err
 	}

@@ -17,6 +17,9 @@ import (
 var flannels = map[string]func(*lab.Cluster, *lab.Node){
 	"iptables-nft":    inIptables("nft", currentRules),
 	"iptables-legacy": inIptables("legacy", currentRules),
+	"v0.16.1":         inIptables("legacy", strings.NewReplacer(" MASQ ", " ", " FWD ", " ").Replace(chainlessRules)),
+	"v0.16.3":         inIptables("nft", strings.Replace(chainlessRules, "MULTICAST MASQ", `MULTICAST -m comment --comment "flannel masq"`, 1)),
+	"v0.19":           inIptables("nft", chainlessRules),
 	"nftables":        inNftables,
 }
 
@@ -35,6 +38,18 @@ COMMIT
 -A FORWARD FWD -j FLANNEL-FWD
 -A FLANNEL-FWD -s PODS FWD -j ACCEPT
 -A FLANNEL-FWD -d PODS FWD -j ACCEPT
+COMMIT
+`
+
+const chainlessRules = `*nat
+-A POSTROUTING -s PODS -d PODS MASQ -j RETURN
+-A POSTROUTING -s PODS ! -d MULTICAST MASQ -j MASQUERADE --random-fully
+-A POSTROUTING ! -s PODS -d LOCAL MASQ -j RETURN
+-A POSTROUTING ! -s PODS -d PODS MASQ -j MASQUERADE --random-fully
+COMMIT
+*filter
+-A FORWARD -s PODS FWD -j ACCEPT
+-A FORWARD -d PODS FWD -j ACCEPT
 COMMIT
 `
 

@@ -104,21 +104,7 @@ func TestRestartsLoseNoPacket(t *testing.T) {
 
 	streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), pod.Stream(c.Outside.Echo(lab.IPv6)), remote.Stream(pod.Echo(lab.IPv4))}
 	// Only a new connection asks the NAT rules, and a datagram is not sent again.
-	stop, outcome := make(chan struct{}), make(chan error)
-	go func() {
-		var err error
-		for err == nil {
-			select {
-			case <-stop:
-				outcome <- nil
-				return
-			case <-time.After(time.Millisecond):
-				_, err = pod.DialWithin(lab.Patience, "udp", c.Outside.Echo(lab.IPv4))
-			}
-		}
-		<-stop
-		outcome <- err
-	}()
+	stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{c.Outside.Echo(lab.IPv4): nodes[0].IP(lab.IPv4)})
 
 	agent := nodes[0].Agent
 	agent.Restart()
@@ -130,10 +116,7 @@ func TestRestartsLoseNoPacket(t *testing.T) {
 	agent.Kill()
 	agent.Start()
 
-	close(stop)
-	if err := <-outcome; err != nil {
-		t.Errorf("a new connection failed: %v", err)
-	}
+	stop()
 	wantNoLoss(t, streams...)
 	if log := agent.Log(); strings.Contains(log, "repaired") {
 		t.Errorf("a restart was taken for a repair:\n%s", log)
@@ -217,4 +200,38 @@ func TestNoPodStartsWithoutTheTable(t *testing.T) {
 	owner.Kill()
 	node.Agent.WaitReady()
 	wantEgress(t, c, node.AddPod())
+}
+
+func TestAResetDoesNotLeaveWithThePodsAddress(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack})
+	node := c.AddNode()
+	pod := node.AddPod()
+	wantEgress(t, c, pod)
+	c.Outside.Sh(`nft 'add table inet seen; add chain inet seen in { type filter hook prerouting priority -400; }
+		add rule inet seen in ip saddr %s counter; add rule inet seen in ip6 saddr %s counter'`, pod.IP(lab.IPv4), pod.IP(lab.IPv6))
+	for _, family := range lab.DualStack {
+		conn, err := pod.DialContext(t.Context(), "tcp", c.Outside.Echo(family).String())
+		if err == nil {
+			_, err = conn.Read(make([]byte, 100))
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		// A late acknowledgement would make a new entry, so the reset has to be the next packet.
+		lab.Eventually(t, func() error {
+			if sockets := c.Outside.Sh("ss -Htni state established sport = :%d", lab.EchoPort); strings.Contains(sockets, "unacked") {
+				return errors.New(sockets)
+			}
+			return nil
+		})
+		node.Sh("conntrack -F")
+		if err := errors.Join(conn.(*net.TCPConn).SetLinger(0), conn.Close()); err != nil {
+			t.Fatal(err)
+		}
+		wantEgress(t, c, pod) // It takes the same way, behind the reset.
+	}
+	if seen := c.Outside.Sh("nft list table inet seen"); strings.Count(seen, "packets 0 ") != 2 {
+		t.Errorf("packets left with the pod's address:\n%s", seen)
+	}
 }

@@ -11,13 +11,14 @@ import (
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/firewall"
 	"twill/internal/subsystem/forward"
+	"twill/internal/subsystem/masquerade"
 )
 
 const everyRule = "nft list ruleset; for p in iptables ip6tables; do $p-nft-save; $p-legacy-save; done"
 
 func wantFlannelGone(t *testing.T, node *lab.Node) {
 	t.Helper()
-	for _, trace := range []string{"FLANNEL", "flanneld", "flannel-ipv"} {
+	for _, trace := range []string{"FLANNEL", "flanneld", "flannel masq", "flannel-ipv"} {
 		waitOutput(t, node, everyRule, trace, false)
 	}
 }
@@ -48,16 +49,41 @@ func TestFlannelsRulesGoOnceOursAreInPlace(t *testing.T) {
 			if err := hasTakenOver(node); err != nil {
 				t.Errorf("with Flannel's rules in place: %v", err)
 			}
-			node.Sh("iptables-nft -t nat -I POSTROUTING -d 172.20.0.0/16 -j ACCEPT")
 
 			streams := []*lab.Stream{pod.Stream(c.Outside.Echo(lab.IPv4)), pod.Stream(c.Outside.Echo(lab.IPv6))}
 			node.Agent.Start()
 			wantFlannelGone(t, node)
 			wantEgress(t, c, pod)
 			wantNoLoss(t, streams...)
-			node.Agent.WaitLog("-d 172.20.0.0/16 -j ACCEPT); list their destinations under NoMasquerade")
-			waitOutput(t, node, everyRule, "172.20.0.0/16", true)
+			for _, unmarked := range []string{"! -s ", "! -d ", "/16 -j ACCEPT", "/48 -j ACCEPT", "/16 -j RETURN"} {
+				waitOutput(t, node, everyRule, unmarked, false)
+			}
 		})
+	}
+}
+
+func TestRulesThatOnlyLookLikeFlannelsStay(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t)
+	node := c.AddNode(lab.NodeOptions{Stopped: true})
+	inIptables("nft", currentRules)(c, node)
+	// An operator's, and those of a flanneld for another network.
+	kept := []string{
+		"-A FORWARD -s 10.244.0.0/16 -j ACCEPT", "-A FORWARD -d 10.244.0.0/16 -j ACCEPT",
+		`-A FLANNEL-FWD -s 10.9.0.0/16 -m comment --comment "flanneld forward" -j ACCEPT`,
+		"-t nat -A POSTROUTING -s 10.244.0.0/16 ! -d 224.0.0.0/4 -j MASQUERADE",
+		`-t nat -A FLANNEL-POSTRTG -s 10.9.0.0/16 ! -d 224.0.0.0/4 -m comment --comment "flanneld masq" -j MASQUERADE`,
+	}
+	for _, rule := range kept {
+		node.Sh("iptables-nft %s", rule)
+	}
+	node.Agent.Start()
+	waitOutput(t, node, "iptables-nft-save | grep flanneld", "10.244.", false)
+	rules := node.Sh("iptables-nft-save")
+	for _, rule := range append(kept, "-j FLANNEL-FWD", "-j FLANNEL-POSTRTG") {
+		if !strings.Contains(rules, strings.TrimPrefix(rule, "-t nat ")) {
+			t.Errorf("%s is gone from:\n%s", rule, rules)
+		}
 	}
 }
 
@@ -82,8 +108,8 @@ func TestTakeoverFromRunningFlannel(t *testing.T) {
 			wantFlannelGone(t, node)
 			wantEgress(t, c, pod)
 			wantNoLoss(t, streams...)
-			if log := node.Agent.Log(); strings.Contains(log, "NoMasquerade") {
-				t.Errorf("Flannel's own rules were taken for exemptions:\n%s", log)
+			if rules := node.Sh(everyRule); strings.Contains(rules, "TWILL-") {
+				t.Errorf("Flannel's own rules were taken for exemptions:\n%s", rules)
 			}
 		})
 	}
@@ -95,10 +121,11 @@ func TestRemoveLeavesOnlyOthersRules(t *testing.T) {
 	for _, flavor := range flavors {
 		both(node, flavor, "-A FORWARD -p tcp --dport 9 -j DROP")
 	}
+	both(node, "nft", "-t nat -A POSTROUTING -o wg0 -j ACCEPT")
 	node.Agent.Start()
 	node.Agent.Stop()
 
-	const all = 1 + 4*2 // The table, and two rules in each flavour.
+	const all = 1 + 4*2 + 2 // The table, two rules in each flavour, and a chain in each family.
 	for _, step := range []struct {
 		dryRun bool
 		want   int
@@ -106,7 +133,8 @@ func TestRemoveLeavesOnlyOthersRules(t *testing.T) {
 		onNode(node, func(conn *nft.Conn) error {
 			var found []string
 			removal := &subsystem.Removal{Nftables: conn, DryRun: step.dryRun, Removed: func(what string) { found = append(found, what) }}
-			err := errors.Join(new(firewall.Table).Remove(t.Context(), removal), forward.New().Remove(t.Context(), removal), removal.Finish())
+			err := errors.Join(new(firewall.Table).Remove(t.Context(), removal), forward.New().Remove(t.Context(), removal),
+				masquerade.New(nil).Remove(t.Context(), removal), removal.Finish())
 			if len(found) != step.want {
 				t.Errorf("%+v: found %q", step, found)
 			}
@@ -114,7 +142,7 @@ func TestRemoveLeavesOnlyOthersRules(t *testing.T) {
 		})
 	}
 	rules := node.Sh(everyRule)
-	if strings.Contains(rules, "twill pod") || strings.Contains(rules, "inet twill ") || strings.Count(rules, "--dport 9") != 4 {
+	if strings.Contains(rules, "twill pod") || strings.Contains(rules, "TWILL") || strings.Contains(rules, "inet twill ") || strings.Count(rules, "--dport 9") != 4 {
 		t.Errorf("what is left:\n%s", rules)
 	}
 }

@@ -66,8 +66,8 @@ func (i intruder) wantDropped(pod *lab.Pod, node *lab.Node, count func(tunnelfil
 	}
 }
 
-func strangers(d tunnelfilter.Drops) uint64 { return d.Strangers.Packets }
-func pods(d tunnelfilter.Drops) uint64      { return d.Pods.Packets }
+func strangerDrops(d tunnelfilter.Drops) uint64 { return d.Strangers.Packets }
+func podDrops(d tunnelfilter.Drops) uint64      { return d.Pods.Packets }
 
 func tunnelOf(addr netip.Addr) netip.AddrPort { return netip.AddrPortFrom(addr, vxlanPort) }
 
@@ -82,7 +82,7 @@ func TestStrangersAreKeptOutOfTheTunnel(t *testing.T) {
 
 	for _, family := range lab.DualStack {
 		tunnel := tunnelOf(node.IP(family))
-		intrude(t, stranger, pod, stranger.IP(family), tunnel).wantDropped(pod, node, strangers)
+		intrude(t, stranger, pod, stranger.IP(family), tunnel).wantDropped(pod, node, strangerDrops)
 		intrude(t, stranger, pod, listed[family], tunnel).wantIn()
 	}
 	var senders []netip.Addr
@@ -114,7 +114,7 @@ func TestAllowedSourcesFollowTheNodes(t *testing.T) {
 	secondNIC := c.Underlay.AddHost("second")
 	second := secondNIC.IP(lab.IPv4)
 	i := intrude(t, secondNIC, pod, second, tunnelOf(node.IP(lab.IPv4)))
-	i.wantDropped(pod, node, strangers)
+	i.wantDropped(pod, node, strangerDrops)
 
 	status := fmt.Appendf(nil, `{"status": {"addresses": [{"type": "InternalIP", "address": %q}, {"type": "ExternalIP", "address": %q}]}}`, peer.IP(lab.IPv4), second)
 	if _, err := c.Kube.CoreV1().Nodes().Patch(t.Context(), peer.Name, types.MergePatchType, status, metav1.PatchOptions{}, "status"); err != nil {
@@ -132,7 +132,7 @@ func TestAllowedSourcesFollowTheNodes(t *testing.T) {
 	peer.Remove()
 	c.API.Restore()
 	waitOutput(t, node, "nft list set inet twill peers-ipv4", second.String(), false)
-	i.wantDropped(pod, node, strangers)
+	i.wantDropped(pod, node, strangerDrops)
 }
 
 func TestAuditOnlyCountsAndOffDoesNot(t *testing.T) {
@@ -180,7 +180,7 @@ func TestPodsCannotSendIntoTheTunnel(t *testing.T) {
 			{"to its own node as a peer", neighbour, away.IP(family), tunnelOf(home.IP(family)), home},
 		} {
 			t.Log(family, try.name)
-			intrude(t, sender.Host, try.target, try.from, try.to).wantDropped(try.target, try.dropper, pods)
+			intrude(t, sender.Host, try.target, try.from, try.to).wantDropped(try.target, try.dropper, podDrops)
 		}
 		sender.Sh("ip link del vx%s; ip addr del %s dev lo", family, subnet.Host(away.IP(family)))
 	}
@@ -203,7 +203,7 @@ func TestPodsCannotSendIntoTheUDPBackend(t *testing.T) {
 			t.Fatal(err)
 		}
 		lab.Eventually(t, func() error {
-			if drops := readDrops(nodes[0]); pods(drops) != uint64(i+1) {
+			if drops := readDrops(nodes[0]); podDrops(drops) != uint64(i+1) {
 				return fmt.Errorf("to %s: counted %+v", node, drops)
 			}
 			return nil
@@ -222,8 +222,8 @@ func TestNodePortsLeadNobodyIntoTheTunnel(t *testing.T) {
 		pod, nodePort := node.AddPod(), netip.AddrPortFrom(proxy.IP(lab.IPv4), uint16(30000+i))
 		lab.Reach(t, sender, pod)
 		proxy.Sh("iptables-nft -t nat -A PREROUTING -p udp --dport %d -j DNAT --to %s", nodePort.Port(), tunnelOf(node.IP(lab.IPv4)))
-		intrude(t, c.Outside, pod, c.Outside.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, strangers)
-		intrude(t, sender.Host, pod, sender.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, pods)
+		intrude(t, c.Outside, pod, c.Outside.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, strangerDrops)
+		intrude(t, sender.Host, pod, sender.IP(lab.IPv4), nodePort).wantDropped(pod, proxy, podDrops)
 		sender.Sh("ip link del vxIPv4")
 	}
 }

@@ -72,6 +72,22 @@ func (c *Conn) Elements(id ID, set string) (elements map[Element]Tally, err erro
 	return elements, err
 }
 
+// SetsUsedBy names the sets that a chain's rules look in. A missing chain uses none.
+func (c *Conn) SetsUsedBy(id ID, chain string) (sets []string, err error) {
+	err = c.Do(func(conn *nftables.Conn) error {
+		rules, err := conn.GetRules(id.table(), &nftables.Chain{Name: chain})
+		for _, rule := range rules {
+			for _, e := range rule.Exprs {
+				if lookup, ok := e.(*expr.Lookup); ok {
+					sets = append(sets, lookup.SetName)
+				}
+			}
+		}
+		return err
+	})
+	return sets, err
+}
+
 // IsMissing reports whether a read failed because there is no such thing. The
 // library flattens those errors to text.
 func IsMissing(err error) bool {

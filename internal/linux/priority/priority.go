@@ -25,10 +25,10 @@ const (
 	// LoopbackGuard precedes conntrack, which gives localhost's own replies
 	// back their loopback address.
 	LoopbackGuard = Conntrack - 100
-	// TunnelForward counts a packet before the host's filter can drop it.
-	TunnelForward = Filter - 10
-	// TunnelInput filters what reaches this node's end of the tunnel.
-	TunnelInput = IPVS
+	// Forward, of the agent's table, counts a packet before the host's filter can drop it.
+	Forward = Filter - 10
+	// TunnelInput follows IPVS, which may turn a Service's port into the tunnel's.
+	TunnelInput = IPVS + 2
 	// Policy follows every translation of a destination.
 	Policy = SourceNAT + 10
 )

@@ -1,6 +1,7 @@
 package xtables
 
 import (
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -102,6 +103,13 @@ func (r Rule) Option(flag string) Option {
 		}
 	}
 	return Option{}
+}
+
+// Range returns what the rule's -s or -d names, or zero.
+func (r Rule) Range(flag string) (prefix netip.Prefix, negated bool) {
+	option := r.Option(flag)
+	prefix, _ = netip.ParsePrefix(option.Value)
+	return prefix, option.Negated
 }
 
 // Conditions returns the flags that decide which packets the rule matches.

@@ -118,6 +118,26 @@ func (p *Program) Read(table, chain string) (Chain, error) {
 	return ParseChain(lines), err
 }
 
+// ReadIfExists lists a chain that need not exist.
+func (p *Program) ReadIfExists(table, chain string) (found Chain, exists bool, err error) {
+	if exists, err = p.ChainExists(table, chain); exists {
+		found, err = p.Read(table, chain)
+	}
+	return found, exists, err
+}
+
+// DeleteFunc deletes those of a chain's rules that match, from the last to the first.
+func (p *Program) DeleteFunc(table, chain string, rules []Rule, matches func(Rule) bool) error {
+	for _, rule := range slices.Backward(rules) {
+		if matches(rule) {
+			if err := p.Delete(table, chain, rule...); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 // Reader returns a way to follow jumps through a table.
 func (p *Program) Reader(table string) Reader {
 	read := map[string]Chain{}

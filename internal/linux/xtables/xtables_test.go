@@ -36,7 +36,7 @@ func TestLegacyWatchSeesForwardAlone(t *testing.T) {
 	defer conn.Close()
 	for _, family := range subnet.Families {
 		flavor := Flavor{Family: family, Legacy: true}
-		watch := flavor.WatchForward(conn)
+		watch := flavor.Watch(conn, "filter", nft.Forward)
 		watch.Changed()
 		if err := watch.Poll(); err != nil || watch.Changed() {
 			t.Fatalf("%s: an unused flavour changed: %v", flavor, err)

@@ -4,8 +4,13 @@ import (
 	"strings"
 
 	"twill/internal/linux/nft"
+	"twill/internal/linux/priority"
 	"twill/subnet"
 )
+
+// Forward is the hook of the chain "forward", which the parts share because each
+// chain with a hook costs every packet some time.
+var Forward = nft.Filter(nft.Forward, priority.Forward)
 
 // A Builder makes each chain and set when it is first used, so that the table
 // holds no hook that packets would pass for nothing.

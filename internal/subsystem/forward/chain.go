@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"twill/internal/flannel"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
@@ -27,7 +26,7 @@ type chain struct {
 	name    string
 	conn    *nft.Conn
 	journal *journal.Journal
-	watch   *xtables.ForwardWatch
+	watch   *xtables.Watch
 	job     *job.Job
 
 	networks subnet.Networks
@@ -50,7 +49,7 @@ type chain struct {
 func newChain(flavor xtables.Flavor, env subsystem.Env) *chain {
 	c := &chain{
 		flavor: flavor, name: flavor.String() + " FORWARD", conn: env.Nftables, journal: env.Journal,
-		watch: flavor.WatchForward(env.Nftables), job: env.Jobs.New(),
+		watch: flavor.Watch(env.Nftables, "filter", nft.Forward), job: env.Jobs.New(),
 	}
 	c.job.Backoff = xtables.RetryPace
 	return c
@@ -156,8 +155,5 @@ func (c *chain) open(networks subnet.Networks) (fault string, err error) {
 			return "", err
 		}
 	}
-	if slices.ContainsFunc(found.Rules, flannel.Forward.Has) {
-		err = flannel.Forward.Remove(c.program)
-	}
-	return fault, err
+	return fault, nil
 }

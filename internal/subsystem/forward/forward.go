@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/pflag"
 
@@ -21,31 +22,40 @@ const ownComment = "twill pod traffic"
 
 func isOwn(rule xtables.Rule) bool { return rule.Comment() == ownComment }
 
-type forward struct {
+// Forward is the subsystem.
+type Forward struct {
 	subsystem.Base
 	enabled bool
 	chains  []*chain
 }
 
 // New returns the subsystem.
-func New() subsystem.Subsystem { return &forward{} }
+func New() *Forward { return &Forward{} }
 
-func (*forward) Name() string { return "FORWARD" }
+// Name implements subsystem.Subsystem.
+func (*Forward) Name() string { return "FORWARD" }
 
-func (f *forward) Flags(flags *pflag.FlagSet) {
+// Flags implements subsystem.Subsystem.
+func (f *Forward) Flags(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.enabled, "iptables-forward-rules", true, "open iptables' FORWARD chain for pod traffic")
 }
 
-// Start is always on. Without the flag it still removes Flannel's rules, and
-// rules that it cannot remove do not make the node unready.
-func (f *forward) Start(env subsystem.Env) (bool, error) {
+// Start is always on. Without the flag it removes an earlier run's rules, but a
+// failure to do so does not make the node unready.
+func (f *Forward) Start(env subsystem.Env) (bool, error) {
 	for _, flavor := range xtables.Flavors {
 		f.chains = append(f.chains, newChain(flavor, env))
 	}
 	return true, nil
 }
 
-func (f *forward) Sync(pass *model.Pass) (err error) {
+// InForce implements takeover.Forwarding.
+func (f *Forward) InForce() (opens, done bool) {
+	return f.enabled, !slices.ContainsFunc(f.chains, func(c *chain) bool { return !c.settled })
+}
+
+// Sync implements subsystem.Subsystem.
+func (f *Forward) Sync(pass *model.Pass) (err error) {
 	var networks subnet.Networks
 	if f.enabled {
 		networks = pass.Node.Networks
@@ -58,7 +68,7 @@ func (f *forward) Sync(pass *model.Pass) (err error) {
 }
 
 // Remove waits for the end of an uninstall, while pods may still need the rules.
-func (*forward) Remove(_ context.Context, removal *subsystem.Removal) error {
+func (*Forward) Remove(_ context.Context, removal *subsystem.Removal) error {
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "filter", "FORWARD", func(program *xtables.Program) error {
 			found, err := program.Read("filter", "FORWARD")

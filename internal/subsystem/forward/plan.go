@@ -32,7 +32,7 @@ func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks
 	if end < 0 {
 		end = len(chain.Rules)
 	}
-	if e.position = slices.IndexFunc(chain.Rules[:end], flannel.Forward.Has); e.position < 0 {
+	if e.position = slices.IndexFunc(chain.Rules[:end], func(rule xtables.Rule) bool { return flannel.Is(rule, networks) }); e.position < 0 {
 		e.position = end
 	}
 	for position, rule := range chain.Rules {

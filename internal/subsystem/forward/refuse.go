@@ -17,7 +17,7 @@ const flannelTimeout = 30 * time.Second
 
 // Refuse waits until Flannel's rules do the work of twill's, its masquerading
 // included. Its pod can be ready before it has written them.
-func (*forward) Refuse(ctx context.Context, removal *subsystem.Removal) error {
+func (*Forward) Refuse(ctx context.Context, removal *subsystem.Removal) error {
 	if !removal.ToFlannel {
 		return nil
 	}

@@ -1,31 +1,23 @@
-// Package masquerade gives traffic that leaves the pod network the node's
-// address, and removes the rules with which Flannel did that.
+// Package masquerade gives traffic that leaves the pod network the node's address.
+//
+// Its rules are in the agent's nftables table, unless iptables' POSTROUTING has a
+// rule that may exempt traffic. Such a rule works only on the rules behind it, and
+// may match on anything, so twill's then go there too.
 package masquerade
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strings"
-	"time"
 
 	"github.com/spf13/pflag"
 
-	"twill/internal/flannel"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/conntrack"
-	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
 	"twill/internal/model"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/firewall"
-)
-
-const (
-	exemptionsSubject = "masquerading"
-	// While exemptions are reported, they are looked for again this often.
-	exemptionsInterval = 30 * time.Second
 )
 
 // Masquerade is the subsystem.
@@ -33,17 +25,13 @@ type Masquerade struct {
 	subsystem.Base
 	enabled, keepPorts bool
 	table              *firewall.Table
-	conn               *nft.Conn
 	journal            *journal.Journal
 
-	plan plan
-
-	takeover *job.Job
-	// tookOverAt is when that job was last submitted.
-	tookOverAt time.Time
+	plan     plan
+	iptables *iptables
 
 	reset *job.Job
-	// gaps is how many of the table's have been followed by a reset.
+	// gaps is how many have been followed by a reset.
 	gaps int
 }
 
@@ -62,37 +50,56 @@ func (m *Masquerade) Flags(flags *pflag.FlagSet) {
 	flags.BoolVar(&m.keepPorts, "ip-masq-fully-random-disable", false, "keep source ports where possible when masquerading")
 }
 
-// Start implements subsystem.Subsystem. It is always on, since Flannel's rules go either way.
-func (m *Masquerade) Start(env subsystem.Env) (bool, error) {
-	m.conn, m.journal, m.takeover, m.reset = env.Nftables, env.Journal, env.Jobs.New(), env.Jobs.New()
-	m.takeover.Backoff = xtables.RetryPace
+// Start implements subsystem.Subsystem. It is always on, to remove an earlier run's rules.
+func (m *Masquerade) Start(env subsystem.Env) (on bool, err error) {
+	m.journal, m.iptables, m.reset = env.Journal, newIptables(env), env.Jobs.New()
 	m.table.Include(func(b firewall.Builder) { m.plan.describe(b) })
-	return true, nil
+	m.plan.inNftables, err = inheritedFamilies(env.Nftables, firewall.ID)
+	return true, err
 }
 
 // Sync implements subsystem.Subsystem.
 func (m *Masquerade) Sync(pass *model.Pass) error {
 	if pass.Replanned {
-		m.plan = plan{randomPorts: !m.keepPorts, node: pass.Node, exempt: pass.Config.NoMasquerade}
+		m.plan = plan{inNftables: m.plan.inNftables, randomPorts: !m.keepPorts, node: pass.Node, exempt: pass.Config.NoMasquerade}
 		for _, family := range pass.Node.Families() {
 			m.plan.families[family] = m.enabled && pass.Config.Masquerade[family]
 		}
 		m.table.Changed()
 	}
-	if !m.table.InForce() {
-		return nil
+	found := m.iptables.sync(pass, m.plan, m.table.InForce())
+	// Until iptables has been read, the table keeps what the last run had.
+	if !found.known && m.enabled {
+		return subsystem.HoldPods(fmt.Errorf("%w for iptables' nat table", journal.ErrWaiting))
 	}
-	if p := m.plan; m.tookOverAt.IsZero() || pass.Tick && time.Since(m.tookOverAt) > exemptionsInterval && m.journal.Has(exemptionsSubject) {
-		m.tookOverAt = time.Now()
-		source := pass.Config.Source
-		m.takeover.Submit(func(context.Context) error { return m.takeOver(p, source) })
+	if inNftables := [2]bool{!found.masquerades[0], !found.masquerades[1]}; inNftables != m.plan.inNftables {
+		m.plan.inNftables = inNftables
+		m.table.Changed()
 	}
-	if m.gaps != m.table.Gaps() && m.enabled {
-		m.gaps = m.table.Gaps()
+	if gaps := m.table.Gaps() + found.gaps; gaps != m.gaps && m.enabled && m.table.InForce() {
+		m.gaps = gaps
 		m.reset.Submit(m.plan.resetUntranslated)
 	}
-	m.journal.Report("Flannel's firewall rules", m.takeover.Err())
 	m.journal.Report("connections", m.reset.Err())
+	return nil
+}
+
+// InForce implements takeover.Masquerading.
+func (m *Masquerade) InForce() (families [2]bool, done bool) {
+	return m.plan.families, m.table.InForce() && m.iptables.settled
+}
+
+// Remove implements subsystem.Subsystem. The rest goes with the agent's table.
+func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
+	removal.Last(func() error {
+		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
+			found, err := readNAT(program, ownChain)
+			if found.hasOwn {
+				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, found.name), found.removeOwn)
+			}
+			return err
+		})
+	})
 	return nil
 }
 
@@ -105,36 +112,6 @@ func (p plan) resetUntranslated(ctx context.Context) error {
 	})
 	if err != nil {
 		return fmt.Errorf("cannot reset those that began without masquerading: %w", err)
-	}
-	return nil
-}
-
-func (m *Masquerade) takeOver(p plan, configSource string) error {
-	var ignored []string
-	err := xtables.EachProgram(m.conn, "nat", "POSTROUTING", func(program *xtables.Program) error {
-		if p.families[program.Family] {
-			exemptions, err := findExemptions(program.Flavor, program.Reader("nat"), p.node.Networks, p.exempt)
-			if err != nil {
-				return err
-			}
-			for _, exemption := range exemptions {
-				ignored = append(ignored, exemption.String())
-			}
-		}
-		return flannel.Masquerade.Remove(program)
-	})
-	if len(ignored) > 0 {
-		const shown = 3
-		if len(ignored) > shown {
-			ignored = append(ignored[:shown], fmt.Sprintf("%d more", len(ignored)-shown))
-		}
-		m.journal.Report(exemptionsSubject, fmt.Errorf("rules in iptables do not exempt traffic from twill's masquerading (%s); list their destinations under NoMasquerade in %s, or pass --ip-masq=false to leave masquerading to them",
-			strings.Join(ignored, "; "), configSource))
-	} else if err == nil {
-		m.journal.Report(exemptionsSubject, nil)
-	}
-	if err = errors.Join(err, flannel.RemoveTables(m.conn)); err != nil {
-		return fmt.Errorf("cannot remove them: %w", err)
 	}
 	return nil
 }

@@ -11,10 +11,12 @@ import (
 	"twill/subnet"
 )
 
+var prefix = netip.MustParsePrefix
+
 func TestRuleset(t *testing.T) {
 	t.Parallel()
 	p := plan{
-		families: [2]bool{true}, randomPorts: true, exempt: subnet.Networks{prefix("172.16.0.0/12")},
+		families: [2]bool{true}, inNftables: [2]bool{true}, randomPorts: true, exempt: subnet.Networks{prefix("172.16.0.0/12")},
 		node: model.Node{Networks: subnet.Networks{prefix("10.244.0.0/16")}, Subnets: [2]netip.Prefix{prefix("10.244.1.0/24")}},
 	}
 	const want = `set no-masquerade-ipv4 {
@@ -24,6 +26,10 @@ func TestRuleset(t *testing.T) {
 set pod-networks-ipv4 {
 	type ipv4_addr; flags interval
 	elements = { 10.244.0.0/16 }
+}
+chain forward {
+	type filter hook forward priority -10;
+	ct state & invalid != 0 ip saddr 10.244.1.0/24 ip daddr != @pod-networks-ipv4 ip daddr != @no-masquerade-ipv4 drop
 }
 chain masquerading {
 	type nat hook postrouting priority 110;

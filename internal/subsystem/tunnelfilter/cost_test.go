@@ -23,7 +23,7 @@ func BenchmarkTunnelPacket(b *testing.B) {
 	ns, conn := isolate(b)
 	ns.Sh("ip addr add 192.168.0.1/32 dev lo; ip addr add 192.168.0.2/32 dev lo")
 	p := plan{mode: model.Enforce, node: exampleNode}
-	p.node.Underlay[subnet.IPv4].Index = 1
+	p.node.Underlay[subnet.IPv4].Interface = "lo"
 	for n := range 5000 {
 		p.peers = append(p.peers, netip.AddrFrom4([4]byte{192, 168, byte(n >> 8), byte(n)}))
 	}

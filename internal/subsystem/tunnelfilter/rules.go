@@ -37,9 +37,8 @@ const (
 )
 
 var (
-	inputHook   = nft.Filter(nft.Input, priority.TunnelInput)
-	forwardHook = nft.Filter(nft.Forward, priority.TunnelForward)
-	natHook     = nft.NAT(nft.Postrouting, priority.TunnelNAT)
+	inputHook = nft.Filter(nft.Input, priority.TunnelInput)
+	natHook   = nft.NAT(nft.Postrouting, priority.TunnelNAT)
 
 	// vniField is in the VXLAN header, after UDP's.
 	vniField = nft.Transport(12, 3)
@@ -70,8 +69,8 @@ func (p plan) describe(b firewall.Builder) {
 		if g := p.newGuard(b, tunnel); !guarded[g.name] {
 			guarded[g.name] = true
 			g.guardInput()
-			g.guardForward()
 			g.keepOuterSource()
+			g.guardForward()
 		}
 	}
 }
@@ -110,12 +109,19 @@ func (g guard) outer(rest ...nft.Expr) nft.Rule {
 	return append(append(rule, nft.IsFamily(g.tunnel.Family)), rest...)
 }
 
-// ours returns a rule that leaves out other VNIs on the tunnel's port.
-func (g guard) ours(rest ...nft.Expr) nft.Rule {
-	if vni := g.tunnel.VNI; g.tunnel.VXLAN {
-		return append(nft.Rule{vniField.Is(nft.Bytes(byte(vni>>16), byte(vni>>8), byte(vni)))}, rest...)
+// ours returns rules that leave out other programs' VNIs on the tunnel's port.
+func (g guard) ours(rest ...nft.Expr) []nft.Rule {
+	if !g.tunnel.VXLAN {
+		return []nft.Rule{rest}
 	}
-	return rest
+	var rules []nft.Rule
+	for _, t := range g.tunnels {
+		rule := append(nft.Rule{vniField.Is(nft.Bytes(byte(t.VNI>>16), byte(t.VNI>>8), byte(t.VNI)))}, rest...)
+		if t.VXLAN && t.Family == g.tunnel.Family && t.Port == g.tunnel.Port && !slices.ContainsFunc(rules, rule.Equal) {
+			rules = append(rules, rule)
+		}
+	}
+	return rules
 }
 
 // isPod returns a rule for packets with a pod's address in a field. Some
@@ -148,10 +154,12 @@ func (g guard) canBeRedirected() bool {
 	return g.tunnel.Protocol == unix.IPPROTO_UDP && !g.tunnel.Authenticated
 }
 
-// redirected returns a rule for packets that were sent to another port, such as
+// redirected returns rules for packets that were sent to another port, such as
 // a NodePort. They passed their own node unchecked, and may have its address.
-func (g guard) redirected(then ...nft.Expr) nft.Rule {
-	return g.ours(append(nft.Rule{nft.CtStatus.Has(nft.DestTranslated), nft.CtOriginalDestPort.IsNot(nft.Port(g.tunnel.Port))}, then...)...)
+// IPVS sets no status for its translation, so the port is all that tells.
+func (g guard) redirected(then ...nft.Expr) []nft.Rule {
+	// Without the protocol, nft lists the port in a way that it cannot load.
+	return g.ours(append(nft.Rule{nft.Protocol.Is(nft.Proto(g.tunnel.Protocol)), nft.CtOriginalDestPort.IsNot(nft.Port(g.tunnel.Port))}, then...)...)
 }
 
 // guardInput filters what reaches this node's end of the tunnel.
@@ -161,15 +169,19 @@ func (g guard) guardInput() {
 	// No peer sends to the node's address on the pod network.
 	rules = append(rules, g.isPod(g.dest, dropPod...))
 	if g.filtersStrangers() {
-		rules = append(rules, g.ours(g.source.NotIn(g.nodes), g.jumpToStranger()))
+		rules = append(rules, g.ours(g.source.NotIn(g.nodes), g.jumpToStranger())...)
 	}
 	if g.canBeRedirected() {
-		rules = append(rules, g.redirected(dropPod...))
+		rules = append(rules, g.redirected(dropPod...)...)
 	}
-	// Peers' packets take this one rule.
+	// Peers' packets take this one rule. It names the interface, since a saved
+	// ruleset with an index fails to load while that interface is missing.
 	if underlay := g.node.Underlay[g.tunnel.Family]; underlay.Valid() {
-		g.Append("input", inputHook, g.outer(nft.InIndex.Is(nft.Number(uint32(underlay.Index))),
-			g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes), nft.CtStatus.Lacks(nft.DestTranslated), nft.Accept))
+		rule := g.outer(nft.InName.Is(nft.Name(underlay.Interface)), g.dest.Is(nft.Addr(underlay.Address)), g.source.In(g.nodes))
+		if g.canBeRedirected() {
+			rule = append(rule, nft.CtOriginalDestPort.Is(nft.Port(g.tunnel.Port)))
+		}
+		g.Append("input", inputHook, append(rule, nft.Accept))
 	}
 	g.Append("input", inputHook, g.outer(g.Jump("input-"+g.name, rules...)))
 }
@@ -187,21 +199,23 @@ func (g guard) guardForward() {
 	}
 	if g.tunnel.VXLAN {
 		// A VXLAN device listens on all its node's addresses, known to us or not.
-		podRules = append(podRules, g.ours(nft.Count(podsDropped), nft.Drop))
+		podRules = append(podRules, g.ours(nft.Count(podsDropped), nft.Drop)...)
 	}
 	checkPod := g.Jump("pod-"+g.name, podRules...)
 
 	rules := g.fromPods(checkPod)
 	if g.filtersStrangers() {
 		// A NodePort can lead to a peer's tunnel port.
-		rules = append(rules, g.ours(nft.CtStatus.Has(nft.DestTranslated), g.dest.In(g.nodes), g.source.NotIn(g.nodes), g.jumpToStranger()))
+		rules = append(rules, g.ours(g.dest.In(g.nodes), g.source.NotIn(g.nodes), g.jumpToStranger())...)
 	}
 	if g.canBeRedirected() {
-		rules = append(rules, g.redirected(checkPod))
+		rules = append(rules, g.redirected(checkPod)...)
 	}
-	g.Append("forward", forwardHook, g.outer(g.Jump("forward-"+g.name, rules...)))
-	// What IPVS passes on skips the forward hook.
-	g.Append("tunnel-nat", natHook, g.outer(g.isPod(g.source, checkPod)...))
+	check := g.Jump("forward-"+g.name, rules...)
+	g.Append("forward", firewall.Forward, g.outer(check))
+	// What IPVS passes on skips the forward hook. A packet that is dropped here
+	// leaves no connection, so the next one is asked about too.
+	g.Append("tunnel-nat", natHook, g.outer(nft.CtStatus.Lacks(nft.DestTranslated), nft.SourceType.IsNot(nft.Local), check))
 }
 
 // keepOuterSource sees that nobody masquerades the tunnel's own packets, which

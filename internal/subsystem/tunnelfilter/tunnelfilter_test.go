@@ -53,12 +53,12 @@ chain forward-udp-8472-ipv4 {
 	ip saddr @pod-networks-ipv4 ip saddr != @peers-ipv4 jump pod-udp-8472-ipv4
 	iifname "cni0" jump pod-udp-8472-ipv4
 	iifname "flannel.1" jump pod-udp-8472-ipv4
-	@th,96,24 0x000001 ct status & dnat != 0 ip daddr @peers-ipv4 ip saddr != @peers-ipv4 jump stranger-ipv4
-	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 jump pod-udp-8472-ipv4
+	@th,96,24 0x000001 ip daddr @peers-ipv4 ip saddr != @peers-ipv4 jump stranger-ipv4
+	@th,96,24 0x000001 meta l4proto udp ct original proto-dst != 8472 jump pod-udp-8472-ipv4
 }
 chain input {
-	type filter hook input priority 99;
-	meta l4proto udp th dport 8472 meta nfproto ipv4 iif 2 ip daddr 192.168.0.1 ip saddr @peers-ipv4 ct status & dnat == 0 accept
+	type filter hook input priority 101;
+	meta l4proto udp th dport 8472 meta nfproto ipv4 iifname "eth0" ip daddr 192.168.0.1 ip saddr @peers-ipv4 ct original proto-dst 8472 accept
 	meta l4proto udp th dport 8472 meta nfproto ipv4 jump input-udp-8472-ipv4
 }
 chain input-udp-8472-ipv4 {
@@ -67,7 +67,7 @@ chain input-udp-8472-ipv4 {
 	iifname "flannel.1" counter name "pods-dropped" drop
 	ip daddr @pod-networks-ipv4 ip daddr != @peers-ipv4 counter name "pods-dropped" drop
 	@th,96,24 0x000001 ip saddr != @peers-ipv4 jump stranger-ipv4
-	@th,96,24 0x000001 ct status & dnat != 0 ct original proto-dst != 8472 counter name "pods-dropped" drop
+	@th,96,24 0x000001 meta l4proto udp ct original proto-dst != 8472 counter name "pods-dropped" drop
 }
 chain pod-udp-8472-ipv4 {
 	ip daddr @pod-networks-ipv4 ip daddr != @peers-ipv4 return
@@ -81,8 +81,8 @@ chain stranger-ipv4 {
 }
 chain tunnel-nat {
 	type nat hook postrouting priority 90;
-	meta l4proto udp th dport 8472 meta nfproto ipv4 ip saddr @pod-networks-ipv4 ip saddr != @peers-ipv4 jump pod-udp-8472-ipv4
 	meta l4proto udp th dport 8472 meta nfproto ipv4 ip daddr @peers-ipv4 ct status & dnat == 0 fib saddr type local snat ip to ip saddr
+	meta l4proto udp th dport 8472 meta nfproto ipv4 ct status & dnat == 0 fib saddr type != local jump forward-udp-8472-ipv4
 }
 `
 	if diff := cmp.Diff(want, firewall.Build(p.describe).String()); diff != "" {
@@ -218,8 +218,8 @@ func passes(t *testing.T, ns *sandbox.Namespace, conn *nft.Conn, protocol uint8,
 		return drops.Strangers.Packets + drops.Pods.Packets
 	}
 	before := dropped()
-	// As UDP, it goes to port 8285.
-	if _, err := client.Write([]byte{0, 1, 0x20, 0x5d, 0, 8, 0, 0}); err != nil {
+	// As UDP, it goes to port 8285, and as VXLAN it has VNI 2.
+	if _, err := client.Write([]byte{0, 1, 0x20, 0x5d, 0, 16, 0, 0, 8, 0, 0, 0, 0, 0, 2, 0}); err != nil {
 		t.Fatal(err)
 	}
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); {
@@ -251,6 +251,22 @@ func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestEachVNIOnAPortIsFiltered(t *testing.T) {
+	t.Parallel()
+	ns, conn := isolate(t)
+	tunnel := model.Tunnel{Protocol: unix.IPPROTO_UDP, Port: 8285, VXLAN: true, VNI: 1}
+	f, pass := start(t, conn, tunnel, true, examplePeer)
+	if !passes(t, ns, conn, tunnel.Protocol, "192.168.0.9") {
+		t.Error("another program's VNI is filtered")
+	}
+	tunnel.VNI = 2
+	pass.Plan.Tunnels, pass.Replanned = append(pass.Plan.Tunnels, tunnel), true
+	syncTable(t, f, pass)
+	if passes(t, ns, conn, tunnel.Protocol, "192.168.0.9") || !passes(t, ns, conn, tunnel.Protocol, "192.168.0.2") {
+		t.Error("the second VNI is not filtered as the first is")
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"strings"
 	"sync/atomic"
 	"unsafe"
 
@@ -14,37 +15,42 @@ import (
 	"twill/internal/linux/nft"
 )
 
-// A ForwardWatch notices changes to one flavour's FORWARD chain, and to nothing
-// else: kube-proxy rewrites the chains around it all the time.
-type ForwardWatch struct {
+// A Watch notices changes to one flavour's built-in chain, and to nothing else:
+// kube-proxy rewrites the chains around it all the time.
+type Watch struct {
 	flavor  Flavor
 	conn    *nft.Conn
+	chain   string
 	changed atomic.Bool
-	legacy  legacyForward
+	legacy  legacyChain
 }
 
-// WatchForward starts a watch, which counts as changed at first.
-func (f Flavor) WatchForward(conn *nft.Conn) *ForwardWatch {
-	w := &ForwardWatch{flavor: f, conn: conn, legacy: legacyForward{layout: layouts[f.Family], seed: maphash.MakeSeed()}}
+// Watch starts a watch, which counts as changed at first. In nftables it also
+// covers the other chains that are named.
+func (f Flavor) Watch(conn *nft.Conn, table string, point nft.Point, others ...string) *Watch {
+	w := &Watch{
+		flavor: f, conn: conn, chain: strings.ToUpper(point.String()),
+		legacy: legacyChain{layout: layouts[f.Family], table: table, point: point, seed: maphash.MakeSeed()},
+	}
 	w.changed.Store(true)
 	if !f.Legacy {
-		conn.Subscribe(nft.Interest{Table: f.Table("filter"), Chains: []string{"FORWARD"}}, func(nft.Change) { w.changed.Store(true) })
+		conn.Subscribe(nft.Interest{Table: f.Table(table), Chains: append(others, w.chain)}, func(nft.Change) { w.changed.Store(true) })
 	}
 	return w
 }
 
 // Poll looks at a legacy chain, which sends no events. It takes a few system calls.
-func (w *ForwardWatch) Poll() error {
+func (w *Watch) Poll() error {
 	if !w.flavor.Legacy {
 		return nil
 	}
-	exists, err := hasLegacyTable(w.flavor.Family, "filter")
+	exists, err := hasLegacyTable(w.flavor.Family, w.legacy.table)
 	if !exists {
 		return err
 	}
 	before := w.legacy.digest
 	if err := w.legacy.refresh(); err != nil && !errors.Is(err, unix.EAGAIN) { // EAGAIN: replaced while we read.
-		return fmt.Errorf("read the filter table of %s: %w", w.flavor, err)
+		return fmt.Errorf("read the %s table of %s: %w", w.legacy.table, w.flavor, err)
 	}
 	if w.legacy.digest != before {
 		w.changed.Store(true)
@@ -54,17 +60,17 @@ func (w *ForwardWatch) Poll() error {
 
 // Forget makes the next Poll count as a change. Call it after editing the chain:
 // if the edit is undone before that Poll, the chain looks as it did at the last.
-func (w *ForwardWatch) Forget() { w.legacy.info, w.legacy.digest = [infoSize]byte{}, 0 }
+func (w *Watch) Forget() { w.legacy.info, w.legacy.digest = [infoSize]byte{}, 0 }
 
 // Changed reports whether the chain has changed since the last call.
-func (w *ForwardWatch) Changed() bool { return w.changed.Swap(false) }
+func (w *Watch) Changed() bool { return w.changed.Swap(false) }
 
 // Drops reports whether the chain's policy is DROP; for a legacy chain, as of the last Poll.
-func (w *ForwardWatch) Drops() bool {
+func (w *Watch) Drops() bool {
 	if w.flavor.Legacy {
 		return w.legacy.drops
 	}
-	chain, _ := w.flavor.findChain(w.conn, "filter", "FORWARD")
+	chain, _ := w.flavor.findChain(w.conn, w.legacy.table, w.chain)
 	return chain != nil && chain.Policy != nil && *chain.Policy == nftables.ChainPolicyDrop
 }
 
@@ -74,8 +80,8 @@ const (
 	getEntries = 65
 
 	infoSize       = 84
-	infoFirstRule  = 36 + 4*unix.NF_INET_FORWARD
-	infoPolicyRule = 56 + 4*unix.NF_INET_FORWARD
+	infoFirstRule  = 36 // And 4 more for each point.
+	infoPolicyRule = 56
 	infoTableSize  = 80
 	entriesSize    = 32
 	entriesHeader  = 40
@@ -96,16 +102,18 @@ type layout struct{ domain, level, offsets, matches int }
 
 var layouts = [2]layout{{unix.AF_INET, unix.SOL_IP, 88, 112}, {unix.AF_INET6, unix.SOL_IPV6, 140, 168}}
 
-// legacyForward is what was last seen of a legacy FORWARD chain.
-type legacyForward struct {
+// legacyChain is what was last seen of a legacy chain.
+type legacyChain struct {
 	layout
+	table  string
+	point  nft.Point
 	seed   maphash.Seed
 	info   [infoSize]byte
 	digest uint64
 	drops  bool
 }
 
-func (l *legacyForward) refresh() error {
+func (l *legacyChain) refresh() error {
 	socket, err := unix.Socket(l.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -116,9 +124,11 @@ func (l *legacyForward) refresh() error {
 	if err := l.get(socket, getInfo, info[:]); err != nil {
 		return err
 	}
-	field := func(offset int) uint32 { return binary.NativeEndian.Uint32(info[offset:]) }
-	size := field(infoTableSize)
-	if size > smallTable && info == l.info {
+	size := binary.NativeEndian.Uint32(info[infoTableSize:])
+	first, last := l.bounds(info)
+	// Every change of a Service changes the size of kube-proxy's nat table.
+	oldFirst, oldLast := l.bounds(l.info)
+	if size > smallTable && (info == l.info || l.table == "nat" && l.digest != 0 && last-first == oldLast-oldFirst) {
 		return nil
 	}
 	reply := make([]byte, entriesHeader+size)
@@ -127,14 +137,19 @@ func (l *legacyForward) refresh() error {
 		return err
 	}
 	l.info = info
-	l.read(reply[entriesHeader:], int(field(infoFirstRule)), int(field(infoPolicyRule)))
+	l.read(reply[entriesHeader:], first, last)
 	return nil
 }
 
-// get asks about the filter table. The buffer carries the question too, which
+// bounds returns the offsets of the chain's first rule and of its policy.
+func (l *legacyChain) bounds(info [infoSize]byte) (first, last int) {
+	return int(binary.NativeEndian.Uint32(info[infoFirstRule+4*l.point:])), int(binary.NativeEndian.Uint32(info[infoPolicyRule+4*l.point:]))
+}
+
+// get asks about the table. The buffer carries the question too, which
 // no wrapper of getsockopt allows for.
-func (l *legacyForward) get(socket, option int, buffer []byte) error {
-	copy(buffer, "filter")
+func (l *legacyChain) get(socket, option int, buffer []byte) error {
+	copy(buffer, l.table)
 	size := uint32(len(buffer))
 	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), uintptr(l.level), uintptr(option),
 		uintptr(unsafe.Pointer(&buffer[0])), uintptr(unsafe.Pointer(&size)), 0)
@@ -147,7 +162,7 @@ func (l *legacyForward) get(socket, option int, buffer []byte) error {
 // read digests the entries from first to last, without what moves when other
 // chains change or packets pass. The bounds may be those of an earlier table of
 // the same size, in which case the next poll reads again.
-func (l *legacyForward) read(table []byte, first, last int) {
+func (l *legacyChain) read(table []byte, first, last int) {
 	var digest maphash.Hash
 	digest.SetSeed(l.seed)
 	for at := first; at <= last && at+l.matches <= len(table); {

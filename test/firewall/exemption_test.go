@@ -1,0 +1,120 @@
+package firewall_test
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+)
+
+// exemptHost adds a host with a route back to the pods, for rules to exempt.
+func exemptHost(c *lab.Cluster, node *lab.Node) *lab.Host {
+	host := c.Underlay.AddHost("vpn")
+	for _, family := range c.Options.Families {
+		routePods(host, node, c.Network(family))
+	}
+	return host
+}
+
+func TestRulesInIptablesExemptFromMasquerading(t *testing.T) {
+	t.Parallel()
+	for _, flavor := range flavors {
+		t.Run(flavor, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t, lab.Options{Families: lab.DualStack, NetConf: `{"NoMasquerade": ["192.168.50.200"]}`})
+			nodes := c.AddNodes(2)
+			node, pod, remote, vpn := nodes[0], nodes[0].AddPod(), nodes[1].AddPod(), exemptHost(c, nodes[0])
+			listed := netip.MustParseAddr("192.168.50.200")
+			vpn.Sh("ip addr add %s dev eth0", listed)
+			want := func(seen *lab.Host) {
+				t.Helper()
+				for _, family := range lab.DualStack {
+					wantSource(t, pod.Host, vpn.Echo(family), seen.IP(family))
+					wantSource(t, vpn, pod.Echo(family), vpn.IP(family))
+					wantSource(t, vpn, remote.Echo(family), node.Subnet(family).Masked().Addr())
+				}
+				wantSource(t, pod.Host, netip.AddrPortFrom(listed, lab.EchoPort), pod.IP(lab.IPv4))
+				wantEgress(t, c, pod)
+				lab.Mesh(t, pod, remote)
+			}
+			node.Sh("iptables-%s -w -t nat -I POSTROUTING -d %s -j ACCEPT", flavor, vpn.IP(lab.IPv4))
+			node.Sh("t='ip6tables-%s -w -t nat'; $t -N vpn; $t -I POSTROUTING -j vpn; $t -A vpn -d %s -j ACCEPT", flavor, vpn.IP(lab.IPv6))
+			want(pod.Host)
+
+			// A reload of the firewall keeps the exemptions, and loses twill's chain.
+			node.Sh("for t in iptables ip6tables; do $t-%[1]s-save -t nat | grep -v TWILL | $t-%[1]s-restore -w; done", flavor)
+			want(pod.Host)
+			node.Agent.WaitLog("object=TWILL-POSTRTG")
+
+			stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{vpn.Echo(lab.IPv4): pod.IP(lab.IPv4), c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+			node.Agent.Restart()
+			stop()
+
+			stop = keepDialing(t, pod, map[netip.AddrPort]netip.Addr{c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+			both(node, flavor, "-t nat -D POSTROUTING 1")
+			want(node.Host)
+			waitOutput(t, node, everyRule, "TWILL-", false)
+			stop()
+		})
+	}
+}
+
+// keepDialing checks the source that each server sees of new connections, until stop.
+func keepDialing(t *testing.T, pod *lab.Pod, want map[netip.AddrPort]netip.Addr) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var dialing sync.WaitGroup
+	dialing.Go(func() {
+		for ; ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
+			for server, source := range want {
+				if seen, err := pod.DialWithin(lab.Patience, "udp", server); seen != source {
+					t.Errorf("%s saw %s, want %s: %v", server, seen, source, err)
+					return
+				}
+			}
+		}
+	})
+	t.Cleanup(dialing.Wait)
+	return func() { cancel(); dialing.Wait() }
+}
+
+func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
+	t.Parallel()
+	for name, test := range map[string]struct {
+		flannel, rule string
+		exempt        bool
+	}{
+		"ahead of Flannel's":   {"iptables-nft", "iptables-nft -t nat -I POSTROUTING -d VPN -j RETURN", true},
+		"in Flannel's chain":   {"iptables-legacy", "iptables-legacy -w -t nat -I FLANNEL-POSTRTG -d VPN -j RETURN", true},
+		"behind Flannel's":     {"iptables-nft", "iptables-nft -t nat -A POSTROUTING -d VPN -j ACCEPT", false},
+		"ahead of an old one":  {"v0.16.1", "iptables-legacy -w -t nat -I POSTROUTING 2 -d VPN -j ACCEPT", true},
+		"under EnableNFTables": {"nftables", "iptables-nft -t nat -I POSTROUTING -d VPN -j ACCEPT", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t, lab.Options{NetConf: fmt.Sprintf(`{"EnableNFTables": %t}`, test.flannel == "nftables")})
+			node := c.AddNode()
+			pod, vpn := node.AddPod(), exemptHost(c, node)
+			node.Agent.Stop()
+			node.Sh("nft delete table inet twill")
+			flannels[test.flannel](c, node)
+			node.Sh("%s", strings.Replace(test.rule, "VPN", vpn.IP(lab.IPv4).String(), 1))
+			source := node.IP(lab.IPv4)
+			if test.exempt {
+				source = pod.IP(lab.IPv4)
+			}
+			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), source)
+
+			stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{vpn.Echo(lab.IPv4): source, c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+			node.Agent.Start()
+			wantFlannelGone(t, node)
+			waitOutput(t, node, everyRule, "! -d ", false)
+			node.Agent.Restart()
+			stop()
+		})
+	}
+}
