@@ -3,6 +3,7 @@ package main
 import (
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/absentpods"
+	"twill/internal/subsystem/bridgefilter"
 	"twill/internal/subsystem/fastpath"
 	"twill/internal/subsystem/firewall"
 	"twill/internal/subsystem/forward"
@@ -25,6 +26,7 @@ func subsystems() []subsystem.Subsystem {
 	masquerading, forwarding := masquerade.New(table), forward.New()
 	return []subsystem.Subsystem{
 		sysctls.New(),
+		bridgefilter.New(),
 		masquerading,
 		tunnelfilter.New(table),
 		absentpods.New(table),

@@ -14,11 +14,11 @@ import (
 	"twill/internal/smallfile"
 )
 
-// The switches that pods depend on, by family, as paths under /proc/sys.
+// Switches, by family, as paths under /proc/sys.
 var (
 	// Forwarding lets the node route for its pods.
 	Forwarding = [2]string{"net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"}
-	// BridgeFiltering lets Services and policy see traffic between pods on one bridge.
+	// BridgeFiltering shows every bridge's frames to the IP hooks. It exists once br_netfilter is loaded.
 	BridgeFiltering = [2]string{"net/bridge/bridge-nf-call-iptables", "net/bridge/bridge-nf-call-ip6tables"}
 )
 

@@ -14,7 +14,6 @@ import (
 
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
-	"twill/internal/linux/priority"
 	"twill/internal/model"
 	"twill/internal/prefixset"
 	"twill/internal/subsystem"
@@ -144,7 +143,7 @@ func (a *absentPods) describe(b firewall.Builder) {
 		family := subnet.FamilyOf(network.Addr())
 		to := nft.Dest(family)
 		for _, link := range a.plan.exits(family) {
-			b.Append(chain, nft.Filter(nft.Forward, priority.TunnelForward), nft.Rule{
+			b.Append(chain, firewall.Forward, nft.Rule{
 				nft.OutName.Is(nft.Name(link)), to.Is(nft.Prefix(network)), nft.Source(family).Is(nft.Prefix(a.plan.subnets[family])),
 				to.NotIn(b.Ranges(directSet, family, slices.Collect(a.direct.Ranges()))), to.NotIn(b.Ranges(routedSet, family, routed)),
 				nft.CtDirection.IsNot(nft.Reply), reject,

@@ -1,5 +1,5 @@
-// Package sysctls keeps forwarding and bridge filtering on. It leaves them on at
-// uninstall, since other programs may have come to depend on them.
+// Package sysctls keeps forwarding on. It leaves it on at uninstall, since other
+// programs may have come to depend on it.
 package sysctls
 
 import (
@@ -7,6 +7,7 @@ import (
 	"context"
 	"slices"
 
+	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
 	"twill/internal/status"
@@ -37,7 +38,7 @@ func (s *sysctls) turnOn(pass *model.Pass) (err error) {
 		if family == subnet.IPv6 && !s.switches.WasOn(sysctl.Forwarding[family]) {
 			s.keepAdvertisedRoutes(pass)
 		}
-		err = cmp.Or(err, s.switches.TurnOn(sysctl.Forwarding[family]), s.switches.TurnOn(sysctl.BridgeFiltering[family]))
+		err = cmp.Or(err, s.switches.TurnOn(sysctl.Forwarding[family]))
 	}
 	return err
 }
@@ -64,11 +65,20 @@ func (*sysctls) Check(_ context.Context, node *subsystem.Examination) []status.C
 		if !node.Networks.Has(family) && (family == subnet.IPv6 || len(node.Networks) > 0) {
 			continue
 		}
-		for _, name := range []string{sysctl.Forwarding[family], sysctl.BridgeFiltering[family]} {
-			if on, err := sysctl.Proc.IsOn(name); !on {
-				faults = append(faults, cmp.Or(err, sysctl.SwitchedOff(name)).Error())
-			}
+		if on, err := sysctl.Proc.IsOn(sysctl.Forwarding[family]); !on {
+			faults = append(faults, cmp.Or(err, sysctl.SwitchedOff(sysctl.Forwarding[family])).Error())
+		}
+		if on, err := sysctl.Proc.IsOn(sysctl.BridgeFiltering[family]); err != nil {
+			faults = append(faults, err.Error())
+		} else if !on && !podBridgeFilters(node.Host, family) {
+			faults = append(faults, "iptables does not see traffic between pods; start the agent, or run `ip link set "+kernel.PodBridge+" type bridge nf_call_iptables 1 nf_call_ip6tables 1`")
 		}
 	}
 	return []status.Check{status.Checked("kernel", "forwarding and bridge filtering are on", slices.Compact(faults)...)}
+}
+
+func podBridgeFilters(host *kernel.Host, family subnet.Family) bool {
+	bridge, exists := host.Interface(kernel.PodBridge)
+	filters, err := kernel.BridgeFilters(bridge.Index)
+	return !exists || err != nil || filters[family]
 }
