@@ -1,5 +1,5 @@
 // Package endpoints keeps the one table of the node's pods: each one's port, MAC,
-// addresses and Pod. It reads them from the kernel and from the CNI plugin's files.
+// addresses and Pod. It reads them from the kernel, the CNI plugin's files and the runtime's cache.
 package endpoints
 
 import (
@@ -34,6 +34,8 @@ type Table struct {
 	ports   map[int]model.Endpoint
 	dirty   map[int]bool
 	current *model.Endpoints
+	// results holds the runtime's, as they were last read.
+	results map[string]result
 }
 
 // Update notes what has changed by a pass, and gives the pass access to the table.
@@ -64,7 +66,7 @@ func (t *Table) Update(pass *model.Pass) {
 	if pass.Tick {
 		// Another plugin gives a pod its addresses after the last event on its port.
 		for index, endpoint := range t.ports {
-			if !endpoint.Recorded && len(endpoint.Addresses) == 0 {
+			if !endpoint.Recorded && !endpoint.Cached && len(endpoint.Addresses) == 0 {
 				t.dirty[index] = true
 			}
 		}
@@ -75,7 +77,7 @@ func (t *Table) rereadUnrecorded() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for index, endpoint := range t.ports {
-		if !endpoint.Recorded {
+		if !endpoint.Recorded && !endpoint.Cached {
 			t.dirty[index] = true
 		}
 	}
@@ -130,7 +132,7 @@ func (t *Table) takeDirtyLinks() (links []netlink.Link, err error) {
 		switch link, err := netlink.LinkByIndex(index); {
 		case err == nil:
 			links = append(links, link)
-		case !isGone(err):
+		case !kernel.IsGone(err):
 			return nil, err
 		}
 	}

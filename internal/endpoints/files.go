@@ -11,7 +11,8 @@ import (
 
 // pluginFiles reads the CNI plugin's files for one refresh. It lists a folder at most once.
 type pluginFiles struct {
-	records []string
+	records     []string
+	resultsRead bool
 }
 
 // record returns the record of a port, or zero. A record's name starts with the digest in its port's.

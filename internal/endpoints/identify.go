@@ -37,9 +37,21 @@ func (t *Table) identify(link netlink.Link, files *pluginFiles) (endpoint model.
 	}
 	bridge := slices.IndexFunc(t.host.Interfaces, func(i kernel.Interface) bool { return i.Index == attrs.MasterIndex })
 	endpoint.Bridge = t.host.Interfaces[bridge].Name
+	if !files.resultsRead {
+		t.results, files.resultsRead = readResults(t.results), true
+	}
+	for _, r := range t.results {
+		if slices.Contains(r.links, attrs.Name) && len(r.addresses) > 0 {
+			endpoint.Cached, endpoint.Pod = true, r.pod
+			mac, _ := net.ParseMAC(r.mac)
+			setPodEnd(&endpoint, mac, r.addresses)
+			return endpoint, true, nil
+		}
+	}
 	if attrs.NetNsID >= 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0 {
 		mac, addresses, err := readPeer(attrs)
-		if err != nil && !isGone(err) {
+		// EINVAL says that the namespace has gone.
+		if err != nil && !kernel.IsGone(err) && !errors.Is(err, unix.EINVAL) {
 			return endpoint, false, fmt.Errorf("read the addresses behind %s: %w", attrs.Name, err)
 		}
 		setPodEnd(&endpoint, mac, addresses)
@@ -55,10 +67,4 @@ func setPodEnd(endpoint *model.Endpoint, mac net.HardwareAddr, addresses []netip
 			endpoint.Subnets = append(endpoint.Subnets, address.Masked())
 		}
 	}
-}
-
-// isGone reports whether a read failed because the link or its namespace has been deleted.
-func isGone(err error) bool {
-	_, missing := errors.AsType[netlink.LinkNotFoundError](err)
-	return missing || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.EINVAL)
 }

@@ -25,9 +25,9 @@ type Endpoint struct {
 	Addresses []netip.Addr
 	Subnets   []netip.Prefix
 	Pod       Pod
-	// Recorded says that twill's plugin attached it. Otherwise MAC and Addresses
-	// are what the pod's interface shows.
-	Recorded bool
+	// Recorded says that twill's plugin attached it, and Cached that the runtime's
+	// cache describes it. With neither, MAC and Addresses are what the pod's interface shows.
+	Recorded, Cached bool
 	// Routed says that the record has the bridge as the pod's gateway.
 	Routed bool
 }

@@ -202,7 +202,7 @@ func TestPodsThatHaveNoRecord(t *testing.T) {
 		node.InstallPlugins(lab.Flannel)
 	}
 	db, friend, stranger := s.addPod(0, asDB), s.addPod(0, asTrusted), s.addPod(0)
-	node.Sh("rm -rf /run/flannel/pods")
+	node.Sh("rm -rf /run/flannel/pods /var/lib/cni/results")
 	node.Agent.Restart()
 	stream := friend.Stream(db.Echo(lab.IPv4))
 

@@ -1,6 +1,7 @@
 package policy_test
 
 import (
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"path/filepath"
@@ -42,7 +43,7 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 		pod.Sh("ip addr add %s/24 dev eth0; ip link set eth0 up; ip route add default via %s", pod.IPs[0], gateway)
 		s.listen(pod)
 		cluster.SetPod(id.Namespace, name, &policy.Pod{PodID: id, Labels: policy.Labels{{Key: "name", Value: name}}})
-		attachments = append(attachments, policy.Attachment{Port: port, Bridge: "cni0", MAC: [6]byte(macOf(pod, "eth0")), Addresses: pod.IPs, Pod: id})
+		attachments = append(attachments, policy.Attachment{Port: port, PortName: fmt.Sprint("veth", port), Bridge: "cni0", MAC: [6]byte(macOf(pod, "eth0")), Addresses: pod.IPs, Pod: id})
 		return pod
 	}
 	db, friend, stranger := addPod("db", 2), addPod("friend", 3), addPod("stranger", 4)

@@ -114,8 +114,8 @@ func TestRulesHeal(t *testing.T) {
 	for _, damage := range []string{
 		"nft flush ruleset",
 		"nft flush chain inet twill-policy forward-ingress",
-		"sysctl -w net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0",
-		"nft flush set bridge twill-policy port-addresses-v4",
+		"sysctl -w net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0; ip link set cni0 type bridge nf_call_iptables 0 nf_call_ip6tables 0",
+		"nft flush set bridge twill-policy bindings-v4",
 	} {
 		node.Sh("%s", damage)
 		s.eventually(s.denied(stranger, db), s.allowed(friend, db))

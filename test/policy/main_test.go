@@ -177,7 +177,7 @@ func (s *site) waitPod(pod *lab.Pod, check func(enforcer.PodStatus) bool) {
 
 // hasRules reports whether policy has left anything in a node's kernel.
 func hasRules(node *lab.Node) bool {
-	found := node.Sh("nft list tables; ip -d link show type bridge")
+	found := node.Sh("nft list tables; ip -d link show type bridge; ls /sys/fs/bpf; tc filter show dev cni0 ingress || true")
 	return strings.Contains(found, "twill-policy") || strings.Contains(found, "no_linklocal_learn 1")
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -40,7 +41,7 @@ func pick[T damage | *lab.Node | lab.Family | func(*lab.Node) string](c *chaos, 
 
 func (c *chaos) step() {
 	harms := []func(*lab.Node) string{
-		c.damageKernel, c.damageKernel, c.damageKernel, c.damageKernel, c.damageFirewall,
+		c.damageKernel, c.damageKernel, c.damageKernel, c.damageKernel, c.damageFirewall, c.reloadFirewall,
 		c.toggleAgent, c.toggleAPI, c.toggleGhost, c.stripLease, c.recreateNode, c.moveNode,
 	}
 	n := pick(c, c.nodes)
@@ -59,6 +60,12 @@ func (c *chaos) damageFirewall(n *lab.Node) string {
 	const script = `nft list tables | grep twill | while read table; do nft delete $table; done; iptables -F FORWARD; ip6tables -F FORWARD`
 	_, _ = n.Exec("sh", "-c", script)
 	return script
+}
+
+// reloadFirewall does what a host's firewall unit does.
+func (c *chaos) reloadFirewall(n *lab.Node) string {
+	n.Sh("nft flush ruleset; iptables -F INPUT; %s", makeOthersRules)
+	return "flush the ruleset"
 }
 
 func (c *chaos) toggleAgent(n *lab.Node) string {
@@ -129,7 +136,8 @@ func (c *chaos) calm() {
 const (
 	makeOthersState = `ip route add blackhole 10.244.240.0/24; ip route add blackhole fd00:244:0:f0::/64 proto bird
 ip route add unreachable 10.244.0.0/16 metric 2000000000; ip route add blackhole 10.244.2.0/24 table 9; ip rule add from 198.18.0.1 table 9
-nft add table inet other; nft add chain inet other c; nft add rule inet other c tcp dport 1 drop
+` + makeOthersRules
+	makeOthersRules = `nft add table inet other; nft add chain inet other c; nft add rule inet other c tcp dport 1 drop
 iptables -P FORWARD DROP; ip6tables -P FORWARD DROP; iptables -A INPUT -p tcp --dport 1 -j DROP`
 	showOthersState = `ip route show 10.244.240.0/24; ip -6 route show proto bird; ip route show metric 2000000000; ip route show table 9; ip rule
 nft list table inet other; iptables -S INPUT; iptables -S FORWARD | head -1`
@@ -146,9 +154,29 @@ func TestChaos(t *testing.T) {
 		n.Sh("%s", makeOthersState)
 		others[n], pods = n.Sh("%s", showOthersState), append(pods, n.AddPod())
 	}
-	guarded := c.nodes[1].AddPod(lab.PodOptions{Labels: map[string]string{"guarded": "yes"}})
+	asGuarded := lab.PodOptions{Labels: map[string]string{"guarded": "yes"}}
+	guarded, jailed := c.nodes[1].AddPod(asGuarded), c.nodes[2].AddPod(lab.PodOptions{Labels: map[string]string{"jailed": "yes"}})
+	alwaysGuarded := c.nodes[0].AddPod(asGuarded)
+	c.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "jail", "namespace": "default"},
+		"spec": {"podSelector": {"matchLabels": {"jailed": "yes"}}, "policyTypes": ["Egress"]}}`)
 	c.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard", "namespace": "default"},
 		"spec": {"podSelector": {"matchLabels": {"guarded": "yes"}}}}`)
+	for _, n := range c.nodes[:3] {
+		lab.Eventually(t, func() error {
+			if text, _ := n.Twill("policy", "status", "--json"); !strings.Contains(text, `"guarded": true`) {
+				return fmt.Errorf("policy on %s is not in force: %s", n.Name, text)
+			}
+			return nil
+		})
+	}
+	const pause = 10 * time.Millisecond
+	denied := map[string]*lab.Flood{
+		"in, on the bridge":        pods[1].Flood(guarded.Host, lab.IPv4, pause),
+		"in, across nodes":         pods[0].Flood(guarded.Host, lab.IPv6, pause),
+		"in, under a steady agent": pods[3].Flood(alwaysGuarded.Host, lab.IPv4, pause),
+		"out, on the bridge":       jailed.Flood(pods[2].Host, lab.IPv6, pause),
+		"out, across nodes":        jailed.Flood(pods[3].Host, lab.IPv4, pause),
+	}
 	busy := pods[0].Stream(pods[1].Echo(lab.IPv4)) // It lives long enough for the fast path.
 	defer busy.Stop()
 
@@ -170,6 +198,11 @@ func TestChaos(t *testing.T) {
 		busy.WaitFlowing()
 		lab.Reach(t, guarded, pods[0])
 		waitDenied(t, pods[0], guarded)
+		for name, flood := range denied {
+			if sent, leaked := flood.Sent.Swap(0), flood.Received.Load(); leaked > 0 || sent == 0 {
+				t.Fatalf("round %d: %s: %d of %d denied datagrams arrived", round, name, leaked, sent)
+			}
+		}
 		if *rounds >= soakRounds {
 			sizes = append(sizes, measure(t, c.nodes[0]))
 		}

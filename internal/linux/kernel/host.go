@@ -18,7 +18,7 @@ type Host struct {
 	// Routes holds the main table's default routes, its routes to the ranges of
 	// the node's own addresses, and others' routes into the ranges given to
 	// ListRoutesInto. Of the overlay's, it has only the pod bridge's routes to
-	// the ranges on it, whatever the node's lease is.
+	// the ranges on it, whatever the node's lease is, and those through a pod.
 	Routes []Route
 	OnLink *OnLink
 }

@@ -41,7 +41,7 @@ func (k *Kernel) describesHost(r Route) bool {
 	case r.Type != Unicast || !r.foreign:
 		return false
 	case IsOverlay(r.Link):
-		return r.Link == PodBridge && connected && !r.Dst.IsSingleIP()
+		return r.Link == PodBridge && (connected && !r.Dst.IsSingleIP() || r.Via.IsValid() && r.Dst.Bits() > 0)
 	case r.Dst.Bits() == 0:
 		return true
 	case subnet.Covers(k.podSubnets[subnet.FamilyOf(r.Dst.Addr())], r.Dst):

@@ -27,6 +27,8 @@ const (
 	LoopbackGuard = Conntrack - 100
 	// Forward, of the agent's table, counts a packet before the host's filter can drop it.
 	Forward = Filter - 10
+	// PolicyEarly follows the translation of a Service's address, except by IPVS.
+	PolicyEarly = DestinationNAT + 10
 	// TunnelInput follows IPVS, which may turn a Service's port into the tunnel's.
 	TunnelInput = IPVS + 2
 	// Policy follows every translation of a destination.

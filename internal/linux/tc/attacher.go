@@ -99,8 +99,7 @@ func (a *Attacher) Attach(d Device, s Side, program *ebpf.Program) error {
 
 // attachLink returns ebpf.ErrNotSupported without tcx or a BPF file system.
 func (a *Attacher) attachLink(index int, s Side, program *ebpf.Program) error {
-	var mount unix.Statfs_t
-	if unix.Statfs(a.bpfDir, &mount) != nil || uint32(mount.Type) != unix.BPF_FS_MAGIC || os.MkdirAll(a.Pins(), 0o700) != nil {
+	if !a.canPin() || os.MkdirAll(a.Pins(), 0o700) != nil {
 		return ebpf.ErrNotSupported
 	}
 	pin := a.pin(a.owner, index, s)
@@ -211,9 +210,23 @@ func (a *Attacher) Shared(d Device, s Side) bool {
 
 // Attached reports whether any agent has left the owner's program on either side of a device.
 func (a *Attacher) Attached(d Device) bool {
-	return slices.ContainsFunc(Sides[:], func(s Side) bool {
-		return exists(a.pin(a.owner, d.Index(), s)) || a.filters(d, s).own != nil
-	})
+	return a.Has(d, Ingress) || a.Has(d, Egress)
+}
+
+// Has is Attached for one side.
+func (a *Attacher) Has(d Device, s Side) bool {
+	return exists(a.pin(a.owner, d.Index(), s)) || a.filters(d, s).own != nil
+}
+
+// NeedsQdisc reports whether Attach would add a qdisc to a device.
+func (a *Attacher) NeedsQdisc(d Device) bool {
+	_, err := link.QueryPrograms(link.QueryOptions{Target: d.Index(), Attach: Ingress.tcx})
+	return d.classifier == nil && (err != nil || !a.canPin())
+}
+
+func (a *Attacher) canPin() bool {
+	var mount unix.Statfs_t
+	return unix.Statfs(a.bpfDir, &mount) == nil && uint32(mount.Type) == unix.BPF_FS_MAGIC
 }
 
 // Detach takes the owner's programs off a device, and then their qdisc if it is empty.

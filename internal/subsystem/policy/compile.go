@@ -11,12 +11,14 @@ import (
 
 // An Attachment is a local pod's interface, as the node knows it.
 type Attachment struct {
-	// Port is the index of the node's end of the veth pair, and Bridge names its bridge.
-	Port   int
-	Bridge string
+	// Port and PortName are those of the node's end of the veth pair, and Bridge names its bridge.
+	Port             int
+	PortName, Bridge string
 	// MAC and Addresses are those of the pod's end.
 	MAC       [6]byte
 	Addresses []netip.Addr
+	// Routed holds what the node routes through the pod. Its traffic counts as the pod's.
+	Routed []netip.Prefix
 	// Pod is zero while the node doesn't know whose interface it is.
 	Pod PodID
 	// Draining says that connections of an address's last pod are still tracked.
@@ -51,6 +53,13 @@ type Plan struct {
 	PodNetworks subnet.Networks
 	// Policies holds, by Direction, those that apply to an endpoint.
 	Policies [2]map[*Policy]bool
+
+	// The rest is not Compile's to set.
+
+	// Secondary holds the subnets of other networks that share the pods' bridge.
+	Secondary []netip.Prefix
+	// NodeOpen lets every pod reach its own node.
+	NodeOpen bool
 }
 
 // Compile finds the policies of a node's attachments. It changes nothing, and its

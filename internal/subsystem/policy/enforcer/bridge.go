@@ -46,7 +46,7 @@ func unlockBridges(conn *nft.Conn) error {
 	links, err := kernel.Dump(netlink.LinkList)
 	bridges := map[int]bool{}
 	for _, link := range links {
-		if attrs := link.Attrs(); filtered(attrs.Index) {
+		if attrs := link.Attrs(); filtered(attrs.Name) {
 			bridges[attrs.MasterIndex] = true
 		}
 	}

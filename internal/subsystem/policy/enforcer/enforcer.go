@@ -17,6 +17,7 @@ import (
 	"twill/internal/model"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/guard"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
@@ -34,6 +35,8 @@ const (
 	Idle State = "idle"
 	// Active has the rules of the cluster's policies.
 	Active State = "active"
+	// Stale is how Idle and Active are reported while a watch may have missed something.
+	Stale State = "stale"
 )
 
 // hasRules reports whether this agent has rules in the kernel.
@@ -44,17 +47,20 @@ const (
 	watchSubject  = "policy watch"
 	auditSubject  = "policy audit"
 	bridgeSubject = "policy bridge"
+	portSubject   = "policy ports"
+	guardSubject  = "policy guard"
 	drainSubject  = "policy connections"
 )
 
 // A node is what the enforcer needs of a pass.
 type node struct {
-	name            string
-	subnets         [2]netip.Prefix
-	podNetworks     subnet.Networks
-	host            *kernel.Host
-	endpoints       func() (*model.Endpoints, error)
-	rereadEndpoints func()
+	name    string
+	subnets [2]netip.Prefix
+	// networks holds every pod network, and podNetworks those with nothing but pods.
+	networks, podNetworks subnet.Networks
+	host                  *kernel.Host
+	endpoints             func() (*model.Endpoints, error)
+	rereadEndpoints       func()
 }
 
 // An enforcer is the job's state.
@@ -62,12 +68,15 @@ type enforcer struct {
 	subsystem.Env
 	// audit counts what would be dropped, and drops nothing.
 	audit bool
+	// nodeOpen lets every pod reach its own node.
+	nodeOpen bool
 	// wake asks for another sync.
 	wake func()
 
 	watches watches
 	drain   *drain
 	tables  *ruleset.Tables
+	guard   *guard.Guard
 	saved   saved
 
 	state State
@@ -75,6 +84,8 @@ type enforcer struct {
 	// cluster is all that has been applied, and complete says that it has every list.
 	cluster  *policy.Cluster
 	complete bool
+	// policiesListed says that it has had a list of policies that was not stale.
+	policiesListed bool
 	// localPods holds, by key, those of its pods that concern this node.
 	localPods map[string]*policy.Pod
 	// empty stands in for it while the node is closed, and identifies no pod.
@@ -84,11 +95,15 @@ type enforcer struct {
 	identities  identities
 	bridges     lockedBridges
 	attachments []policy.Attachment
+	// hidden holds the pods whose ports cannot be told apart.
+	hidden []*policy.Pod
 	// unfiltered says why a pod's traffic bypasses the rules.
 	unfiltered error
 	plan       *policy.Plan
 	// faults holds the problems that were reported of its policies.
 	faults map[string]error
+	// guardedPlan is the last that the guard was given.
+	guardedPlan *policy.Plan
 	// Dirty flags: reidentify implies recompile.
 	reidentify, recompile bool
 }
@@ -97,6 +112,7 @@ func newEnforcer(env subsystem.Env, audit bool, wake func()) *enforcer {
 	return &enforcer{
 		Env: env, audit: audit, wake: wake, drain: newDrain(env.Jobs.New(), wake),
 		tables: ruleset.NewTables(env.Nftables, env.Journal, audit),
+		guard:  guard.New(env.Jobs.New(), env.BPFDir),
 		saved:  loadSaved(env.StateDir), state: Starting, bridges: lockedBridges{},
 		cluster: policy.NewCluster(), empty: policy.NewCluster(), localPods: map[string]*policy.Pod{},
 	}
@@ -113,7 +129,7 @@ func (e *enforcer) sync(n node) error {
 	e.Journal.Report(watchSubject, stale)
 
 	switch {
-	case e.watches.policiesListed() && e.cluster.Policies() == 0:
+	case e.policiesListed && e.cluster.Policies() == 0:
 		return e.removeRules()
 	case e.complete:
 		return e.enforce()
@@ -139,6 +155,12 @@ func notListed(cause error) error {
 func (e *enforcer) applyUpdates() {
 	w := &e.watches
 	w.receive()
+	// A list that is behind may lack a policy, or have a label that a pod has lost.
+	// So nothing changes until every watch that the rules rest on is current.
+	if !w.policiesListed() || w.policiesStale() != nil || e.complete && w.stale() != nil {
+		return
+	}
+	e.policiesListed = true
 	for key, value := range w.policies.take() {
 		namespace, name, _ := strings.Cut(key, "/")
 		e.cluster.SetPolicy(namespace, name, value)
@@ -154,8 +176,7 @@ func (e *enforcer) applyUpdates() {
 		e.cluster, e.complete = policy.NewCluster(), false
 		clear(e.localPods)
 	}
-	// While policies may be missing, a pod could get its verdict ahead of its policy.
-	if w.policiesStale() != nil || !w.listed() {
+	if !w.listed() || w.stale() != nil {
 		return
 	}
 	if !e.complete {
@@ -194,12 +215,16 @@ func (e *enforcer) concernsNode(pod *policy.Pod) bool {
 // removeRules removes the rules, and forgets all that they needed.
 func (e *enforcer) removeRules() error {
 	if e.state != Idle {
+		if err := e.guard.Stop(); err != nil {
+			return err
+		}
 		e.Journal.Report(bridgeSubject, unlockBridges(e.Nftables))
 		e.Journal.Report(auditSubject, nil)
 		e.reportFaults(nil)
+		e.Journal.Report(portSubject, nil)
 		e.tables.Clear()
 		e.state, e.identities, e.bridges = Idle, identities{}, lockedBridges{}
-		e.endpoints, e.attachments, e.unfiltered, e.plan = nil, nil, nil, nil
+		e.endpoints, e.attachments, e.hidden, e.unfiltered, e.plan = nil, nil, nil, nil, nil
 	}
 	return cmp.Or(e.tables.Commit(), e.saved.save(e.StateDir, false))
 }
@@ -210,10 +235,10 @@ func (e *enforcer) enforce() error {
 		if e.state != Active {
 			return err
 		}
-		return cmp.Or(e.install(e.cluster), err)
+		return cmp.Or(e.installGuarded(e.cluster), err)
 	}
 	e.state = Active
-	err := cmp.Or(e.install(e.cluster), e.saved.save(e.StateDir, true))
+	err := cmp.Or(e.installGuarded(e.cluster), e.saved.save(e.StateDir, true))
 	if e.audit {
 		// An audit promises no isolation, so the node stays ready.
 		e.Journal.Report(auditSubject, e.unfiltered)
@@ -241,7 +266,7 @@ func (e *enforcer) awaitLists() error {
 		return nil
 	}
 	e.state = Closed
-	return e.install(e.empty)
+	return e.installGuarded(e.empty)
 }
 
 // findAttachments works out whose each port is, if that may have changed.
@@ -251,7 +276,10 @@ func (e *enforcer) findAttachments(cluster *policy.Cluster) error {
 		return err
 	}
 	ports := e.node.confine(table.List)
-	e.unfiltered = e.node.findUnfiltered(e.portless(ports))
+	portless := e.portless(ports)
+	e.unfiltered = e.node.findUnfiltered(portless)
+	e.hidden, err = e.node.pairHidden(ports, table.List, portless)
+	e.Journal.Report(portSubject, err)
 	e.Journal.Report(bridgeSubject, e.bridges.lock(ports))
 	attachments, departed := e.identities.update(ports, cluster, e.node.name)
 	if e.state == Starting {
@@ -260,6 +288,7 @@ func (e *enforcer) findAttachments(cluster *policy.Cluster) error {
 		}
 	}
 	e.drain.add(departed)
+	e.node.addRouted(attachments)
 	e.endpoints, e.attachments, e.reidentify, e.recompile = table, attachments, false, true
 	return nil
 }

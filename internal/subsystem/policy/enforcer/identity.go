@@ -12,7 +12,7 @@ import (
 
 // identities works out whose each port is, and remembers enough to notice who left.
 //
-// For a pod that another plugin attached there is no record. Its port counts as
+// A pod that another plugin attached may be in no record or cache. Its port counts as
 // the pod's whose status lists the address, and keeps the addresses that the
 // status confirmed, whatever the pod does to its interface afterwards.
 type identities struct {
@@ -42,7 +42,7 @@ func (ids *identities) update(ports []model.Endpoint, cluster *policy.Cluster, n
 
 	present := map[int]policy.Attachment{}
 	for _, p := range ports {
-		attachment := policy.Attachment{Port: p.Port, Bridge: p.Bridge, MAC: p.MAC, Addresses: p.Addresses, Pod: policy.PodID(p.Pod)}
+		attachment := policy.Attachment{Port: p.Port, PortName: p.PortName, Bridge: p.Bridge, MAC: p.MAC, Addresses: p.Addresses, Pod: policy.PodID(p.Pod)}
 		if before := ids.present[p.Port]; ids.confirmed(p) {
 			attachment.MAC, attachment.Addresses = before.MAC, before.Addresses
 		}
@@ -60,8 +60,10 @@ func (ids *identities) update(ports []model.Endpoint, cluster *policy.Cluster, n
 	return attachments, departed
 }
 
+func isRecorded(p model.Endpoint) bool { return p.Recorded || p.Cached }
+
 func (ids *identities) confirmed(p model.Endpoint) bool {
-	return !p.Recorded && ids.present[p.Port].Pod.Name != ""
+	return !isRecorded(p) && ids.present[p.Port].Pod.Name != ""
 }
 
 // owners gives each address to one port. A record outranks a confirmed port,
@@ -71,7 +73,7 @@ func (ids *identities) owners(ports []model.Endpoint) map[netip.Addr]int {
 	const nobody = 0
 	owners := map[netip.Addr]int{}
 	for _, p := range ports {
-		if p.Recorded || ids.confirmed(p) {
+		if isRecorded(p) || ids.confirmed(p) {
 			continue
 		}
 		for _, addr := range p.Addresses {
@@ -90,7 +92,7 @@ func (ids *identities) owners(ports []model.Endpoint) map[netip.Addr]int {
 		}
 	}
 	for _, p := range ports {
-		if p.Recorded {
+		if isRecorded(p) {
 			for _, addr := range p.Addresses {
 				owners[addr] = p.Port
 			}

@@ -34,6 +34,7 @@ func (e *enforcer) install(cluster *policy.Cluster) error {
 func (e *enforcer) compile(cluster *policy.Cluster) {
 	cluster.SetPodNetworks(e.node.podNetworks)
 	e.plan, e.recompile = policy.Compile(cluster, e.node.subnets, e.attachments), false
+	e.plan.Secondary, e.plan.NodeOpen = e.node.secondary(e.endpoints.List), e.nodeOpen
 	cluster.SetLocal(e.plan)
 	e.reportFaults(e.plan.Faults())
 }

@@ -13,6 +13,7 @@ import (
 	"twill/internal/status"
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/ruleset"
+	"twill/subnet"
 )
 
 // Section is policy's part of the status.
@@ -30,6 +31,8 @@ type Status struct {
 	Mode     string `json:"mode"`
 	State    State  `json:"state,omitempty"`
 	Policies int    `json:"policies"`
+	// Guarded says that isolated pods would stay so if the rules were flushed.
+	Guarded bool `json:"guarded,omitempty"`
 	// Drops counts from when the rules were installed, pods that have left included.
 	Drops ruleset.Drops `json:"drops"`
 	// Pods is sorted by name. It is empty while there are no rules.
@@ -63,9 +66,13 @@ type Explanation struct {
 func (s *Subsystem) details() (Status, error) {
 	last := s.last.Load()
 	details := Status{Mode: string(s.mode), State: last.state, Policies: last.policies}
+	if last.stale && (last.state == Idle || last.state == Active) {
+		details.State = Stale
+	}
 	if !last.state.hasRules() {
 		return details, nil
 	}
+	details.Guarded, _ = s.guard.State()
 	total, each, err := ruleset.ReadDrops(s.env.Nftables, last.plan.Endpoints)
 	rules, rulesErr := ruleset.ReadRuleDrops(s.env.Nftables, last.plan)
 	details.Drops, details.Rules, err = total, rules, cmp.Or(err, rulesErr)
@@ -74,6 +81,9 @@ func (s *Subsystem) details() (Status, error) {
 			Namespace: endpoint.Pod.Namespace, Name: endpoint.Pod.Name, Addresses: endpoint.Addresses, Waiting: endpoint.Waiting,
 			Ingress: names(endpoint.Policies[policy.Ingress]), Egress: names(endpoint.Policies[policy.Egress]), Drops: each[i],
 		})
+	}
+	for _, pod := range last.hidden {
+		details.Pods = append(details.Pods, PodStatus{Namespace: pod.Namespace, Name: pod.Name, Addresses: pod.Addresses, Waiting: "its port cannot be identified"})
 	}
 	slices.SortStableFunc(details.Pods, func(a, b PodStatus) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
@@ -105,7 +115,10 @@ func (s *Subsystem) Status() (status.Report, error) {
 		text += fmt.Sprintf(", %s, %d policies, %d packets denied", p.State, p.Policies, p.Drops.Ingress+p.Drops.Egress+p.Drops.Forged)
 	}
 	report.Rows, report.Info = []status.Row{{Text: text}}, map[string]string{"policy": p.Mode}
-	report.Metrics = []status.Metric{status.Gauge("policies", "NetworkPolicies and ClusterNetworkPolicies in the cluster.", p.Policies)}
+	report.Metrics = []status.Metric{
+		status.Gauge("policies", "NetworkPolicies and ClusterNetworkPolicies in the cluster.", p.Policies),
+		status.Bool("policy_stale", "1 while the rules may be behind the API server.", p.State == Stale),
+	}
 	for reason, packets := range map[string]uint64{"ingress": p.Drops.Ingress, "egress": p.Drops.Egress, "forged": p.Drops.Forged} {
 		report.Metrics = append(report.Metrics, status.Counter("policy_drops", "Packets denied by policy, or in audit mode only counted.", packets, "reason", reason))
 	}
@@ -130,7 +143,39 @@ func (s *Subsystem) explain(query policy.Query) (policy.Verdict, error) {
 	if err != nil {
 		return policy.Verdict{}, err
 	}
-	return e.cluster.Explain(connection, e.node.hasAddress(connection.Source)), nil
+	return e.decide(connection), nil
+}
+
+// decide adds to the cluster's verdict what only this node knows.
+func (e *enforcer) decide(connection policy.Connection) policy.Verdict {
+	fromNode := e.node.hasAddress(connection.Source)
+	verdict := e.cluster.Explain(connection, fromNode)
+	asSource, asDestination := connection, connection
+	if asSource.Source = e.gatewayOf(connection.Source); asSource.Source.IsValid() {
+		verdict.Egress = e.cluster.Explain(asSource, fromNode).Egress
+	}
+	if asDestination.Destination = e.gatewayOf(connection.Destination); asDestination.Destination.IsValid() {
+		verdict.Ingress = e.cluster.Explain(asDestination, fromNode).Ingress
+	}
+	if e.nodeOpen && (e.node.isLocal(connection.Source) || asSource.Source.IsValid()) && e.node.hasAddress(connection.Destination) {
+		verdict.Egress = policy.Decision{Allowed: true, Reason: "--allow-pod-to-node lets a pod reach its own node"}
+	}
+	verdict.Allowed = verdict.Egress.Allowed && verdict.Ingress.Allowed
+	return verdict
+}
+
+// gatewayOf returns the address of the pod through which the node routes an address, if any.
+func (e *enforcer) gatewayOf(addr netip.Addr) netip.Addr {
+	for _, attachment := range e.attachments {
+		if subnet.Networks(attachment.Routed).Contains(addr) {
+			for _, own := range attachment.Addresses {
+				if own.Is4() == addr.Is4() {
+					return own
+				}
+			}
+		}
+	}
+	return netip.Addr{}
 }
 
 // hasAddress reports whether an address is the node's own.

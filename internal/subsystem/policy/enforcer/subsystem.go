@@ -20,6 +20,7 @@ import (
 	"twill/internal/model"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/guard"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
@@ -28,8 +29,10 @@ import (
 type Subsystem struct {
 	subsystem.Base
 	mode     model.Mode
+	nodeOpen bool
 	env      subsystem.Env
 	job      *job.Job
+	guard    *guard.Guard
 	throttle throttle
 
 	// node is the job's input, which is nil before the first pass, and last its output.
@@ -40,19 +43,19 @@ type Subsystem struct {
 	mu       sync.Mutex
 	enforcer *enforcer
 
-	// The rest belongs to the loop.
-	switches     *sysctl.Switches
-	switchedOn   bool
-	switchingErr error
+	// module belongs to the loop.
+	module subsystem.Poll
 }
 
 // A result is how one run of the job left the node. It never changes.
 type result struct {
 	state     State
+	stale     bool
 	policies  int
 	subnets   [2]netip.Prefix
 	endpoints *model.Endpoints
 	plan      *policy.Plan
+	hidden    []*policy.Pod
 	err       error
 }
 
@@ -63,6 +66,7 @@ func (*Subsystem) Name() string { return "policy" }
 func (s *Subsystem) Flags(flags *pflag.FlagSet) {
 	s.mode = model.Off
 	flags.Var(&s.mode, "network-policy", "apply NetworkPolicies: enforce, audit or off")
+	flags.BoolVar(&s.nodeOpen, "allow-pod-to-node", false, "let a pod reach its own node whatever its policies say, as Flannel's policy add-on does")
 }
 
 // Start implements subsystem.Subsystem.
@@ -80,7 +84,7 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 	if env.Watches == nil {
 		return false, fmt.Errorf("--network-policy=%s needs Kubernetes; add --kube-subnet-mgr, or turn it off", s.mode)
 	}
-	s.job, s.switches = env.Jobs.New(), sysctl.NewSwitches(env.SysctlDir, env.Journal)
+	s.job = env.Jobs.New()
 	// The loop must not wait for a large transaction.
 	var err error
 	if env.Nftables, err = env.Nftables.Dedicated(); err != nil {
@@ -88,6 +92,7 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 	}
 	s.throttle.wake = s.schedule
 	s.enforcer = newEnforcer(env, s.mode == model.Audit, s.schedule)
+	s.enforcer.nodeOpen, s.guard = s.nodeOpen, s.enforcer.guard
 	s.last.Store(&result{state: Starting})
 	// The tables have subscribed already, so they know of a change before the job runs.
 	for _, table := range []nft.ID{ruleset.InetTable, ruleset.BridgeTable} {
@@ -114,7 +119,10 @@ func (s *Subsystem) run(context.Context) error {
 	defer s.throttle.ran(time.Now())
 	e := s.enforcer
 	err := e.sync(*s.node.Load())
-	s.last.Store(&result{state: e.state, policies: e.cluster.Policies(), subnets: e.node.subnets, endpoints: e.endpoints, plan: e.plan, err: err})
+	s.last.Store(&result{
+		state: e.state, stale: e.watches.stale() != nil, policies: e.cluster.Policies(),
+		subnets: e.node.subnets, endpoints: e.endpoints, plan: e.plan, hidden: e.hidden, err: err,
+	})
 	return nil
 }
 
@@ -123,7 +131,7 @@ func (s *Subsystem) Sync(pass *model.Pass) error {
 	last := s.last.Load()
 	if known := s.node.Load(); known == nil || pass.Replanned || pass.Host != known.host {
 		s.node.Store(&node{
-			name: pass.Node.Name, subnets: pass.Node.Subnets, podNetworks: podNetworksOf(pass.Node), host: pass.Host,
+			name: pass.Node.Name, subnets: pass.Node.Subnets, networks: pass.Node.Networks, podNetworks: podNetworksOf(pass.Node), host: pass.Host,
 			endpoints: pass.Endpoints, rereadEndpoints: pass.RereadEndpoints,
 		})
 		s.schedule()
@@ -131,10 +139,16 @@ func (s *Subsystem) Sync(pass *model.Pass) error {
 		s.schedule()
 	}
 
+	if pass.Links.Any() {
+		s.guard.Recheck(pass.Links)
+	}
+	_, guardErr := s.guard.State()
+	s.env.Journal.Report(guardSubject, guardErr)
+
 	if last.subnets != pass.Node.Subnets {
 		return subsystem.HoldPods(fmt.Errorf("%w for the rules of the node's subnets", journal.ErrWaiting))
 	}
-	err := cmp.Or(s.filterBridges(pass, last.state), last.err)
+	err := cmp.Or(s.checkModule(pass, last.state), last.err)
 	if errors.Is(err, journal.ErrWaiting) {
 		return err
 	}
@@ -150,23 +164,24 @@ func endpointsDiffer(pass *model.Pass, last *result) bool {
 	return table != last.endpoints
 }
 
-// filterBridges shows bridged IPv6 to the rules. Pods have link-local addresses
-// even where the cluster has no IPv6.
-func (s *Subsystem) filterBridges(pass *model.Pass, state State) error {
-	switch {
-	case !state.hasRules():
-		s.switchedOn, s.switchingErr = false, nil
-	case pass.Tick || !s.switchedOn:
-		s.switchedOn, s.switchingErr = true, s.switches.TurnOn(sysctl.BridgeFiltering[subnet.IPv6])
+// checkModule fails if the kernel cannot show bridged IPv6 to the rules. Pods have
+// link-local addresses even where the cluster has no IPv6.
+func (s *Subsystem) checkModule(pass *model.Pass, state State) error {
+	if !state.hasRules() {
+		return nil
 	}
-	return s.switchingErr
+	return s.module.Do(pass, func(*model.Pass) error {
+		_, err := sysctl.Dir(s.env.SysctlDir).IsOn(sysctl.BridgeFiltering[subnet.IPv6])
+		return err
+	})
 }
 
 // Remove implements subsystem.Subsystem.
-func (*Subsystem) Remove(_ context.Context, removal *subsystem.Removal) error {
-	removal.Last(func() (err error) {
+func (*Subsystem) Remove(ctx context.Context, removal *subsystem.Removal) error {
+	removal.Last(func() error {
+		err := guard.Remove(ctx, removal)
 		if !removal.DryRun {
-			err = unlockBridges(removal.Nftables)
+			err = errors.Join(err, unlockBridges(removal.Nftables))
 		}
 		removal.Tables(ruleset.InetTable, ruleset.BridgeTable)
 		removal.Files(filepath.Join(removal.StateDir, savedFile))

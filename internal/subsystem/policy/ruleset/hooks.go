@@ -3,6 +3,7 @@ package ruleset
 import (
 	"fmt"
 	"math"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -12,20 +13,29 @@ import (
 	"twill/subnet"
 )
 
+// The bits of a packet's mark by which the guard knows that the rules are there.
+// They are set only between a pod's port and its bridge.
 const (
-	loopbackIndex = 1
-
-	selfSet = "self"
+	// UncheckedMark is the guard's, on what an isolated pod sends. The rules clear it.
+	UncheckedMark = 0x800
+	// PassedMark is the rules', on what they let through to a pod.
+	PassedMark = 0x1000
 )
 
-// neverRouted matches an IPv6 packet whose hop limit is still the highest.
-var neverRouted = nft.Network(7, 1).Is(nft.Bytes(math.MaxUint8))
+const selfSet = "self"
+
+var (
+	loopback  = nft.Number(1)
+	isReply   = nft.CtDirection.Is(nft.Reply)
+	isRelated = nft.CtState.Has(nft.Related)
+	// neverRouted matches an IPv6 packet whose hop limit is still the highest.
+	neverRouted = nft.Network(7, 1).Is(nft.Bytes(math.MaxUint8))
+)
 
 // inet returns the table that filters connections, but for its policies' chains and its groups' sets.
 //
-// Every packet in a connection's original direction is filtered, not only the
-// first. So a connection ends when its permission does, and a packet that
-// conntrack doesn't follow gets no further than one that it does.
+// Every packet is filtered, not only the first, and replies too. So a connection
+// stops both ways when its permission goes, however and whenever it began.
 func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
 	b := newBuilder(plan, audit)
 	b.profiles = profiles
@@ -36,8 +46,18 @@ func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
 	}
 	for _, direction := range policy.Directions {
 		b.podMaps(direction)
-		b.hooks(direction)
+		// Each direction has base chains of its own, so that what one accepts still
+		// meets the other. Nearly all that a node forwards is its pods'.
+		b.filter(b.attach(nft.Forward, direction, priority.Policy), direction)
+		b.filter(filterChain(direction, original), direction)
+		// An ICMP error must not count against the rule that its connection matches.
+		b.rule(filterChain(direction, reply), isRelated, nft.Accept)
+		b.lookUp(filterChain(direction, reply), direction, reply)
 		b.denial(direction)
+	}
+	b.nodeHooks()
+	if b.enforcing() {
+		b.earlyHook()
 	}
 	for i := range plan.Endpoints {
 		b.endpoint(&plan.Endpoints[i])
@@ -45,54 +65,106 @@ func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
 	return b.Ruleset
 }
 
-// hooks gives each direction base chains of its own, so that what one accepts
-// still meets the other.
-func (b *builder) hooks(direction policy.Direction) {
-	attach := func(point nft.Point) (name string) {
-		name = fmt.Sprintf("%s-%s", point, direction)
-		b.hook(name, point, priority.Policy)
-		return name
-	}
-	// Nearly all that a node forwards is its pods', so nothing is sorted out first.
-	b.filter(attach(nft.Forward), direction)
+func (b *builder) enforcing() bool { return b.deny == nft.Drop }
 
-	filter := nft.Goto(filterChain(direction))
-	b.filter(filterChain(direction), direction)
-	b.forPods(attach(nft.Output), direction, nft.SourceType.IsNot(nft.Local), filter)
-	if direction == policy.Egress {
-		b.forPods(attach(nft.Input), direction, nft.InIndex.IsNot(nft.Number(loopbackIndex)), filter)
+func (b *builder) attach(point nft.Point, direction policy.Direction, at int32) (name string) {
+	name = fmt.Sprintf("%s-%s", point, direction)
+	b.hook(name, point, at)
+	return name
+}
+
+// nodeHooks filters what pods send to the node, and what IPVS sends on for them.
+// Connections that the node opens always pass.
+func (b *builder) nodeHooks() {
+	for _, direction := range policy.Directions {
+		output := b.attach(nft.Output, direction, priority.Policy)
+		if direction == policy.Ingress && !b.plan.NodeOpen {
+			b.forPods(output, policy.Egress, reply, isReply, nft.OutIndex.IsNot(loopback), nft.Goto(filterChain(policy.Egress, reply)))
+		}
+		b.forPods(output, direction, original, nft.SourceType.IsNot(nft.Local), nft.Goto(filterChain(direction, original)))
+	}
+	if !b.plan.NodeOpen {
+		input := b.attach(nft.Input, policy.Egress, priority.Policy)
+		b.rule(input, isReply, nft.Accept)
+		b.forPods(input, policy.Egress, original, nft.InIndex.IsNot(loopback), nft.Goto(filterChain(policy.Egress, original)))
 	}
 }
 
-// forPods appends a rule for the packets whose filtered end is in the node's subnets.
-func (b *builder) forPods(chain string, direction policy.Direction, then ...nft.Expr) {
-	for _, family := range b.families {
-		b.rule(chain, append(nft.Rule{original.own(direction, family).Is(nft.Prefix(b.plan.Subnets[family]))}, then...)...)
-	}
+// earlyHook filters what the guard has marked, before the guard sees it again on
+// its way off the bridge. If only the later hooks did, a flush could come between
+// the two. A local destination has to wait, since IPVS may yet translate it.
+func (b *builder) earlyHook() {
+	name := b.attach(nft.Prerouting, policy.Egress, priority.PolicyEarly)
+	b.rule(name, nft.Mark.Lacks(UncheckedMark), nft.Accept)
+	b.rule(name, nft.ClearMarkBits(UncheckedMark))
+	b.rule(name, nft.DestType.IsNot(nft.Local), nft.Goto(filterChain(policy.Egress, original)))
 }
 
-// filter sends a packet to its pod's profile. A local address without one is isolated.
+// filter decides on the packets that enter pods, or on those that leave them. A
+// reply that enters a pod is a matter of that pod's egress, and the other way round.
 func (b *builder) filter(chain string, direction policy.Direction) {
-	b.rule(chain, nft.CtDirection.Is(nft.Reply), nft.Accept)
-	for _, family := range b.families {
-		b.rule(chain, original.own(direction, family).Map(podMap(direction, family, original)))
+	opposite := policy.Ingress
+	if direction == policy.Ingress {
+		opposite = policy.Egress
+		if b.enforcing() {
+			// One run of a chain sees one version of the rules, so the mark and the verdict can't come apart.
+			for _, bridge := range b.bridges() {
+				b.rule(chain, nft.OutName.Is(nft.Name(bridge)), nft.SetMarkBits(PassedMark))
+			}
+		}
 	}
-	b.forPods(chain, direction, nft.Goto(denyChain(direction)))
+	b.rule(chain, isReply, nft.Goto(filterChain(opposite, reply)))
+	b.lookUp(chain, direction, original)
+}
+
+// lookUp sends a packet to its pod's profile. A local address without one is isolated.
+func (b *builder) lookUp(chain string, direction policy.Direction, v view) {
+	for _, family := range b.families {
+		b.rule(chain, v.own(direction, family).Map(podMap(direction, family, v)))
+	}
+	for i := range b.plan.Endpoints {
+		endpoint := &b.plan.Endpoints[i]
+		for _, prefix := range endpoint.Routed {
+			if verdict, found := b.verdict(endpoint, direction, v); found {
+				b.rule(chain, ownIn(direction, v, prefix), verdict)
+			}
+		}
+	}
+	b.forPods(chain, direction, v, nft.Goto(denyChain(direction)))
+}
+
+func ownIn(direction policy.Direction, v view, prefix netip.Prefix) nft.Expr {
+	return v.own(direction, subnet.FamilyOf(prefix.Addr())).Is(nft.Prefix(prefix))
+}
+
+// forPods appends a rule for the packets whose filtered end is in the node's subnets, or behind a pod.
+func (b *builder) forPods(chain string, direction policy.Direction, v view, then ...nft.Expr) {
+	var prefixes []netip.Prefix
+	for _, family := range b.families {
+		prefixes = append(prefixes, b.plan.Subnets[family])
+	}
+	for _, prefix := range append(prefixes, b.routed()...) {
+		b.rule(chain, append(nft.Rule{ownIn(direction, v, prefix)}, then...)...)
+	}
 }
 
 // denial counts and drops. The exceptions wait here, off the allowed packets' way.
 func (b *builder) denial(direction policy.Direction) {
 	name := denyChain(direction)
-	b.rule(name, nft.CtState.Has(nft.Related), nft.Accept)
+	replies := name + "-reply"
+	b.rule(name, isRelated, nft.Accept)
+	b.rule(name, isReply, nft.Goto(replies))
 	b.rule(name, nft.IsFamily(subnet.IPv6), neverRouted, nft.Jump(discoveryChain))
 	if direction == policy.Ingress {
 		// Only the bridge table can tell which pod a copy is for.
 		b.rule(name, nft.DestType.Is(nft.Number(unix.RTN_BROADCAST)), nft.Accept)
 	}
-	for _, family := range b.families {
-		b.rule(name, nft.Concat(nft.Source(family), nft.Dest(family)).In(inFamily(selfSet, family)), nft.Accept)
-		b.Sets[dropSet(direction, family)] = nft.Set{Key: original.own(direction, family), Counters: true}
-		b.rule(name, original.own(direction, family).In(dropSet(direction, family)))
+	for v, chain := range map[view]string{original: name, reply: replies} {
+		for _, family := range b.families {
+			b.rule(chain, nft.Concat(v.client(family), v.server(family)).In(inFamily(selfSet, family)), nft.Accept)
+			b.Sets[dropSet(direction, family)] = nft.Set{Key: nft.Dest(family), Counters: true}
+			b.rule(chain, v.own(direction, family).In(dropSet(direction, family)))
+		}
+		b.rule(chain, nft.Count(dropCounter(direction)), b.deny)
 	}
-	b.rule(name, nft.Count(dropCounter(direction)), b.deny)
 }

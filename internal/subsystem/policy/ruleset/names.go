@@ -34,8 +34,8 @@ func namedPortSet(family subnet.Family) string {
 	return [...]string{"named-ports-v4", "named-ports-v6"}[family]
 }
 
-func filterChain(direction policy.Direction) string { return "filter-" + direction.String() }
-func denyChain(direction policy.Direction) string   { return "deny-" + direction.String() }
+func filterChain(direction policy.Direction, v view) string { return "filter-" + v.name(direction) }
+func denyChain(direction policy.Direction) string           { return "deny-" + direction.String() }
 
 func podMap(direction policy.Direction, family subnet.Family, v view) string {
 	return inFamily(v.name(direction)+"-pods", family)

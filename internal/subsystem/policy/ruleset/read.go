@@ -37,7 +37,7 @@ func ReadDrops(conn *nft.Conn, endpoints []policy.Endpoint) (total Drops, each [
 	ingress, ingressErr := readFamilies(conn, InetTable, dropCounter(policy.Ingress))
 	egress, egressErr := readFamilies(conn, InetTable, dropCounter(policy.Egress))
 	for _, endpoint := range endpoints {
-		drops := Drops{Forged: byPort[nft.Key(portValue(endpoint.Port))].Packets}
+		drops := Drops{Forged: byPort[nft.Key(nft.Name(endpoint.PortName))].Packets}
 		for _, addr := range endpoint.Addresses {
 			drops.Ingress += ingress[addressKey(addr)].Packets
 			drops.Egress += egress[addressKey(addr)].Packets
@@ -52,14 +52,17 @@ func ReadDrops(conn *nft.Conn, endpoints []policy.Endpoint) (total Drops, each [
 func ReadDeparted(conn *nft.Conn, subnets [2]netip.Prefix, attachments []policy.Attachment) ([]netip.Addr, error) {
 	taken, takenErr := readFamilies(conn, BridgeTable, addressSet)
 	bound, boundErr := readFamilies(conn, BridgeTable, portAddressSet)
+	if len(bound) == 0 {
+		return nil, boundErr
+	}
 	var departed []netip.Addr
 	for element := range taken {
 		addr := element.Addr()
 		if own := subnets[subnet.FamilyOf(addr)]; !own.Contains(addr) || addr == subnet.Gateway(own).Addr() {
 			continue
 		}
-		wasBound := func(port int) bool { _, found := bound[bindingKey(port, addr)]; return found }
-		if !slices.ContainsFunc(attachments, func(a policy.Attachment) bool { return wasBound(a.Port) }) {
+		wasBound := func(port string) bool { _, found := bound[bindingKey(port, addr)]; return found }
+		if !slices.ContainsFunc(attachments, func(a policy.Attachment) bool { return wasBound(a.PortName) }) {
 			departed = append(departed, addr)
 		}
 	}
@@ -67,12 +70,12 @@ func ReadDeparted(conn *nft.Conn, subnets [2]netip.Prefix, attachments []policy.
 }
 
 // ReadPorts returns a test for the ports that the kernel has rules for, or nil if it has no bridge table.
-func ReadPorts(conn *nft.Conn) (has func(port int) bool, err error) {
+func ReadPorts(conn *nft.Conn) (has func(port string) bool, err error) {
 	ports, err := conn.Elements(BridgeTable, portSet)
 	if ports == nil {
 		return nil, err
 	}
-	return func(port int) bool { _, found := ports[nft.Key(portValue(port))]; return found }, err
+	return func(port string) bool { _, found := ports[nft.Key(nft.Name(port))]; return found }, err
 }
 
 // readFamilies returns the elements of a set's twins together.
