@@ -29,17 +29,14 @@ type Found struct {
 	// Lease is the last that this node published, or zero.
 	Lease subnet.Lease
 	Host  *kernel.Host
-	// AllowChange permits settings that cut the node off from its peers until
-	// they change too.
-	AllowChange bool
 }
 
 // A Stateful backend has state that package kernel doesn't model, such as
 // WireGuard's peers or BGP's sessions, and keeps it as a subsystem.
 //
 // Start comes before the first PlanNode, and Sync between the devices and the
-// routes. Its jobs end when another backend takes its place. If that one is of
-// another type, Remove is called first.
+// routes. Its jobs end when it is closed. If it is the last of its type, Remove is
+// called first.
 type Stateful interface {
 	Backend
 	subsystem.Subsystem
@@ -57,4 +54,7 @@ type Learned struct {
 	// Incomplete says that more are expected, so no route may be pruned yet,
 	// and the node is not ready.
 	Incomplete bool
+	// Unannounced says that the network does not know the way to this node yet, so
+	// peers should keep to the old backend.
+	Unannounced bool
 }

@@ -25,10 +25,3 @@ func PublicIP(peer subnet.Lease, family subnet.Family) (netip.Addr, error) {
 	}
 	return addr, nil
 }
-
-// RefuseChange is the error for a setting under Backend that differs from the
-// one that the running network uses.
-func RefuseChange(key, running, configured string) error {
-	return fmt.Errorf("the key Backend.%s is %s, but the running network uses %s, so this node is left as it is; set it back, or pass --allow-backend-change to change it on every node",
-		key, configured, running)
-}

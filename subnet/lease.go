@@ -16,6 +16,9 @@ type Lease struct {
 	Backend string
 	// Endpoints is indexed by Family. An unused family is the zero Endpoint.
 	Endpoints [2]Endpoint
+	// Offers lists, in JSON, the backends by which the node can receive. It is empty
+	// outside a change of backend.
+	Offers string `json:",omitempty"`
 	// Addresses are other addresses that the node may send tunnel packets from.
 	Addresses []netip.Addr `json:",omitempty"`
 	// Age orders leases that claim the same thing: it is when the Node was
@@ -40,7 +43,7 @@ type Endpoint struct {
 
 // Equal reports whether two leases say the same.
 func (l Lease) Equal(other Lease) bool {
-	return l.Name == other.Name && l.Backend == other.Backend && l.Endpoints == other.Endpoints &&
+	return l.Name == other.Name && l.Backend == other.Backend && l.Endpoints == other.Endpoints && l.Offers == other.Offers &&
 		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Live == other.Live && l.Defect == other.Defect
 }
 

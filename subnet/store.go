@@ -51,6 +51,8 @@ type Claim struct {
 	// Endpoints is indexed by Family. A store that allocates subnets takes each
 	// Subnet as a preference: it is the one that the node held last, if any.
 	Endpoints [2]Endpoint
+	// Offers is as in Lease.
+	Offers string
 	// Former holds the addresses that the node published last, if any. A store
 	// that knows nodes by address finds by them the lease of one that has moved.
 	Former [2]netip.Addr

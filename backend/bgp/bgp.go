@@ -87,7 +87,10 @@ func (b *bgp) Sync(pass *model.Pass) error {
 }
 
 func (b *bgp) Learned(pass *model.Pass) backend.Learned {
-	return b.routes.update(b.latest.Load(), pass.Node, pass.Replanned)
+	current := b.latest.Load()
+	learned := b.routes.update(current, pass.Node, pass.Replanned)
+	learned.Unannounced = len(current.down()) == len(current.setup.routers)
+	return learned
 }
 
 // Remove has a running speaker end its sessions for good, so that the routers

@@ -2,9 +2,12 @@
 package catalog
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
+	"strings"
 
 	"twill/backend"
 	"twill/backend/alloc"
@@ -53,6 +56,34 @@ var absent = map[string]string{
 
 // Names returns the backends' names, sorted.
 func Names() []string { return slices.Sorted(maps.Keys(constructors)) }
+
+// Encrypts reports whether a type of backend does.
+func Encrypts(name string) bool { return name == "wireguard" }
+
+// Options returns base, a Backend object or nil, with a format's settings. It
+// reports false for a type that cannot run on those alone.
+func Options(format backend.Format, base json.RawMessage) (json.RawMessage, bool) {
+	options := map[string]json.RawMessage{}
+	_ = json.Unmarshal(base, &options) // Nil has no keys.
+	set := func(key, value string) {
+		maps.DeleteFunc(options, func(other string, _ json.RawMessage) bool { return strings.EqualFold(other, key) })
+		options[key] = json.RawMessage(value)
+	}
+	if format.VNI != 0 {
+		set("VNI", strconv.Itoa(format.VNI))
+	}
+	if format.Port != 0 {
+		set("Port", strconv.Itoa(format.Port))
+	}
+	if format.DirectRouting {
+		set("DirectRouting", "true")
+	}
+	if mode, _ := json.Marshal(format.Mode); format.Mode != "" {
+		set("Mode", string(mode))
+	}
+	text, err := json.Marshal(options)
+	return text, err == nil && format.Type != "bgp" && format.Type != "extension"
+}
 
 // Subsystems returns each backend that has state of its own, with its default
 // options, for doctor and uninstall.

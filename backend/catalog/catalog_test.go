@@ -121,16 +121,14 @@ func TestNodesThatABackendCannotServeAreRefused(t *testing.T) {
 	for _, c := range []struct {
 		object string
 		node   model.Node
-		found  string
 		want   string
 	}{
-		{`{"Type":"host-gw"}`, behindNAT, "", "cannot cross NAT"},
-		{`{"Type":"ipip"}`, dualStack, "", "carries only IPv4"},
-		{`{"Type":"gre"}`, ipv6Only, "", "runs over IPv4"},
-		{`{"Type":"wireguard","Mode":"ipv6"}`, ipv4Node(), "", "needs an IPv6 address"},
-		{`{"Type":"udp","Port":7890}`, ipv4Node(), `{"Port":8285}`, "Backend.Port is 7890, but the running network uses 8285"},
+		{`{"Type":"host-gw"}`, behindNAT, "cannot cross NAT"},
+		{`{"Type":"ipip"}`, dualStack, "carries only IPv4"},
+		{`{"Type":"gre"}`, ipv6Only, "runs over IPv4"},
+		{`{"Type":"wireguard","Mode":"ipv6"}`, ipv4Node(), "needs an IPv6 address"},
 	} {
-		_, err := mustBuild(t, c.object).PlanNode(c.node, backend.Found{Lease: peerAt("192.0.2.1", c.found), Host: &kernel.Host{}})
+		_, err := mustBuild(t, c.object).PlanNode(c.node, backend.Found{Host: &kernel.Host{}})
 		wantError(t, err, c.want)
 	}
 }

@@ -34,6 +34,8 @@ func New(options *subnet.Keys) backend.Backend {
 	return g
 }
 
+func (g gre) Format() backend.Format { return backend.Format{DirectRouting: g.directRouting} }
+
 func (gre) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	underlay := node.Underlay[subnet.IPv4]
 	if !underlay.Valid() {

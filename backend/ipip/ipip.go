@@ -27,6 +27,8 @@ func New(options *subnet.Keys) backend.Backend {
 	return i
 }
 
+func (i ipip) Format() backend.Format { return backend.Format{DirectRouting: i.directRouting} }
+
 func (ipip) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	if node.Networks.Has(subnet.IPv6) {
 		return model.NodePlan{}, errors.New("the ipip backend carries only IPv4; set EnableIPv6 to false, or use gre or vxlan")

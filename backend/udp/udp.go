@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
-	"strconv"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -69,11 +68,8 @@ func publishedPort(lease subnet.Lease, outer subnet.Family) uint16 {
 	return data.Port
 }
 
-func (u *udp) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
+func (u *udp) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error) {
 	outer := outerFamily(node)
-	if running := publishedPort(found.Lease, outer); running != 0 && running != u.port && !found.AllowChange {
-		return model.NodePlan{}, backend.RefuseChange("Port", strconv.Itoa(int(running)), strconv.Itoa(int(u.port)))
-	}
 	mtu, err := node.MTU(outer, 0, outer.HeaderLen()+headerLen)
 	if err != nil {
 		return model.NodePlan{}, err

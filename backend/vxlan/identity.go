@@ -38,26 +38,16 @@ func parseLeaseData(text string) (leaseData, error) {
 }
 
 // identity returns the MAC for a family's device: the one that peers already
-// know, else that of a device left by Flannel, else a new one. It refuses to
-// leave the VNI or the port on which peers expect this node.
-func (v *vxlan) identity(family subnet.Family, found backend.Found) (kernel.MAC, error) {
-	mac := v.fresh[family]
-	existing, _ := found.Host.Interface(v.devices[family])
-	link, exists := existing.Link.(*netlink.Vxlan)
-	if exists {
-		mac = kernel.MAC(link.HardwareAddr)
+// know, else that of a device left by Flannel, else a new one.
+func (v *vxlan) identity(family subnet.Family, found backend.Found) kernel.MAC {
+	if published, err := parseLeaseData(found.Lease.Endpoints[family].Data); err == nil {
+		return published.MAC
 	}
-	published, err := parseLeaseData(found.Lease.Endpoints[family].Data)
-	switch {
-	case err != nil:
-		return mac, nil // The node has published nothing that binds it.
-	case found.AllowChange:
-	case published.VNI != 0 && published.VNI != v.vni:
-		return mac, backend.RefuseChange("VNI", fmt.Sprint(published.VNI), fmt.Sprint(v.vni))
-	case exists && link.Port != v.port:
-		return mac, backend.RefuseChange("Port", fmt.Sprint(link.Port), fmt.Sprint(v.port))
+	existing, _ := found.Host.Interface(deviceName(v.vni, family))
+	if link, exists := existing.Link.(*netlink.Vxlan); exists {
+		return kernel.MAC(link.HardwareAddr)
 	}
-	return published.MAC, nil
+	return v.fresh[family]
 }
 
 func randomMAC() kernel.MAC {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +27,6 @@ const (
 type vxlan struct {
 	vni, port, mtu               int
 	gbp, learning, directRouting bool
-	devices                      [2]string
 	// fresh holds the MACs for a node that has never had any.
 	fresh [2]kernel.MAC
 }
@@ -43,14 +43,17 @@ func New(options *subnet.Keys) backend.Backend {
 	subnet.Get(options, "Learning", &v.learning)
 	subnet.Get(options, "DirectRouting", &v.directRouting)
 	options.Ignore("MacPrefix", "Name") // For Windows nodes that share the configuration.
-	v.devices = [2]string{fmt.Sprintf("flannel.%d", v.vni), fmt.Sprintf("flannel-v6.%d", v.vni)}
 	return v
+}
+
+func deviceName(vni int, family subnet.Family) string {
+	return [...]string{"flannel.", "flannel-v6."}[family] + strconv.Itoa(vni)
 }
 
 func (v *vxlan) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
 	plan := model.NodePlan{MTU: math.MaxInt}
 	for _, family := range node.Families() {
-		name := v.devices[family]
+		name := deviceName(v.vni, family)
 		if len(name) >= unix.IFNAMSIZ {
 			return plan, fmt.Errorf("the device name %s is longer than Linux allows; give Backend.VNI fewer digits", name)
 		}
@@ -58,10 +61,7 @@ func (v *vxlan) PlanNode(node model.Node, found backend.Found) (model.NodePlan, 
 		if err != nil {
 			return plan, err
 		}
-		mac, err := v.identity(family, found)
-		if err != nil {
-			return plan, err
-		}
+		mac := v.identity(family, found)
 		underlay := node.Underlay[family]
 		plan.MTU = min(plan.MTU, mtu)
 		plan.Data[family] = leaseData{VNI: v.vni, MAC: mac}.marshal()
@@ -98,7 +98,7 @@ func (v *vxlan) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Famil
 	if data.VNI != 0 && data.VNI != v.vni {
 		return plan, fmt.Errorf("it uses VNI %d and this node %d; give every node the same Backend.VNI", data.VNI, v.vni)
 	}
-	link, nextHop := v.devices[family], endpoint.Subnet.Addr()
+	link, nextHop := deviceName(v.vni, family), endpoint.Subnet.Addr()
 	plan.Identity = "MAC address " + data.MAC.String()
 	plan.Neighbors = []kernel.Neighbor{{Link: link, IP: nextHop, MAC: data.MAC}}
 	plan.FDB = []kernel.FDBEntry{{Link: link, MAC: data.MAC, Remote: remote}}

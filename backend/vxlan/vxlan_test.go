@@ -54,17 +54,12 @@ func TestTheNodeKeepsWhatItsPeersKnow(t *testing.T) {
 		Port: 8472, LinkAttrs: netlink.LinkAttrs{HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 2}},
 	}}}}
 	for _, c := range []struct {
-		options, lease string
-		allowChange    bool
-		want           string
+		options, lease, want string
 	}{
-		{`{}`, published, false, published},
-		{`{}`, "", false, `{"VNI":1,"VtepMAC":"02:00:00:00:00:02"}`},
-		{`{"VNI": 2}`, published, false, "Backend.VNI is 2, but the running network uses 1"},
-		{`{"Port": 4789}`, published, false, "Backend.Port is 4789, but the running network uses 8472"},
-		{`{"VNI": 2}`, published, true, `{"VNI":2,"VtepMAC":"02:00:00:00:00:01"}`},
+		{`{}`, published, published},
+		{`{}`, "", `{"VNI":1,"VtepMAC":"02:00:00:00:00:02"}`},
 	} {
-		found := backend.Found{Host: host, AllowChange: c.allowChange, Lease: subnet.Lease{Endpoints: [2]subnet.Endpoint{{Data: c.lease}}}}
+		found := backend.Found{Host: host, Lease: subnet.Lease{Endpoints: [2]subnet.Endpoint{{Data: c.lease}}}}
 		plan, err := configured(t, c.options).PlanNode(node, found)
 		if got := fmt.Sprint(plan.Data[subnet.IPv4], err); !strings.Contains(got, c.want) {
 			t.Errorf("%+v: got %s", c, got)

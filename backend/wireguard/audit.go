@@ -39,15 +39,23 @@ func (d *device) audit(complete, wasRight bool) error {
 		faults = slices.DeleteFunc(faults, func(f fault) bool { return !d.journal.MayRepair(repairKind, d.object(f)) })
 	}
 	var settings, peers wgtypes.Config
+	var rewritten []wgtypes.Key
 	for _, f := range faults {
 		if f.peer == (wgtypes.Key{}) {
 			settings = wgtypes.Config{PrivateKey: &d.key.private, ListenPort: &d.port}
 		} else {
-			peers.Peers = append(peers.Peers, d.peerConfig(f.peer))
+			peers.Peers, rewritten = append(peers.Peers, d.peerConfig(f.peer)), append(rewritten, f.peer)
 		}
 	}
-	for _, config := range slices.Concat([]wgtypes.Config{settings, peers}, d.forceHandshakes(faults)) {
+	for _, config := range []wgtypes.Config{settings, peers} {
 		if err := d.configure(config); err != nil {
+			return err
+		}
+	}
+	// A peer may still hold a session with a device that is gone, and would send into it
+	// for 15 seconds. But a handshake that it refuses would hold up the next for 5.
+	if d.keyPublished {
+		if err := d.forceHandshakes(rewritten); err != nil {
 			return err
 		}
 	}
@@ -63,23 +71,24 @@ func (d *device) audit(complete, wasRight bool) error {
 	return nil
 }
 
-// forceHandshakes starts a handshake with each peer that was just rewritten. The peer
-// may still hold a session with a device that is gone, and would send into it
-// for 15 seconds. Turning keepalives on is the one way to ask for a handshake.
-func (d *device) forceHandshakes(faults []fault) []wgtypes.Config {
-	// A handshake that the peer refuses would hold up the next for 5 seconds.
-	if !d.keyPublished || d.keepalive != 0 {
+// forceHandshakes starts a handshake with each of these peers that has no session.
+// Turning keepalives on is the one way to ask for one.
+func (d *device) forceHandshakes(keys []wgtypes.Key) error {
+	if d.keepalive != 0 {
 		return nil
 	}
-	configs := make([]wgtypes.Config, 2)
-	for i, keepalive := range []time.Duration{time.Hour, 0} {
-		for _, f := range faults {
-			if d.peers[f.peer] != nil {
-				configs[i].Peers = append(configs[i].Peers, wgtypes.PeerConfig{PublicKey: f.peer, PersistentKeepaliveInterval: &keepalive})
+	for _, keepalive := range []time.Duration{time.Hour, 0} {
+		var config wgtypes.Config
+		for _, key := range keys {
+			if d.peers[key] != nil {
+				config.Peers = append(config.Peers, wgtypes.PeerConfig{PublicKey: key, PersistentKeepaliveInterval: &keepalive})
 			}
 		}
+		if err := d.configure(config); err != nil {
+			return err
+		}
 	}
-	return configs
+	return nil
 }
 
 func (d *device) object(f fault) string {

@@ -3,8 +3,10 @@ package wireguard
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -47,6 +49,8 @@ type device struct {
 	peers map[wgtypes.Key]*peer
 	// changed holds the peers, present or gone, that are not written to the kernel yet.
 	changed map[wgtypes.Key]bool
+	// unverified holds the peers that wait for a handshake, to move to this device.
+	unverified map[wgtypes.Key]bool
 	// settled is the generation in which the kernel last had all of this. While
 	// it lasts, a difference counts as a repair.
 	settled generation
@@ -108,6 +112,10 @@ func (d *device) sync(pass *model.Pass) error {
 		err = d.writeChanges()
 	}
 	clear(d.changed)
+	if err == nil && d.settled == now && pass.Tick && len(d.unverified) > 0 {
+		err = d.forceHandshakes(slices.Collect(maps.Keys(d.unverified)))
+		clear(d.unverified)
+	}
 	if err == nil && (d.settled != now || d.ticks > len(d.peers)/peersPerTick) {
 		err = d.audit(pass.Listed, d.settled == now)
 	}

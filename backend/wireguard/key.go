@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
@@ -67,7 +68,7 @@ func (k *nodeKey) load() error {
 
 // inheritKey returns the key by which peers already know the node, or else a new one.
 func inheritKey() (wgtypes.Key, error) {
-	for _, name := range deviceNames {
+	for _, name := range slices.Concat(deviceNames[:], interimNames[:]) {
 		if live, err := readDevice(name); err == nil && live.PrivateKey != (wgtypes.Key{}) {
 			return live.PrivateKey, nil
 		}

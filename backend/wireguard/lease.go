@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
-	"slices"
-	"strconv"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
@@ -77,46 +75,4 @@ func prefersIPv6(node model.Node, peer subnet.Lease) bool {
 	public := func(addr netip.Addr) bool { return addr.IsGlobalUnicast() && !addr.IsPrivate() }
 	v4, v6 := peer.Endpoints[subnet.IPv4].PublicIP, peer.Endpoints[subnet.IPv6].PublicIP
 	return !v4.IsValid() || !public(v4) && public(v6) && public(node.Underlay[subnet.IPv6].Public)
-}
-
-// refuseChange keeps the node on the ports, the devices and the preshared key
-// that its peers expect.
-func (w *wireGuard) refuseChange(node model.Node, found backend.Found) error {
-	if found.AllowChange || w.planned {
-		return nil
-	}
-	for _, family := range w.deviceFamilies(node) {
-		data, err := w.published(found.Lease, family)
-		if err != nil {
-			continue // The node has published nothing that binds it.
-		}
-		if err := w.refuseOtherMode(node, found); err != nil {
-			return err
-		}
-		device := w.devices[family]
-		if data.port != 0 && int(data.port) != device.port {
-			return backend.RefuseChange(portKeys[family], strconv.Itoa(int(data.port)), strconv.Itoa(device.port))
-		}
-		live, err := readDevice(device.name)
-		if err == nil && len(live.Peers) > 0 && !slices.ContainsFunc(live.Peers, func(p wgtypes.Peer) bool { return p.PresharedKey == w.presharedKey }) {
-			return backend.RefuseChange("PSK", "another", "one key")
-		}
-	}
-	return nil
-}
-
-// refuseOtherMode looks at which device carries IPv6 today.
-func (w *wireGuard) refuseOtherMode(node model.Node, found backend.Found) error {
-	if !node.Networks.Has(subnet.IPv6) {
-		return nil
-	}
-	_, separate := found.Host.Interface(deviceNames[subnet.IPv6])
-	first, _ := found.Host.Interface(deviceNames[subnet.IPv4])
-	switch {
-	case w.mode != modeSeparate && separate:
-		return backend.RefuseChange("Mode", string(modeSeparate), string(w.mode))
-	case w.mode == modeSeparate && subnet.Networks(first.Addresses).Has(subnet.IPv6):
-		return backend.RefuseChange("Mode", "one device for both families", string(w.mode))
-	}
-	return nil
 }

@@ -66,18 +66,23 @@ func New(options *subnet.Keys) backend.Backend {
 		mtu:          options.Int("MTU", 0, subnet.IPv4.MinMTU(), math.MaxUint16),
 		presharedKey: readPresharedKey(options),
 	}
-	keepalive := time.Duration(options.Int("PersistentKeepaliveInterval", 0, 0, math.MaxUint16)) * time.Second
 	for _, family := range subnet.Families {
 		w.ports[family] = options.Int(portKeys[family], defaultPorts[family], 1, math.MaxUint16)
+	}
+	w.makeDevices(deviceNames, time.Duration(options.Int("PersistentKeepaliveInterval", 0, 0, math.MaxUint16))*time.Second)
+	return w
+}
+
+func (w *wireGuard) makeDevices(names [2]string, keepalive time.Duration) {
+	for _, family := range subnet.Families {
 		w.devices[family] = &device{
-			name: deviceNames[family], port: w.ports[family],
-			key: &w.key, presharedKey: w.presharedKey, keepalive: keepalive,
+			name: names[family], port: w.ports[family], key: &w.key, presharedKey: w.presharedKey, keepalive: keepalive,
+			unverified: map[wgtypes.Key]bool{},
 		}
 	}
 	if w.mode != modeSeparate {
 		w.devices[subnet.IPv6] = w.devices[subnet.IPv4]
 	}
-	return w
 }
 
 func readMode(options *subnet.Keys) mode {
@@ -118,11 +123,11 @@ func (w *wireGuard) outerFamilies(node model.Node, inner subnet.Family) []subnet
 
 func (w *wireGuard) PlanNode(node model.Node, found backend.Found) (model.NodePlan, error) {
 	plan := model.NodePlan{MTU: math.MaxInt}
-	if err := w.refuseChange(node, found); err != nil {
-		return plan, err
-	}
 	if err := w.key.load(); err != nil {
 		return plan, err
+	}
+	if !w.planned {
+		w.keepPublishedKey(node, found.Lease)
 	}
 	for _, family := range node.Families() {
 		device := w.devices[family]

@@ -12,9 +12,7 @@ import (
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
-	"twill/backend"
 	"twill/internal/lab/sandbox"
-	"twill/internal/linux/kernel"
 	"twill/internal/model"
 	"twill/subnet"
 )
@@ -71,35 +69,6 @@ func TestModeChoosesTheEndpoint(t *testing.T) {
 		key, endpoint, err := build(`{"Mode":"`+c.mode+`"}`).locate(dualStackNode(), c.peer, subnet.IPv6)
 		if err != nil || key != someKey || endpoint.String() != c.want {
 			t.Errorf("mode %s: IPv6 pods go to %s at %s, error %v; want %s", c.mode, key, endpoint, err, c.want)
-		}
-	}
-}
-
-func TestChangesThatCutTheNodeOffNeedPermission(t *testing.T) {
-	separate := &kernel.Host{Interfaces: []kernel.Interface{{Name: "flannel-wg"}, {Name: "flannel-wg-v6"}}}
-	single := &kernel.Host{Interfaces: []kernel.Interface{{Name: "flannel-wg", Addresses: dualStackNode().TunnelAddresses()}}}
-	for _, c := range []struct {
-		options string
-		host    *kernel.Host
-		refused string
-	}{
-		{`{}`, separate, ""},
-		{`{"Mode":"ipv6"}`, single, ""},
-		{`{"ListenPort":4000}`, separate, "Backend.ListenPort is 4000"},
-		{`{"ListenPortV6":4000}`, separate, "Backend.ListenPortV6 is 4000"},
-		{`{"Mode":"auto"}`, separate, "Backend.Mode is auto"},
-		{`{}`, single, "Backend.Mode is separate"},
-	} {
-		found := backend.Found{Lease: flannelLease("192.168.0.1", "2001:db8::1"), Host: c.host}
-		w := build(c.options)
-		w.key.path = keyPath(t.TempDir())
-		_, err := w.PlanNode(dualStackNode(), found)
-		if (err != nil) != (c.refused != "") || !strings.Contains(fmt.Sprint(err), c.refused) {
-			t.Errorf("%s: got the error %v, want %q", c.options, err, c.refused)
-		}
-		found.AllowChange = true
-		if _, err := w.PlanNode(dualStackNode(), found); err != nil {
-			t.Errorf("%s, with permission: %v", c.options, err)
 		}
 	}
 }

@@ -79,7 +79,7 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 		s.Flags(flags)
 	}
 	flags.BoolVar(&f.Blackhole, "ip-blackhole-route", false, "silently drop traffic for the node's subnet that no pod takes")
-	flags.BoolVar(&f.AllowBackendChange, "allow-backend-change", false, "leave the backend, VNI or port that the running network uses")
+	flags.BoolVar(&f.AllowBackendChange, "allow-backend-change", false, "allow a change from an encrypted backend to one that is not")
 
 	bindPaths(flags, &f.Paths)
 	flags.Func("healthz-ip", "`address` of the health server (default all)", addressFlag(&f.healthIP, subnet.Families[:]...))

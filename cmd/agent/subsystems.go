@@ -12,6 +12,7 @@ import (
 	"twill/internal/subsystem/masquerade"
 	"twill/internal/subsystem/podbridge"
 	"twill/internal/subsystem/policy/enforcer"
+	"twill/internal/subsystem/rpfilter"
 	"twill/internal/subsystem/subnetenv"
 	"twill/internal/subsystem/sysctls"
 	"twill/internal/subsystem/takeover"
@@ -27,6 +28,7 @@ func subsystems() []subsystem.Subsystem {
 	return []subsystem.Subsystem{
 		sysctls.New(),
 		bridgefilter.New(),
+		rpfilter.New(),
 		masquerading,
 		tunnelfilter.New(table),
 		absentpods.New(table),

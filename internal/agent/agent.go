@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"twill/internal/backendset"
 	"twill/internal/endpoints"
 	"twill/internal/job"
 	"twill/internal/journal"
@@ -49,12 +50,10 @@ type Agent struct {
 	started    time.Time
 	view       subnet.View
 	// claimed is what the store was last asked to publish.
-	claimed subnet.Claim
-	leases  *leasecache.Cache
-	planner planner
-	backend runningBackend
-	// nextBackend is one whose plan is not in force yet.
-	nextBackend *runningBackend
+	claimed  subnet.Claim
+	leases   *leasecache.Cache
+	planner  planner
+	backends *backendset.Set
 	// pass holds the plan in force. Its Config is nil until there is one.
 	pass model.Pass
 	// refused holds the peers with an entry that the kernel refuses.
@@ -94,6 +93,7 @@ func Run(ctx context.Context, options Options) error {
 		Paths: options.Paths, Log: options.Log, Journal: a.journal, Jobs: job.NewRunner(ctx, a.wake), Nftables: nftables,
 		Watches: options.Watches, Control: a.control, Inspect: a.inspect,
 	}
+	a.backends = backendset.New(a.env, a.kernel, a.peers, options.AllowBackendChange)
 	for _, s := range options.Subsystems {
 		if s, err = startSubsystem(s, a.env); err != nil {
 			return err

@@ -46,6 +46,7 @@ func (a *Agent) converge() error {
 	var changes subnet.Changes
 	a.view, changes = a.options.Store.Take()
 	a.peers.Record(changes)
+	a.backends.Record(changes)
 	a.journal.Report("store", a.view.Trouble)
 
 	// A step that fails never stops the later ones: they go on with the last good plan.
@@ -69,6 +70,7 @@ func (a *Agent) converge() error {
 	}
 	if claim := a.planner.claim; claim.Backend != "" && a.planner.inputs.listed {
 		claim.Ready = fault == nil
+		a.backends.Describe(&claim)
 		a.claimed = claim
 		a.options.Store.Publish(claim)
 	}
@@ -82,6 +84,7 @@ func (a *Agent) converge() error {
 func (a *Agent) apply() error {
 	pass, start := &a.pass, time.Now()
 	pass.Listed, pass.Unleased = a.view.Listed, a.view.Unleased
+	unsaved := a.report("backend change", a.backends.Choose(pass))
 	pass.Peers, pass.Changed = a.peers.Settle()
 	for _, change := range pass.Changed {
 		if change.Old != nil {
@@ -98,17 +101,22 @@ func (a *Agent) apply() error {
 
 	fault := a.report("devices", a.kernel.SyncDevices(pass.Listed))
 	pass.Host = a.kernel.Host()
-	complete, err := a.syncBackend()
+	complete, err := a.backends.Sync(pass)
 	fault = cmp.Or(fault, a.report("backend", err))
-	fault = cmp.Or(fault, a.report("routes", a.syncEntries(pass.Listed && complete)))
+	unrouted := a.report("routes", a.syncEntries(pass.Listed && complete))
+	fault = cmp.Or(fault, unrouted)
 	if !complete {
 		fault = cmp.Or(fault, errLearning)
 	}
 
 	pass.Links = a.kernel.TakeLinkChanges()
 	a.endpoints.Update(pass)
-	fault = cmp.Or(fault, a.syncSubsystems())
-	fault = cmp.Or(fault, a.report("saved lease", a.saveLease(pass)))
+	unprepared := a.syncSubsystems()
+	a.backends.Finish(pass, pass.Listed && complete && unrouted == nil, unprepared == nil && unsaved == nil)
+	fault = cmp.Or(fault, unprepared, unsaved)
+	if unsaved == nil { // Otherwise the saved lease has the only record of the old backend.
+		fault = cmp.Or(fault, a.report("saved lease", a.saveLease(pass)))
+	}
 	if pass.Replanned || len(pass.Changed) > 0 {
 		a.metrics.convergence.Observe(time.Since(start).Seconds())
 	}

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"fmt"
 	"maps"
 	"net/netip"
 	"os"
@@ -10,7 +9,7 @@ import (
 	"time"
 
 	"twill/backend"
-	"twill/backend/catalog"
+	"twill/internal/backendset"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
 	"twill/internal/underlay"
@@ -25,9 +24,8 @@ var noSubnets [2]netip.Prefix
 
 // planner holds what the node's plan is made from, and what follows from it.
 type planner struct {
-	config  *subnet.Config
-	backend backend.Backend
-
+	// generation is that of the backends in the plan in force.
+	generation int
 	// inputs are those of the last plan that was made without an error.
 	inputs planInputs
 	home   [2]model.Underlay
@@ -79,16 +77,13 @@ func (a *Agent) replan() error {
 		return err
 	}
 	inputs := planInputs{a.view.Listed, config, a.kernel.Host(), own.Name, own.Subnets(), a.view.Preferred, a.view.Internal, annotations}
-	if inputs.equal(a.planner.inputs) {
+	if inputs.equal(a.planner.inputs) && !a.backends.Changing() {
 		return nil
 	}
 	previous := own
 	if claim := a.planner.claim; claim.Backend != "" {
 		// From here on the store follows this agent, not the other way round.
 		previous.Backend, previous.Endpoints = claim.Backend, claim.Endpoints
-	}
-	if err := a.configure(config, previous); err != nil {
-		return err
 	}
 	choices, err := a.chooseUnderlay(config, previous)
 	if err != nil {
@@ -99,42 +94,20 @@ func (a *Agent) replan() error {
 		Underlay: [2]model.Underlay{choices[subnet.IPv4].Underlay, choices[subnet.IPv6].Underlay},
 		Segments: model.SegmentsOf(inputs.host), OnLink: inputs.host.OnLink,
 	}
-	plan, err := a.planner.backend.PlanNode(node, backend.Found{Lease: previous, Host: inputs.host, AllowChange: a.options.AllowBackendChange})
-	if err != nil {
-		return fmt.Errorf("%s: %w", config.Source, err)
+	plan, err := a.backends.Plan(backendset.Inputs{
+		Config: config, Last: a.leases.Config(own.Name), Node: node, Found: backend.Found{Lease: previous, Host: inputs.host}, Listed: inputs.listed,
+	})
+	if plan == nil {
+		return err
 	}
-	a.planner.inputs = inputs
-	a.planner.claim = claimFor(config, node, plan, a.lastLease(own.Name))
+	// With an error too, the plan is that of the old backend, which goes on.
+	a.planner.inputs, a.planner.claim = inputs, claimFor(node, *plan, a.lastLease(own.Name))
+	a.backends.Describe(&a.planner.claim)
 	a.noteUnderlay(node, choices)
 	if node.Subnets != noSubnets {
-		a.adopt(config, node, plan)
+		a.adopt(config, node, *plan)
 	}
-	return nil
-}
-
-// configure makes the backend that a configuration asks for, unless that would
-// cut the node off from its peers.
-func (a *Agent) configure(config *subnet.Config, previous subnet.Lease) error {
-	p := &a.planner
-	if p.config != nil && p.config.BackendType == config.BackendType && slices.Equal(p.config.BackendOptions, config.BackendOptions) {
-		p.config = config
-		return nil
-	}
-	if running := a.peers.RunningBackend(previous.Runs(config.BackendType), config.BackendType); running != config.BackendType && !a.options.AllowBackendChange {
-		return fmt.Errorf("%s: %w", config.Source, backend.RefuseChange("Type", running, config.BackendType))
-	}
-	made, warnings, err := catalog.New(config)
-	if err != nil {
-		return err
-	}
-	for _, warning := range slices.Concat(config.Warnings, warnings) {
-		a.options.Log.Warn(warning, "config", config.Source)
-	}
-	if err := a.startBackend(made); err != nil {
-		return err
-	}
-	p.config, p.backend = config, made
-	return nil
+	return err
 }
 
 // lastLease returns the lease that the node held last. After Flannel, subnet.env
@@ -163,9 +136,9 @@ func (a *Agent) saveLease(pass *model.Pass) error {
 	return nil
 }
 
-// claimFor returns what to publish. A node with no subnets asks for those that it held last.
-func claimFor(config *subnet.Config, node model.Node, plan model.NodePlan, last subnet.Lease) subnet.Claim {
-	claim, subnets := subnet.Claim{Backend: config.BackendType}, node.Subnets
+// claimFor returns the addresses to publish. A node with no subnets asks for those that it held last.
+func claimFor(node model.Node, plan model.NodePlan, last subnet.Lease) subnet.Claim {
+	claim, subnets := subnet.Claim{}, node.Subnets
 	if subnets == noSubnets {
 		subnets = last.Subnets()
 	}
@@ -174,7 +147,7 @@ func claimFor(config *subnet.Config, node model.Node, plan model.NodePlan, last 
 		// One family's tunnel may carry the other's pods.
 		outer := slices.ContainsFunc(plan.Tunnels, func(t model.Tunnel) bool { return t.Family == family })
 		if node.Networks.Has(family) || outer {
-			claim.Endpoints[family] = subnet.Endpoint{Subnet: subnets[family], PublicIP: node.Underlay[family].Public, Data: plan.Data[family]}
+			claim.Endpoints[family] = subnet.Endpoint{Subnet: subnets[family], PublicIP: node.Underlay[family].Public}
 		}
 	}
 	return claim
@@ -183,13 +156,15 @@ func claimFor(config *subnet.Config, node model.Node, plan model.NodePlan, last 
 // adopt puts a plan in force.
 func (a *Agent) adopt(config *subnet.Config, node model.Node, plan model.NodePlan) {
 	p, pass := &a.planner, &a.pass
-	if config == pass.Config && node.Equal(pass.Node) && reflect.DeepEqual(plan, pass.Plan) {
+	p.lease = subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints, Offers: p.claim.Offers}
+	if config == pass.Config && node.Equal(pass.Node) && reflect.DeepEqual(plan, pass.Plan) && p.generation == a.backends.Generation() {
 		return
 	}
 	if node.Subnets != pass.Node.Subnets {
 		held := slices.DeleteFunc(subnet.Networks{node.Subnets[0], node.Subnets[1]}, func(p netip.Prefix) bool { return !p.IsValid() })
-		a.options.Log.Info("leased", "subnets", held.String(), "backend", config.BackendType, "mtu", plan.MTU)
+		a.options.Log.Info("leased", "subnets", held.String(), "backend", a.backends.Type(), "mtu", plan.MTU)
 	}
+	p.generation = a.backends.Generation()
 	pass.Config, pass.Node, pass.Plan, pass.Replanned = config, node, plan, true
 
 	last := a.lastLease(node.Name).Subnets()
@@ -203,6 +178,5 @@ func (a *Agent) adopt(config *subnet.Config, node model.Node, plan model.NodePla
 	a.kernel.Withdraw(p.ownRoutes)
 	p.ownRoutes = kernel.Entries{Routes: slices.Concat(plan.Routes, a.ownBackstops(node, plan))}
 	a.kernel.Want(p.ownRoutes)
-	p.lease = subnet.Lease{Name: node.Name, Backend: p.claim.Backend, Endpoints: p.claim.Endpoints}
-	a.peers.Replan(p.backend, node, p.lease)
+	a.peers.Replan(a.backends, node, p.lease)
 }

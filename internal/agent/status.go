@@ -7,7 +7,6 @@ import (
 
 	"twill/internal/model"
 	"twill/internal/status"
-	"twill/internal/subsystem"
 	"twill/subnet"
 )
 
@@ -22,11 +21,8 @@ func (a *Agent) status(ctx context.Context, request status.Request) (s status.St
 		if request.Peers {
 			a.describePeers(&s)
 		}
-		parts := a.subsystems
-		if a.backend.Stateful != nil {
-			parts = append([]subsystem.Subsystem{a.backend}, parts...)
-		}
-		for _, part := range parts {
+		reports, err = a.backends.Status()
+		for _, part := range a.subsystems {
 			report, failure := part.Status()
 			reports, err = append(reports, report), cmp.Or(err, failure)
 		}
@@ -57,7 +53,7 @@ func (a *Agent) describeNode(s *status.Status) {
 		return
 	}
 	node, plan := a.pass.Node, a.pass.Plan
-	s.Networks, s.Backend, s.MTU, s.Tunnels = node.Networks, a.pass.Config.BackendType, plan.MTU, plan.Tunnels
+	s.Networks, s.Backend, s.MTU, s.Tunnels = node.Networks, a.backends.Type(), plan.MTU, plan.Tunnels
 	for _, family := range subnet.Families {
 		if node.Networks.Has(family) {
 			s.Subnets = append(s.Subnets, status.Subnet{Range: node.Subnets[family]})

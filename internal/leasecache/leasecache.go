@@ -89,6 +89,14 @@ func (c *Cache) Lease(name string) subnet.Lease {
 	return c.saved.Lease
 }
 
+// Config returns the configuration of the last lease, or nil if Lease has none.
+func (c *Cache) Config(name string) *subnet.Config {
+	if !c.Lease(name).HasSubnets() {
+		return nil
+	}
+	return c.config
+}
+
 // Fallback returns the configuration and the lease to use until the store
 // answers. The configuration is nil if the last lease cannot serve.
 func (c *Cache) Fallback(config *subnet.Config, name string) (*subnet.Config, subnet.Lease) {
@@ -99,7 +107,7 @@ func (c *Cache) Fallback(config *subnet.Config, name string) (*subnet.Config, su
 	lease := c.Lease(name)
 	// A new pod comes from a running API server, perhaps after the node was reset
 	// and given another subnet. The same pod has been through a restart or a reboot.
-	if !lease.HasSubnets() || c.saved.Unleased || c.saved.Pod != c.pod || lease.Backend != config.BackendType {
+	if !lease.HasSubnets() || c.saved.Unleased || c.saved.Pod != c.pod {
 		return nil, lease
 	}
 	for family, held := range lease.Subnets() {

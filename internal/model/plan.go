@@ -15,12 +15,21 @@ type NodePlan struct {
 	Data [2]string
 	// MTU is the pods'.
 	MTU int
+	// ReceiveMTU is zero outside a change of backend. During one it is the most that
+	// peers' pods may still send, which may be more than MTU.
+	ReceiveMTU int
 	// Tunnels lists what the node accepts from its peers.
 	Tunnels []Tunnel
+	// AsymmetricLinks are those on which, during a change of backend, a peer's
+	// packets may arrive though the route to the peer takes another.
+	AsymmetricLinks []string
 	// RoutedElsewhere says that routers outside the node know the way to pods,
 	// so pod traffic may take the default route. Otherwise it never does.
 	RoutedElsewhere bool
 }
+
+// Changing reports whether the plan is that of several backends at once.
+func (p NodePlan) Changing() bool { return p.ReceiveMTU != 0 }
 
 // A Tunnel is one kind of outer packet.
 type Tunnel struct {

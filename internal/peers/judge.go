@@ -64,8 +64,6 @@ func (j judge) plan(lease *subnet.Lease, family subnet.Family) (*model.Peer, err
 func (j judge) check(lease *subnet.Lease, family subnet.Family) error {
 	theirs, underlay := lease.Endpoints[family], j.node.Underlay[family]
 	switch {
-	case lease.Runs(j.own.Backend) != j.own.Backend:
-		return fmt.Errorf("it runs the backend %.40q and this node %q; give every node the same Backend.Type", lease.Runs(j.own.Backend), j.own.Backend)
 	case !j.node.Networks.Covers(theirs.Subnet):
 		return fmt.Errorf("its subnet %s lies outside the pod network %s; add its range to %s",
 			theirs.Subnet, j.node.Networks.Of(family), family.Key("Network"))

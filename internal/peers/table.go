@@ -121,29 +121,8 @@ func (t *Table) Settle() (map[model.PeerKey]*model.Peer, []model.PeerChange) {
 	return t.accepted, changes
 }
 
-// RunningBackend returns the type of backend that the node must run to stay in
-// touch with its peers, given the one in its own lease, if any, and the one configured.
-func (t *Table) RunningBackend(leased, configured string) string {
-	users := map[string]int{}
-	for _, lease := range t.leases {
-		if runs := lease.Runs(configured); lease.Defect == "" && runs != "" {
-			users[runs]++
-		}
-	}
-	switch {
-	case users[leased] > 0:
-		return leased
-	case users[configured] > 0 || leased == configured:
-		return configured
-	}
-	commonest := configured
-	for name, count := range users {
-		if count > users[commonest] || count == users[commonest] && name < commonest {
-			commonest = name
-		}
-	}
-	return commonest
-}
+// Touch has one peer planned again.
+func (t *Table) Touch(name string) { t.dirty[name] = struct{}{} }
 
 // SampleAddresses returns the public addresses of up to n peers, the same
 // ones for the same leases.

@@ -58,7 +58,6 @@ func TestWhoIsSkippedAndWhy(t *testing.T) {
 		"this node's own address":                           lease("b", 2, 2, 9, 2),
 		"garbled":                                           changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Defect = "garbled" }),
 		"unreadable":                                        changed(func(l *subnet.Lease, _ *subnet.Endpoint) { l.Defect = "unreadable" }),
-		`it runs the backend "udp"`:                         changed(func(l *subnet.Lease, _ *subnet.Endpoint) { l.Backend = "udp" }),
 		"is not VXLAN's":                                    changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Data = "{" }),
 		"is not a device's MAC":                             changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Data = `{"VtepMAC":"00:00:00:00:00:00"}` }),
 		"it uses VNI 2":                                     changed(func(_ *subnet.Lease, e *subnet.Endpoint) { e.Data = strings.Replace(e.Data, "1", "2", 1) }),
@@ -168,25 +167,5 @@ func TestOneLeaseChangesOnePeer(t *testing.T) {
 	table.Record(subnet.Changes{"b": lease("b", 2, 2, 4, 4)})
 	if _, changes := table.Settle(); len(changes) != 1 || changes[0].Name != "b" {
 		t.Errorf("got %v", changes)
-	}
-}
-
-func TestRunningBackend(t *testing.T) {
-	for _, c := range []struct{ peers, leased, want string }{
-		{"", "wireguard", "vxlan"},
-		{"wireguard", "wireguard", "wireguard"},
-		{"wireguard vxlan", "wireguard", "wireguard"},
-		{"vxlan", "wireguard", "vxlan"},
-		{"wireguard wireguard udp", "", "wireguard"},
-		{"wireguard vxlan", "", "vxlan"},
-		{"wireguard", "vxlan", "vxlan"},
-	} {
-		table, _ := newTable()
-		for i, kind := range strings.Fields(c.peers) {
-			table.Record(subnet.Changes{fmt.Sprint(i): {Backend: kind}})
-		}
-		if got := table.RunningBackend(c.leased, "vxlan"); got != c.want {
-			t.Errorf("%+v: got %s", c, got)
-		}
 	}
 }

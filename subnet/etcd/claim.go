@@ -29,7 +29,7 @@ func (h ownership) is(r *record) bool { return r.lease.Name == h.name && r.creat
 func holds(lease subnet.Lease, claim subnet.Claim) bool {
 	value, err := formatValue(claim)
 	want := parseLease(lease.Name, value)
-	return err == nil && want.Defect == "" && lease.Backend == want.Backend && lease.Endpoints == want.Endpoints
+	return err == nil && want.Defect == "" && lease.Backend == want.Backend && lease.Endpoints == want.Endpoints && lease.Offers == want.Offers
 }
 
 func wantedSubnets(claim subnet.Claim) subnets {

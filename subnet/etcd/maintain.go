@@ -52,7 +52,9 @@ func (c *session) maintain(ctx context.Context) (next time.Time, err error) {
 	if write, c.problem = c.plan(claim, own); write == nil {
 		return time.Time{}, nil
 	}
-	if write.over != nil && !c.rewrites.Allow() {
+	// Each step of a change of backend is a write, and no sign of a rival.
+	nextStep := claim.Offers != c.offered
+	if c.offered = claim.Offers; write.over != nil && !nextStep && !c.rewrites.Allow() {
 		c.problem = fmt.Errorf("another agent keeps overwriting this node's lease %s; give each host an address of its own, with --iface or --public-ip", write.name)
 		c.notBefore = time.Now().Add(rewriteInterval)
 		return c.notBefore, nil

@@ -65,13 +65,15 @@ type attributes struct {
 	BackendType   string          `json:",omitempty"`
 	BackendData   json.RawMessage `json:",omitempty"`
 	BackendV6Data json.RawMessage `json:",omitempty"`
+	// BackendOffers is twill's own, and Flannel ignores it.
+	BackendOffers json.RawMessage `json:",omitempty"`
 }
 
 func formatValue(claim subnet.Claim) ([]byte, error) {
 	v4, v6 := claim.Endpoints[subnet.IPv4], claim.Endpoints[subnet.IPv6]
 	value := attributes{
 		PublicIP: netip.IPv4Unspecified(), BackendType: claim.Backend,
-		BackendData: json.RawMessage(v4.Data), BackendV6Data: json.RawMessage(v6.Data),
+		BackendData: json.RawMessage(v4.Data), BackendV6Data: json.RawMessage(v6.Data), BackendOffers: json.RawMessage(claim.Offers),
 	}
 	if v4.PublicIP.IsValid() {
 		value.PublicIP = v4.PublicIP
@@ -98,7 +100,7 @@ func parseLease(name string, text []byte) subnet.Lease {
 	if err := json.Unmarshal(subnet.TrimByteOrderMark(text), &value); err != nil {
 		value, lease.Defect = attributes{}, fmt.Sprintf("its value in etcd is not a lease (%.200v); correct or delete the key", err)
 	}
-	lease.Backend = value.BackendType
+	lease.Backend, lease.Offers = value.BackendType, string(value.BackendOffers)
 	addrs := [2]*netip.Addr{&value.PublicIP, value.PublicIPv6}
 	for family, data := range [2]json.RawMessage{value.BackendData, value.BackendV6Data} {
 		lease.Endpoints[family] = subnet.Endpoint{Subnet: held[family], Data: string(data)}

@@ -52,6 +52,8 @@ type Store struct {
 	records   map[string]*record
 	ownership ownership
 	rewrites  *rate.Limiter
+	// offered is what the last write had for offers.
+	offered string
 	// unposted names the records that changed since the last post.
 	unposted map[string]struct{}
 	// hidden names the record that the last post kept out of the peers.

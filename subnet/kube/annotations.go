@@ -17,6 +17,8 @@ const DefaultAnnotationPrefix = "flannel.alpha.coreos.com"
 const (
 	managedKey = "kube-subnet-manager"
 	backendKey = "backend-type"
+	// offersKey is twill's own.
+	offersKey = "backend-offers"
 )
 
 var familyKeys = [2]struct{ data, publicIP, overwrite, preferred string }{
@@ -74,7 +76,7 @@ func (a annotations) setting(key string, family subnet.Family) (netip.Addr, erro
 // edits returns the annotations that must change for a to hold the claim. An
 // empty one must go.
 func (a annotations) edits(claim subnet.Claim) (annotations, error) {
-	want := annotations{managedKey: "true", backendKey: claim.Backend}
+	want := annotations{managedKey: "true", backendKey: claim.Backend, offersKey: claim.Offers}
 	for family, keys := range familyKeys {
 		endpoint := claim.Endpoints[family]
 		want[keys.data], want[keys.publicIP] = endpoint.Data, ""

@@ -69,7 +69,7 @@ func (d *nodeDecoder) decode(object kubeapi.Object) *node {
 		return nil
 	}
 	n := &node{lease: subnet.Lease{
-		Name: name, Backend: found[backendKey], Age: object.Created(),
+		Name: name, Backend: found[backendKey], Offers: found[offersKey], Age: object.Created(),
 		Live:      hasCondition(object, "Ready", "True") && object.Meta().Get(metaDeletionTimestamp) == nil,
 		Addresses: readAddresses(object, "InternalIP", "ExternalIP"),
 	}}

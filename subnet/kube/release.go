@@ -24,7 +24,7 @@ func Release(ctx context.Context, client *kubeapi.Client, prefixFlag, name strin
 	} else if err != nil {
 		return nil, err
 	}
-	written := []string{prefix + managedKey, prefix + backendKey}
+	written := []string{prefix + managedKey, prefix + backendKey, prefix + offersKey}
 	for _, keys := range familyKeys {
 		written = append(written, prefix+keys.data, prefix+keys.publicIP)
 	}

@@ -66,19 +66,27 @@ func (p *pair) holdsAPolicy() {
 	}
 }
 
-// nearPolicy asks the agent what `twill policy status` does, without starting a process.
-func (p *pair) nearPolicy() enforcer.PodStatus {
+// ask does what one of twill's commands would, without starting a process.
+func ask[Answer any](ctx context.Context, node *lab.Node, endpoint string, answer *Answer) error {
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return p.near.Node.DialContext(ctx, "unix", control.SocketPath)
+		return node.DialContext(ctx, "unix", control.SocketPath)
 	}
 	client := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
-	question, err := http.NewRequestWithContext(p.Context(), http.MethodPost, "http://agent"+string(enforcer.StatusEndpoint), strings.NewReader("{}"))
-	p.check(err)
-	answer, err := client.Do(question)
-	p.check(err)
-	defer answer.Body.Close()
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://agent"+endpoint, strings.NewReader("{}"))
+	if err != nil {
+		return err
+	}
+	response, err := client.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	return json.NewDecoder(response.Body).Decode(answer)
+}
+
+func (p *pair) nearPolicy() enforcer.PodStatus {
 	var status enforcer.Status
-	p.check(json.NewDecoder(answer.Body).Decode(&status))
+	p.check(ask(p.Context(), p.near.Node, string(enforcer.StatusEndpoint), &status))
 	if len(status.Pods) == 0 {
 		return enforcer.PodStatus{}
 	}

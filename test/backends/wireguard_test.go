@@ -142,15 +142,6 @@ func (p *pair) keepsWireGuardsState() {
 		p.Errorf("the device has %d peers, want only %s", len(peers), peer)
 	}
 
-	p.Log("another preshared key is refused")
-	node.Agent.Stop()
-	node.WriteFile(lab.NetConfPath, strings.Replace(p.cluster.NetConf(), presharedKey, stranger.String(), 1))
-	node.Agent.Launch()
-	node.Agent.WaitLog("Backend.PSK")
-	lab.Reach(p, p.near, p.far)
-	node.Agent.Stop()
-	node.WriteFile(lab.NetConfPath, p.cluster.NetConf())
-
 	p.Log("the device and /run are lost, as in a reboot")
 	for _, device := range wireGuardDevices(node) {
 		p.check(node.Netlink().LinkDel(p.link(node, device.Name)))

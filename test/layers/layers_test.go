@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"cmd", "deploy/mkimage"},
 	{"internal/ops"},
 	{"internal/agent"},
-	{"internal/subsystem/"},
+	{"internal/subsystem/", "internal/backendset"},
 	{firewall},
 	{"backend/", "subnet/", "internal/cni", "internal/peers"},
 	{"backend", "internal/endpoints", "internal/flannel", "internal/leasecache", "internal/podrules", "internal/probe", "internal/underlay"},

@@ -292,24 +292,3 @@ func TestKillingTheAgentAtAnyPointLosesNoPacket(t *testing.T) {
 		}
 	}
 }
-
-func TestTheBackendChangesOnlyWhenTold(t *testing.T) {
-	p := newPair(t)
-	original := p.NetConf()
-	for backend, key := range map[string]string{`"host-gw"`: "Type", `"vxlan","VNI":2`: "VNI", `"vxlan","Port":4789`: "Port"} {
-		p.a.WriteFile(lab.NetConfPath, strings.Replace(original, `"vxlan"`, backend, 1))
-		p.a.Agent.Stop()
-		p.a.Agent.Launch()
-		unready(t, p.a, "Backend."+key+" is")
-		lab.Mesh(t, p.podA, p.podB)
-	}
-	for _, n := range []*lab.Node{p.a, p.b} {
-		n.WriteFile(lab.NetConfPath, strings.Replace(original, `"vxlan"`, `"host-gw"`, 1))
-		n.Agent.Args = append(n.Agent.Args, "--allow-backend-change")
-		n.Agent.Restart()
-	}
-	lab.Mesh(t, p.podA, p.podB)
-	if links := p.a.Run("ip", "link"); strings.Contains(links, "flannel") {
-		t.Errorf("the old backend's devices are still there:\n%s", links)
-	}
-}

@@ -51,11 +51,11 @@ func TestEtcdOutageAndANewAddressCostNoSubnet(t *testing.T) {
 // the old. So it never asks for its lease, and nothing takes that away either.
 func TestEtcdChangeThatIsRefusedLeavesTheBackendRunning(t *testing.T) {
 	t.Parallel()
-	c := lab.New(t, lab.Options{Etcd: true, Backend: `{"Type": "udp", "Port": 7001}`})
+	c := lab.New(t, lab.Options{Etcd: true, Families: lab.DualStack, Backend: "udp"})
 	nodes := c.AddNodes(2)
 	a, b := nodes[0], nodes[1]
 	held := fmt.Sprint(a.SubnetEnv())
-	_, err := c.Etcd.Client.Put(t.Context(), lab.EtcdPrefix+"/config", strings.Replace(c.NetConf(), "7001", "7002", 1))
+	_, err := c.Etcd.Client.Put(t.Context(), lab.EtcdPrefix+"/config", strings.Replace(c.NetConf(), `"udp"`, `"ipip"`, 1))
 	must(t, err)
 
 	a.Agent.Stop()
@@ -63,7 +63,7 @@ func TestEtcdChangeThatIsRefusedLeavesTheBackendRunning(t *testing.T) {
 	a.Agent.Launch()
 	a.Agent.WaitLog("msg=leased")
 	a.Sh("ip route del unreachable %s", c.Outside.IP(lab.IPv4))
-	a.Agent.WaitLog("Backend.Port is 7002, but the running network uses 7001")
+	a.Agent.WaitLog("the ipip backend carries only IPv4")
 	lab.Mesh(t, a.AddPod(), b.AddPod())
 
 	outages := func() int { return strings.Count(a.Agent.Log(), "check --etcd-endpoints") }

@@ -24,7 +24,7 @@ spec:
       expression: {{ include "twill.annotationPrefix" . | quote | squote }}
     - name: lease
       expression: >-
-        ["kube-subnet-manager", "backend-type", "backend-data", "backend-v6-data", "public-ip", "public-ipv6"]
+        ["kube-subnet-manager", "backend-type", "backend-data", "backend-v6-data", "backend-offers", "public-ip", "public-ipv6"]
         .map(name, variables.prefix + name)
     # Each comparison runs both ways, to catch what is added and what is removed.
     - name: sides

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"twill/internal/backendset"
 	"twill/internal/control"
 	"twill/internal/leasecache"
 	"twill/internal/linux/nft"
@@ -111,7 +112,7 @@ func (o Options) removeSubsystems(ctx context.Context, removal *subsystem.Remova
 // removeState removes the agent's own files. A folder stays if it holds
 // something of another's, or is a mount point.
 func removeState(removal *subsystem.Removal) {
-	removal.Files(control.SocketPath, filepath.Join(removal.StateDir, leasecache.File))
+	removal.Files(control.SocketPath, filepath.Join(removal.StateDir, leasecache.File), filepath.Join(removal.StateDir, backendset.File))
 	for _, dir := range []string{removal.StateDir, control.Dir, filepath.Dir(control.Dir)} {
 		if !removal.DryRun {
 			_ = os.Remove(dir)

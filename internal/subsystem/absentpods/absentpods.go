@@ -72,7 +72,8 @@ func (a *absentPods) Sync(pass *model.Pass) error {
 		}
 	}
 	pass.FollowSubnets(&a.direct, func(peer *model.Peer) bool {
-		return slices.ContainsFunc(peer.Plan.Routes, func(r kernel.Route) bool { return !kernel.IsOverlay(r.Link) })
+		// Routes are written before this set, so in a change of backend it has every peer.
+		return pass.Plan.Changing() || slices.ContainsFunc(peer.Plan.Routes, func(r kernel.Route) bool { return !kernel.IsOverlay(r.Link) })
 	})
 	added, removed := a.direct.Take()
 	// Until the list is complete, a peer's subnet would pass for an absent one.

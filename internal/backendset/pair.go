@@ -1,0 +1,160 @@
+package backendset
+
+import (
+	"slices"
+	"time"
+
+	"twill/backend"
+	"twill/internal/model"
+	"twill/subnet"
+)
+
+// A pair is this node and one peer, while several backends run.
+type pair struct {
+	// via is the backend by which this node sends, or zero before the first choice.
+	via backend.Format
+	// applied says that the kernel does so.
+	applied bool
+	// next is a better backend, which has yet to show that it reaches the peer.
+	next *instance
+	// receivesBy lists the backends by which the peer may be sending to this node.
+	receivesBy []*instance
+}
+
+// reconsider has every pair decided again.
+func (s *Set) reconsider() {
+	if len(s.running) > 1 {
+		for name := range s.peers.Leases() {
+			s.dirty[name] = true
+		}
+		for name := range s.pairs {
+			s.dirty[name] = true
+		}
+	}
+}
+
+// Choose picks the backend for each peer whose situation has changed. It comes
+// before the peers are planned, and records the choices before any takes effect.
+func (s *Set) Choose(pass *model.Pass) error {
+	if len(s.running) > 1 {
+		if pass.Replanned {
+			s.reconsider()
+		}
+		for name, p := range s.pairs {
+			if p.next != nil {
+				s.dirty[name] = true
+			}
+		}
+		for name := range s.dirty {
+			if lease := s.peers.Leases()[name]; lease != nil && name != pass.Node.Name {
+				s.choose(pass.Node, lease)
+			} else if pass.Listed {
+				delete(s.pairs, name)
+			} else {
+				continue
+			}
+			delete(s.dirty, name)
+		}
+	} else {
+		clear(s.dirty)
+	}
+	return s.save()
+}
+
+func (s *Set) choose(node model.Node, lease *subnet.Lease) {
+	p := s.pairs[lease.Name]
+	if p == nil {
+		p = &pair{}
+		s.pairs[lease.Name] = p
+	}
+	current := s.find(p.via)
+	// Once a pair is encrypted, only this node's own configuration takes that back.
+	mustEncrypt := current != nil && current.encrypted && s.head.encrypted
+	var best *instance
+	var bestRank []int
+	currentWorks := false
+	p.next, p.receivesBy = nil, nil
+	for _, b := range s.running {
+		seen, theirs, err := s.project(b, node, lease)
+		if err != nil || !b.ready || !b.canPlan(node, seen) {
+			continue
+		}
+		if !theirs.Idle && (theirs.Interim || !s.hasMovedUs(lease.Name, node.Name)) {
+			p.receivesBy = append(p.receivesBy, b)
+		}
+		currentWorks = currentWorks || b == current
+		rank := []int{s.roleOf(b).cost() + theirs.Role.cost(), last(b != current), last(!b.encrypted), last(b != s.head)}
+		if (b.encrypted || !mustEncrypt) && (best == nil || slices.Compare(rank, bestRank) < 0) {
+			best, bestRank = b, rank
+		}
+	}
+	if best == nil && !mustEncrypt && current != nil {
+		s.move(p, lease.Name, backend.Format{})
+	}
+	if best == nil || best == current {
+		return
+	}
+	if verifier, ok := best.Backend.(backend.Verifier); ok && currentWorks {
+		if seen, _, _ := s.project(best, node, lease); !verifier.Verify(node, *seen) {
+			p.next = best
+			return
+		}
+	}
+	s.move(p, lease.Name, best.format)
+}
+
+// last ranks true after false.
+func last(worse bool) int {
+	if worse {
+		return 1
+	}
+	return 0
+}
+
+// hasMovedUs reports whether a peer sends to this node by a backend that it shares.
+func (s *Set) hasMovedUs(peer, self string) bool {
+	return slices.ContainsFunc(s.offers[peer], func(o offer) bool { return slices.Contains(o.Peers, self) })
+}
+
+func (s *Set) move(p *pair, name string, to backend.Format) {
+	p.via, p.applied, s.file.stale = to, false, true
+	s.peers.Touch(name)
+}
+
+// Finish ends a pass. Routed says that the kernel has every peer's route and no
+// other, and prepared that all else on the node has followed the plan.
+func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
+	if len(s.running) == 1 {
+		return
+	}
+	sending, receiving := map[*instance]bool{}, map[*instance]bool{}
+	for _, p := range s.pairs {
+		p.applied = p.applied || routed
+		sending[s.find(p.via)], sending[p.next] = true, true
+		for _, b := range p.receivesBy {
+			receiving[b] = true
+		}
+	}
+	for _, b := range s.running {
+		if !b.ready && routed && prepared && b.working && b.hasDevices(pass) {
+			b.ready, s.file.stale = true, true
+			s.reconsider()
+			s.env.Jobs.Wake()
+		}
+		b.idle = !sending[b] && (b.idle || routed) && b != s.head
+		if !b.idle || receiving[b] || b.shared || !s.head.ready {
+			b.unusedSince = time.Time{}
+		} else if b.unusedSince.IsZero() {
+			b.unusedSince = time.Now()
+		}
+	}
+}
+
+func (b *instance) hasDevices(pass *model.Pass) bool {
+	for _, device := range b.plan.Devices {
+		if link, found := pass.Host.Interface(device.Name); !found || !link.Up {
+			return false
+		}
+	}
+	return true
+}

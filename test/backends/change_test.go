@@ -1,0 +1,327 @@
+package backends
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"twill/internal/backendset"
+	"twill/internal/lab"
+	"twill/internal/linux/kernel"
+	"twill/internal/status"
+)
+
+// A rollout is a cluster under steady traffic, whose backend changes.
+type rollout struct {
+	*testing.T
+	cluster *lab.Cluster
+	nodes   []*lab.Node
+	pods    []*lab.Pod
+	streams map[string]*lab.Stream
+}
+
+// newRollout makes nodes with strict reverse-path filtering, which is the harder case.
+func newRollout(t *testing.T, options lab.Options, count int) *rollout {
+	if options.Families == nil {
+		options.Families = lab.DualStack
+	}
+	r := &rollout{T: t, cluster: lab.New(t, options), streams: map[string]*lab.Stream{}}
+	for _, node := range r.cluster.AddNodes(count) {
+		node.Sysctl("net/ipv4/conf/all/rp_filter", "1")
+		r.nodes, r.pods = append(r.nodes, node), append(r.pods, node.AddPod())
+	}
+	return r
+}
+
+// startTraffic has each pair of pods exchange datagrams in each family.
+func (r *rollout) startTraffic() {
+	lab.Mesh(r, r.pods...)
+	for i, from := range r.pods {
+		for _, to := range r.pods[:i] {
+			for _, family := range r.cluster.Options.Families {
+				r.streams[fmt.Sprint(from.Node, " and ", to.Node, " in ", family)] = from.Stream(to.Echo(family))
+			}
+		}
+	}
+}
+
+// stopTraffic fails the test if any datagram was lost.
+func (r *rollout) stopTraffic() {
+	r.Helper()
+	sent := 0
+	for name, stream := range r.streams {
+		stream.WaitFlowing()
+		loss := stream.Stop()
+		if sent += loss.Sent; loss.Lost > 0 {
+			r.Errorf("between %s: %+v", name, loss)
+		}
+	}
+	r.Logf("%d datagrams were sent", sent)
+	clear(r.streams)
+}
+
+// configure changes the cluster's configuration. An agent reads it when it starts.
+func (r *rollout) configure(backend string) {
+	r.Log("the backend is now", backend)
+	r.cluster.Options.Backend = backend
+	if r.cluster.Options.Etcd {
+		if _, err := r.cluster.Etcd.Client.Put(r.Context(), lab.EtcdPrefix+"/config", r.cluster.NetConf()); err != nil {
+			r.Fatal(err)
+		}
+		return
+	}
+	for _, node := range r.nodes {
+		node.WriteFile(lab.NetConfPath, r.cluster.NetConf())
+	}
+}
+
+func (r *rollout) restart(nodes ...*lab.Node) {
+	for _, node := range nodes {
+		node.Agent.Restart()
+	}
+}
+
+// changeTo takes the whole cluster to a backend, which has these devices.
+func (r *rollout) changeTo(backend string, devices ...string) {
+	r.Helper()
+	r.configure(backend)
+	r.restart(r.nodes...)
+	r.awaitDone(backend, devices...)
+}
+
+func (r *rollout) status(node *lab.Node) (s status.Status, err error) {
+	err = ask(r.Context(), node, string(status.Endpoint), &s)
+	return s, err
+}
+
+// awaitProgress waits until a node has moved so many peers, and waits for the named ones.
+func (r *rollout) awaitProgress(node *lab.Node, moved int, waiting ...*lab.Node) (change *backendset.Change) {
+	r.Helper()
+	lab.Eventually(r, func() error {
+		s, err := r.status(node)
+		change = backendset.Progress.Of(s)
+		if change == nil || len(change.Waiting)+change.Moved != moved+len(waiting) {
+			return fmt.Errorf("%s reports %+v: %w", node, change, err)
+		}
+		stuck := slices.DeleteFunc(slices.Clone(change.Waiting), func(p backendset.WaitingPeer) bool { return p.Backend == change.To })
+		if !slices.EqualFunc(stuck, waiting, func(p backendset.WaitingPeer, n *lab.Node) bool { return p.Name == n.Name }) {
+			return fmt.Errorf("%s reports %+v", node, change)
+		}
+		return nil
+	})
+	return change
+}
+
+// awaitDone waits until nothing is left of the change or the old backend.
+func (r *rollout) awaitDone(backend string, devices ...string) {
+	r.Helper()
+	want := struct {
+		Type string
+		Port uint16
+	}{Type: backend}
+	_ = json.Unmarshal([]byte(backend), &want) // A bare name is the type.
+	for _, node := range r.nodes {
+		lab.Eventually(r, func() error {
+			s, err := r.status(node)
+			links, linksErr := node.Netlink().LinkList()
+			var found []string
+			for _, link := range links {
+				if link.Attrs().Alias == kernel.OwnerAlias && strings.HasPrefix(link.Attrs().Name, "flannel") {
+					found = append(found, link.Attrs().Name)
+				}
+			}
+			slices.Sort(found)
+			filter, _ := node.ReadFile("/proc/sys/net/ipv4/conf/eth0/rp_filter")
+			_, noFile := node.ReadFile("/var/lib/twill/" + backendset.File)
+			switch change := backendset.Progress.Of(s); {
+			case err != nil || linksErr != nil:
+				return errors.Join(err, linksErr)
+			case change != nil || s.Backend != want.Type || s.Unready != "" || len(s.Problems) > 0 || want.Port != 0 && s.Tunnels[0].Port != want.Port:
+				return fmt.Errorf("%s runs %s on %v, with the change %+v, the problems %v, unready: %q", node, s.Backend, s.Tunnels, change, s.Problems, s.Unready)
+			case !slices.Equal(found, slices.Sorted(slices.Values(devices))):
+				return fmt.Errorf("%s has the devices %s", node, found)
+			case filter != "0\n" || noFile == nil:
+				return fmt.Errorf("%s has rp_filter %q on eth0, or still its file of the change", node, filter)
+			case !r.cluster.Options.Etcd && (node.Annotation("backend-offers") != "" || node.Annotation("backend-type") != want.Type):
+				return fmt.Errorf("%s publishes %s", node, node.Object().Annotations)
+			}
+			return nil
+		})
+	}
+}
+
+// wantRoute checks the link by which a pod's node sends to another pod.
+func (r *rollout) wantRoute(from, to *lab.Pod, link string) {
+	r.Helper()
+	lab.Eventually(r, func() error {
+		routes, err := from.Node.Netlink().RouteGet(to.IP(lab.IPv4).AsSlice())
+		if err != nil {
+			return err
+		}
+		found, err := from.Node.Netlink().LinkByIndex(routes[0].LinkIndex)
+		if err == nil && found.Attrs().Name != link {
+			err = fmt.Errorf("%s sends to %s by %s, want %s", from.Node, to.Node, found.Attrs().Name, link)
+		}
+		return err
+	})
+}
+
+// reboot takes from a node what a reboot would take of the overlay.
+func (r *rollout) reboot(node *lab.Node) {
+	node.Agent.Kill()
+	links, err := kernel.Dump(node.Netlink().LinkList)
+	routes, routesErr := kernel.Dump(func() ([]netlink.Route, error) { return node.Netlink().RouteList(nil, netlink.FAMILY_ALL) })
+	err = errors.Join(err, routesErr)
+	for _, route := range routes {
+		if route.Protocol == kernel.RouteProtocol {
+			err = errors.Join(err, node.Netlink().RouteDel(&route))
+		}
+	}
+	for _, link := range links {
+		if strings.HasPrefix(link.Attrs().Name, "flannel") {
+			err = errors.Join(err, node.Netlink().LinkDel(link))
+		}
+	}
+	if err != nil {
+		r.Fatal(err)
+	}
+	node.Sh("rm -r /run/flannel/*")
+}
+
+const (
+	vni2     = `{"Type": "vxlan", "VNI": 2}`
+	port4789 = `{"Type": "vxlan", "Port": 4789}`
+)
+
+var vni2Devices = []string{"flannel.2", "flannel-v6.2"}
+
+func TestChangeLosesNothing(t *testing.T) {
+	t.Parallel()
+	for _, store := range []string{kubernetes, etcd} {
+		t.Run(store, func(t *testing.T) {
+			t.Parallel()
+			r := newRollout(t, lab.Options{Etcd: store == etcd}, 3)
+			r.startTraffic()
+			r.changeTo(port4789, vxlanDevices[:]...)
+			r.changeTo(vni2, vni2Devices...)
+			r.changeTo("host-gw")
+			r.changeTo(directRouting("vxlan"), vxlanDevices[:]...)
+			r.changeTo("vxlan", vxlanDevices[:]...)
+			r.wantRoute(r.pods[0], r.pods[1], "flannel.1")
+			r.changeTo("udp", "flannel0")
+			r.stopTraffic() // The udp backend pauses while its agent restarts.
+			r.changeTo("vxlan", vxlanDevices[:]...)
+			lab.Mesh(t, r.pods...)
+			for _, node := range r.nodes {
+				if log := node.Agent.FullLog(); strings.Contains(log, "repaired") {
+					t.Errorf("the agent found fault with its own work:\n%s", log)
+				}
+			}
+		})
+	}
+}
+
+func TestChangeHalfwaySurvivesAndTurnsBack(t *testing.T) {
+	t.Parallel()
+	r := newRollout(t, lab.Options{}, 3)
+	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
+	r.startTraffic()
+	r.configure(vni2)
+	r.restart(a, b)
+	r.awaitProgress(a, 1, c)
+	r.wantRoute(r.pods[0], r.pods[1], "flannel.2")
+	r.wantRoute(r.pods[0], r.pods[2], "flannel.1")
+	if text, _ := a.Twill("status"); !strings.Contains(text, "to vxlan VNI 2 port 8472: 0 of 2 peers moved") && !strings.Contains(text, "1 of 2 peers moved") ||
+		!strings.Contains(text, "it has not changed yet") {
+		t.Errorf("the status does not tell how far the change has come:\n%s", text)
+	}
+
+	t.Log("an agent is killed")
+	a.Agent.Kill()
+	a.Agent.Start()
+	r.awaitProgress(a, 1, c)
+	r.stopTraffic()
+
+	t.Log("a node reboots without the API server, and a new one joins")
+	r.reboot(a)
+	r.cluster.API.Cut()
+	a.Agent.Launch()
+	a.Agent.WaitLog("leased")
+	r.cluster.API.Restore()
+	a.Agent.WaitReady()
+	d := r.cluster.AddNode()
+	r.nodes, r.pods = append(r.nodes, d), append(r.pods, d.AddPod())
+	r.startTraffic()
+	r.wantRoute(r.pods[0], r.pods[1], "flannel.2")
+	r.wantRoute(r.pods[3], r.pods[2], "flannel.1")
+
+	r.configure("vxlan")
+	r.restart(b, d, a)
+	r.awaitDone("vxlan", vxlanDevices[:]...)
+	r.stopTraffic()
+}
+
+func TestChangeWaitsForAFlannelNode(t *testing.T) {
+	t.Parallel()
+	r := newRollout(t, lab.Options{}, 2)
+	flannel := addStandIn(t, r.cluster, "vxlan", 1430, lab.NodeOptions{})
+	var before []flannelLease
+	for _, node := range r.nodes {
+		flannel.addPeer(node)
+		before = append(before, leaseOf(t, r.cluster, node))
+	}
+	r.pods = append(r.pods, flannel.node.AddPod())
+	r.startTraffic()
+	r.configure("host-gw")
+	r.restart(r.nodes...)
+	for i, node := range r.nodes {
+		r.awaitProgress(node, 1, flannel.node)
+		if now := leaseOf(t, r.cluster, node); now.BackendType != "vxlan" || string(now.BackendData) != string(before[i].BackendData) {
+			t.Errorf("Flannel would no longer reach %s, which publishes %+v", node, now)
+		}
+	}
+	r.wantRoute(r.pods[0], r.pods[1], "eth0")
+
+	t.Log("twill takes over the last node, with the new configuration")
+	flannel.node.WriteFile(lab.NetConfPath, r.cluster.NetConf())
+	flannel.node.Agent.Start()
+	r.nodes = append(r.nodes, flannel.node)
+	r.awaitDone("host-gw")
+	r.stopTraffic()
+}
+
+func TestNodeThatCannotRunTheNewBackendKeepsTheOld(t *testing.T) {
+	t.Parallel()
+	r := newRollout(t, lab.Options{}, 3)
+	a := r.nodes[0]
+	a.Serve(8000)
+	r.startTraffic()
+	for backend, cause := range map[string]string{
+		"ipip": "carries only IPv4",
+		// The kernel refuses this one only when the device is set up.
+		`{"Type": "vxlan", "VNI": 2, "Port": 8000}`: "address already in use",
+	} {
+		r.configure(backend)
+		a.Agent.Stop()
+		a.Agent.Launch()
+		a.Agent.WaitLog(cause)
+		lab.Eventually(t, func() error {
+			if s, err := r.status(a); !strings.Contains(s.Unready, cause) {
+				return fmt.Errorf("the node is unready because of %q: %w", s.Unready, err)
+			}
+			return nil
+		})
+		if offers := a.Annotation("backend-offers"); strings.Contains(offers, "ipip") || strings.Contains(offers, `"VNI":2`) {
+			t.Errorf("the node offers what it cannot run: %s", offers)
+		}
+	}
+	r.configure("vxlan")
+	r.restart(a)
+	r.awaitDone("vxlan", vxlanDevices[:]...)
+	r.stopTraffic()
+}

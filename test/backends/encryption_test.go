@@ -1,0 +1,126 @@
+package backends
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"twill/internal/lab"
+)
+
+// One virtual machine serves all of these, where this kernel lacks their modules.
+func TestChangeWithModules(t *testing.T) {
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard", "ipip", "gre") {
+		return
+	}
+	t.Run("encryption", turnsEncryptionOnAndOff)
+	t.Run("wireguard settings", changesWireGuardsSettings)
+	t.Run("ipip and gre", func(t *testing.T) {
+		r := newRollout(t, lab.Options{Backend: "ipip", Families: lab.IPv4Only, Etcd: true, Flags: noFastPath}, 2)
+		r.startTraffic()
+		r.changeTo("gre", "flannel.gre")
+		r.stopTraffic()
+	})
+}
+
+// watchClear counts, on a node's underlay, what it sends to another in clear:
+// VXLAN, or pods' packets as they are.
+func (r *rollout) watchClear(from, to *lab.Node) (count func() string) {
+	from.Run("nft", fmt.Sprintf(`add table netdev watch; add chain netdev watch out { type filter hook egress device eth0 priority 0; };
+		add counter netdev watch clear;
+		add rule netdev watch out ip daddr %s udp dport 8472 counter name clear;
+		add rule netdev watch out ip6 daddr %s udp dport 8472 counter name clear;
+		add rule netdev watch out ip daddr %s counter name clear;
+		add rule netdev watch out ip6 daddr %s counter name clear`, to.IP(lab.IPv4), to.IP(lab.IPv6), to.Subnet(lab.IPv4), to.Subnet(lab.IPv6)))
+	return func() string {
+		_, after, _ := strings.Cut(from.Run("nft", "list counter netdev watch clear"), "packets ")
+		return strings.Fields(after)[0]
+	}
+}
+
+func turnsEncryptionOnAndOff(t *testing.T) {
+	r := newRollout(t, lab.Options{Flags: noFastPath}, 3)
+	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
+	inClear := r.watchClear(a, b)
+	r.startTraffic()
+
+	t.Log("a pair stays where it is while WireGuard's port is closed")
+	b.Run("nft", "add table inet block; add chain inet block in { type filter hook input priority 0; }; add rule inet block in udp dport 51820 drop")
+	r.configure(wireGuard)
+	r.restart(a, b)
+	lab.Eventually(t, func() error {
+		if change := r.awaitProgress(a, 0, b, c); !change.Waiting[0].Clear || !strings.Contains(change.Waiting[0].Reason, "no handshake") {
+			return fmt.Errorf("%s reports %+v", a, change)
+		}
+		return nil
+	})
+	b.Run("nft", "delete table inet block")
+	if change := r.awaitProgress(a, 1, c); !change.Waiting[len(change.Waiting)-1].Clear {
+		t.Errorf("%s does not report %s as in clear: %+v", a, c, change)
+	}
+	r.awaitProgress(b, 1, c)
+	r.stopTraffic()
+
+	t.Log("an encrypted pair stays so through a reboot, and a change back that is not allowed")
+	before := inClear()
+	if before == "0" {
+		t.Error("the counter missed the traffic in VXLAN")
+	}
+	stream := r.pods[0].Stream(r.pods[1].Echo(lab.IPv4))
+	// A real node has no pods before its agent is up.
+	a.Sh("ip route add unreachable %s metric 99999", r.cluster.Network(lab.IPv4))
+	r.reboot(a)
+	r.configure("vxlan")
+	a.Agent.Launch()
+	a.Agent.WaitLog("would no longer be encrypted")
+	stream.WaitFlowing()
+	stream.Stop()
+	a.Sh("ip route del unreachable %s metric 99999", r.cluster.Network(lab.IPv4))
+	r.startTraffic()
+	r.configure(wireGuard)
+	r.restart(a, c)
+	r.awaitDone(wireGuard, wgDevices[:]...)
+	if after := inClear(); after != before {
+		t.Errorf("the count of packets in clear went from %s to %s", before, after)
+	}
+
+	for _, node := range r.nodes {
+		node.Agent.Args = append(node.Agent.Args, "--allow-backend-change")
+	}
+	r.changeTo("vxlan", vxlanDevices[:]...)
+	r.stopTraffic()
+}
+
+func changesWireGuardsSettings(t *testing.T) {
+	r := newRollout(t, lab.Options{Backend: "wireguard", Etcd: true, Flags: noFastPath}, 3)
+	a := r.nodes[0]
+	r.startTraffic()
+
+	t.Log("one node's key")
+	key, err := wgtypes.GeneratePrivateKey()
+	if err != nil {
+		t.Fatal(err)
+	}
+	a.Agent.Stop()
+	a.Sh("rm /var/lib/twill/wgkey; echo %s >/var/lib/twill/wgkey", key)
+	a.Agent.Start()
+	a.Agent.WaitLog(`closed the old backend" backend="wireguard mode separate (interim)`)
+	r.awaitDone("wireguard", wgDevices[:]...)
+	if got := wireGuardDevice(a).PublicKey; got != key.PublicKey() {
+		t.Errorf("the device has the key %s, want %s", got, key.PublicKey())
+	}
+
+	r.changeTo(`{"Type": "wireguard", "Mode": "ipv4", "PSK": "`+presharedKey+`"}`, "flannel-wg")
+	if got := wireGuardDevice(a).Peers[0].PresharedKey.String(); got != presharedKey {
+		t.Error("the device lacks the preshared key")
+	}
+	r.stopTraffic()
+	for _, secret := range []string{presharedKey, key.String()} {
+		if strings.Contains(a.Agent.FullLog(), secret) {
+			t.Error("the log holds a secret")
+		}
+	}
+}
