@@ -52,18 +52,20 @@ func (b *peerBackstops) sync(k *kernel.Kernel, pass *model.Pass) {
 		}
 		return e
 	}
-	if b.wanted && pass.Plan.RoutedElsewhere {
+	// They would win over a route for the whole network, which has a backstop of its own.
+	none := pass.Plan.RoutedElsewhere || slices.ContainsFunc(pass.Node.Networks, pass.Plan.RoutesWhole)
+	if b.wanted && none {
 		k.Withdraw(entries(slices.Collect(b.subnets.Ranges())))
 	}
 	pass.FollowSubnets(&b.subnets, func(*model.Peer) bool { return true })
 	added, removed := b.subnets.Take()
 	switch {
-	case pass.Plan.RoutedElsewhere:
+	case none:
 	case b.wanted:
 		k.Withdraw(entries(removed))
 		k.Want(entries(added))
 	default:
 		k.Want(entries(slices.Collect(b.subnets.Ranges())))
 	}
-	b.wanted = !pass.Plan.RoutedElsewhere
+	b.wanted = !none
 }
