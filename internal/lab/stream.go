@@ -27,6 +27,8 @@ type Loss struct {
 	Sent, Lost int
 	// Outage spans the longest run of lost datagrams.
 	Outage time.Duration
+	// First is when the first lost datagram was sent, to look up in a log.
+	First time.Time
 }
 
 // Stream starts a stream, once the server answers.
@@ -133,7 +135,9 @@ func (s *Stream) loss() Loss {
 			lastGood = at
 			continue
 		}
-		loss.Lost++
+		if loss.Lost++; loss.Lost == 1 {
+			loss.First = at
+		}
 		loss.Outage = max(loss.Outage, at.Sub(lastGood))
 	}
 	return loss

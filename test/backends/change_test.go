@@ -4,9 +4,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -59,6 +61,10 @@ func (r *rollout) stopTraffic() {
 		loss := stream.Stop()
 		if sent += loss.Sent; loss.Lost > 0 {
 			r.Errorf("between %s: %+v", name, loss)
+			for _, node := range r.nodes {
+				near := regexp.MustCompile(loss.First.Format("15:04:05") + ".*")
+				r.Log(node, "logged in that second:", strings.Join(near.FindAllString(node.Agent.FullLog(), -1), "\n"))
+			}
 		}
 	}
 	r.Logf("%d datagrams were sent", sent)
@@ -67,7 +73,7 @@ func (r *rollout) stopTraffic() {
 
 // configure changes the cluster's configuration. An agent reads it when it starts.
 func (r *rollout) configure(backend string) {
-	r.Log("the backend is now", backend)
+	r.Log(time.Now().Format(time.StampMilli), "the backend is now", backend)
 	r.cluster.Options.Backend = backend
 	if r.cluster.Options.Etcd {
 		if _, err := r.cluster.Etcd.Client.Put(r.Context(), lab.EtcdPrefix+"/config", r.cluster.NetConf()); err != nil {
