@@ -2,6 +2,7 @@ package kubewatch
 
 import (
 	"context"
+	"net/http"
 	"path"
 	"sync"
 
@@ -27,6 +28,12 @@ func runWhileDefined[T any](ctx context.Context, client *kubeapi.Client, mirror 
 			}
 		}
 		if definition == nil {
+			// Under RBAC rules from before the kind was read, discovery still tells that it is absent.
+			if kubeapi.StatusCode(update.Stale) == http.StatusForbidden {
+				if _, err := client.Get(ctx, path.Dir(mirror.Path)); kubeapi.StatusCode(err) == http.StatusNotFound {
+					update.Listed, update.Stale = true, nil
+				}
+			}
 			c.publish(kubeapi.Update[T]{Listed: update.Listed, Stale: update.Stale}, update.Listed)
 		}
 	}).Run(ctx, client)

@@ -94,6 +94,12 @@ func TestSubscribersShareAWatchThatEndsWithTheLast(t *testing.T) {
 	subscribe(t, hub, podCIDRs).awaitFresh(map[string]string{"b": "10.244.3.0/24"})
 }
 
+func TestAnUndefinedCustomResourceNeedsNoRights(t *testing.T) {
+	c := newKubeCluster(t)
+	hub := c.hub(func(r *http.Request) { r.Header.Set("Impersonate-User", "nobody") })
+	subscribe(t, hub, &kubewatch.Kind[string]{Path: "/apis/example.com/v1/gadgets", Custom: true}).awaitFresh(nil)
+}
+
 func TestACustomResourceMayComeAndGo(t *testing.T) {
 	const (
 		widgets     = "/apis/example.com/v1/widgets"
