@@ -20,10 +20,28 @@ metadata:
     k8s-app: flannel
 ---
 # Source: twill/templates/config.yaml
+# Applying this manifest again resets these two ConfigMaps, so keep your own
+# settings elsewhere. A ConfigMap named kube-flannel-cfg overrides each file that
+# it has, and `kubectl set env` on the DaemonSet overrides a mode.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kube-flannel-cfg
+  name: twill-default-modes
+  namespace: kube-flannel
+  labels:
+    app: flannel
+    k8s-app: flannel
+    tier: node
+data:
+  FLANNELD_NETWORK_POLICY: "enforce"
+  FLANNELD_TUNNEL_FILTER: "enforce"
+  FLANNELD_FAST_PATH: "auto"
+---
+# Source: twill/templates/config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: twill-default-files
   namespace: kube-flannel
   labels:
     app: flannel
@@ -54,7 +72,7 @@ data:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: flannel
+  name: twill
   labels:
     k8s-app: flannel
 rules:
@@ -93,13 +111,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: flannel
+  name: twill
   labels:
     k8s-app: flannel
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: flannel
+  name: twill
 subjects:
   - kind: ServiceAccount
     name: flannel
@@ -117,8 +135,11 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [kubeadm-config]
+    resourceNames: [kubeadm-config, kube-proxy]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
 ---
 # Source: twill/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -153,16 +174,18 @@ spec:
     matchLabels:
       app: flannel
       k8s-app: flannel
+      twill/manifest: to-replace-another-use-twill-install-cluster
   template:
     metadata:
       labels:
         app: flannel
         k8s-app: flannel
         tier: node
+        twill/manifest: to-replace-another-use-twill-install-cluster
       annotations:
         kubectl.kubernetes.io/default-container: kube-flannel
         # The agent reads its configuration once, so a change must restart it.
-        checksum/config: "ef5fb2df5e7cde8b"
+        checksum/config: "7a2958722100607c"
     spec:
       serviceAccountName: flannel
       hostNetwork: true
@@ -200,13 +223,16 @@ spec:
         - name: kube-flannel
           image: "localhost/twill:v0.1.0"
           imagePullPolicy: IfNotPresent
-          command: [/opt/bin/flanneld]
-          args:
+          # Put further flags under `args`, which applying this manifest again leaves alone.
+          command:
+            - /opt/bin/flanneld
             - "--ip-masq"
             - "--kube-subnet-mgr"
             - "--healthz-port=8081"
           # What Flannel has no flag for is set here, which leaves the arguments
           # valid for both. `kubectl set env` changes a mode.
+          envFrom:
+            - configMapRef: {name: twill-default-modes}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -217,9 +243,6 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.uid
-            - {name: FLANNELD_NETWORK_POLICY, value: "enforce"}
-            - {name: FLANNELD_TUNNEL_FILTER, value: "enforce"}
-            - {name: FLANNELD_FAST_PATH, value: "auto"}
             # A runtime makes /proc/sys read-only, and its AppArmor profile
             # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
@@ -262,7 +285,10 @@ spec:
             - {name: bpf, mountPath: /host/bpf}
       volumes:
         - name: flannel-cfg
-          configMap: {name: kube-flannel-cfg}
+          projected:
+            sources:
+              - configMap: {name: twill-default-files}
+              - configMap: {name: kube-flannel-cfg, optional: true}
         - name: run
           hostPath: {path: /run/flannel, type: DirectoryOrCreate}
         - name: state

@@ -36,8 +36,9 @@ func rootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(explainFlagError)
 	root.AddCommand(
 		statusCommand(), doctorCommand(), policyCommand(), fastPathCommand(),
-		installCommand(), migrateCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
+		withClusterInstall(installCommand()), migrateCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
 	)
+	root.AddCommand(jobCommands()...)
 	return root
 }
 

@@ -3,7 +3,6 @@ package main
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -51,8 +50,8 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 				}
 				return migrate.Uninstall(command.Context(), cluster.Options, options.Force)
 			}
-			if cluster.kubeconfig+cluster.context+cluster.Namespace != "" {
-				return errors.New("--kubeconfig, --context and --namespace go with --cluster; for this node alone, use --kubeconfig-file")
+			if err := cluster.refuseAny(); err != nil {
+				return fmt.Errorf("%w; for this node alone, use --kubeconfig-file", err)
 			}
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err

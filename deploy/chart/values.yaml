@@ -8,6 +8,9 @@ twill:
   image: ""
   imagePullPolicy: ""
 
+  # A profile of distributions.yaml: generic, k3s, rke2, talos, kind, k0s or microk8s.
+  distribution: ""
+
   # enforce, audit or off. Empty keeps the installed release's mode. That is
   # enforce on a fresh install, and audit on an upgrade from Flannel, where
   # enforcing could drop traffic that passes today.
@@ -28,6 +31,8 @@ twill:
   skipAdmissionPolicy: false
   # Renders the Namespace too, for `helm template`.
   createNamespace: false
+  # Keeps the defaults apart from what an operator sets, so that `kubectl apply` loses nothing.
+  manifest: false
   # The DaemonSet's selector. Empty is `app: flannel`. An installed DaemonSet
   # always keeps its own, which cannot change.
   selector: {}

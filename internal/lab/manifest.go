@@ -35,6 +35,8 @@ func (p *controlPlane) apply(t T, manifest []byte) {
 type shipped struct {
 	daemonSet appsv1.DaemonSet
 	conflist  string
+	// modes holds the variables that come from a ConfigMap.
+	modes map[string]string
 }
 
 func readManifest(t T) (s shipped) {
@@ -48,7 +50,11 @@ func readManifest(t T) (s shipped) {
 		case "ConfigMap":
 			var config corev1.ConfigMap
 			must(t, runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &config))
-			s.conflist = config.Data["cni-conf.json"]
+			if conflist, found := config.Data["cni-conf.json"]; found {
+				s.conflist = conflist
+			} else {
+				s.modes = config.Data
+			}
 		}
 	}
 	return s
@@ -58,6 +64,9 @@ func (s shipped) container() corev1.Container { return s.daemonSet.Spec.Template
 
 // env leaves out what the kubelet fills in, and paths of the container's mounts.
 func (s shipped) env() (env []string) {
+	for name, value := range s.modes {
+		env = append(env, name+"="+value)
+	}
 	for _, variable := range s.container().Env {
 		if variable.ValueFrom == nil && !strings.HasPrefix(variable.Value, "/") {
 			env = append(env, variable.Name+"="+variable.Value)

@@ -2,58 +2,12 @@ package kube
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/netip"
 
-	"sigs.k8s.io/yaml"
-
-	"twill/internal/kubeapi"
 	"twill/subnet"
 )
-
-const kubeadmConfigPath = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"
-
-// flannelNetwork is what Flannel's manifest assumes.
-var flannelNetwork = netip.MustParsePrefix("10.244.0.0/16")
-
-// discoverConfig completes a configuration that leaves the pod networks to the
-// cluster. podCIDRs are this node's.
-func discoverConfig(ctx context.Context, client *kubeapi.Client, given *subnet.Config, podCIDRs [2]netip.Prefix) (*subnet.Config, error) {
-	networks, err := kubeadmNetworks(ctx, client)
-	if err != nil {
-		return nil, fmt.Errorf("%s gives no Network, and the kubeadm-config ConfigMap cannot be read (setting Network does without it): %w", given.Source, err)
-	}
-	if len(networks) == 0 {
-		if !subnet.Covers(flannelNetwork, podCIDRs[subnet.IPv4]) {
-			return nil, fmt.Errorf("the cluster's pod network is unknown: no kubeadm-config ConfigMap gives a podSubnet, and this node's podCIDR is not in %s; "+
-				"set Network (or IPv6Network) in %s to kube-controller-manager's --cluster-cidr", flannelNetwork, given.Source)
-		}
-		networks = subnet.Networks{flannelNetwork}
-	}
-	return given.Complete(networks)
-}
-
-// kubeadmNetworks returns the pod networks that kubeadm recorded, if any.
-func kubeadmNetworks(ctx context.Context, client *kubeapi.Client) (subnet.Networks, error) {
-	configMap, err := client.Get(ctx, kubeadmConfigPath)
-	if kubeapi.StatusCode(err) == http.StatusNotFound {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	var cluster struct {
-		Networking struct{ PodSubnet subnet.Networks }
-	}
-	for key, value := range configMap.Map(configMapData) {
-		if string(key) == "ClusterConfiguration" {
-			err = yaml.Unmarshal(value, &cluster)
-		}
-	}
-	return cluster.Networking.PodSubnet, err
-}
 
 // configs holds a configuration, and by family the part of it for a Node whose
 // podCIDR in the other family is missing or unusable. Plans compare them by pointer.

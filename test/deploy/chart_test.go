@@ -113,6 +113,28 @@ func TestMisspelledModeIsRefusedByName(t *testing.T) {
 	}
 }
 
+func TestMisspelledKeyIsRefusedByName(t *testing.T) {
+	t.Parallel()
+	for _, key := range []string{"twill.networkpolicy", "networkPolicy", "flannel.tunnelFilter", "twill.monitoring.rule"} {
+		if out, err := template(t, "--set="+key+"=audit"); err == nil || !strings.Contains(out, key[strings.LastIndex(key, ".")+1:]) {
+			t.Errorf("%s: helm printed %.200q", key, out)
+		}
+	}
+}
+
+func TestDistributionGivesFoldersAndNetworkUnlessTheyAreSet(t *testing.T) {
+	t.Parallel()
+	manifest := render(t, "--set=twill.distribution=microk8s,flannel.cniBinDir=/plugins")
+	for _, want := range []string{`"/var/snap/microk8s/current/args/cni-network"`, `"/plugins"`, `"Network": "10.1.0.0/16"`} {
+		if !strings.Contains(manifest, want) {
+			t.Errorf("the manifest lacks %s", want)
+		}
+	}
+	if out, err := template(t, "--set=twill.distribution=k4s"); err == nil || !strings.Contains(out, "k0s, k3s") {
+		t.Errorf("helm printed %.200q", out)
+	}
+}
+
 func TestAdmissionPolicyIsLeftOutBeforeKubernetes130(t *testing.T) {
 	t.Parallel()
 	for version, want := range map[string]bool{"1.29.9": false, "v1.30.1-eks-1": true} {

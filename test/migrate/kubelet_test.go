@@ -3,6 +3,7 @@ package migrate_test
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -25,8 +26,7 @@ const (
 )
 
 var (
-	nodeLabels = labels.Set{"kubernetes.io/os": "linux"}
-	atOnce     = metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}
+	atOnce = metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}
 )
 
 // A kubelet runs the pods of the DaemonSet's namespace on one node.
@@ -62,6 +62,12 @@ func (a *agent) String() string {
 // addNodes adds nodes that have the reference plugins, and waits for their agents.
 func (c *cluster) addNodes(count int) []*kubelet {
 	c.Helper()
+	defer c.settle()
+	return c.addBareNodes(count)
+}
+
+func (c *cluster) addBareNodes(count int) []*kubelet {
+	c.Helper()
 	plugins := referenceDir
 	if c.setup.upstream {
 		plugins = lab.PeerBinary("")
@@ -76,7 +82,6 @@ func (c *cluster) addNodes(count int) []*kubelet {
 		node.Patch(`{"metadata": {"labels": {"kubernetes.io/os": "linux"}}}`)
 		c.kubelets = append(c.kubelets, &kubelet{Node: node, c: c})
 	}
-	c.settle()
 	return c.kubelets[len(c.kubelets)-count:]
 }
 
@@ -84,16 +89,17 @@ func (c *cluster) addNodes(count int) []*kubelet {
 func (c *cluster) reconcile() {
 	c.Helper()
 	set, err := c.Kube.AppsV1().DaemonSets(namespace).Get(c.Context(), daemonSet, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		return
+	if !apierrors.IsNotFound(err) {
+		c.must(err)
 	}
-	c.must(err)
 	pods, err := c.Kube.CoreV1().Pods(namespace).List(c.Context(), metav1.ListOptions{})
 	c.must(err)
-	wanted := labels.SelectorFromSet(set.Spec.Template.Spec.NodeSelector).Matches(nodeLabels)
-	c.observe(set, wanted)
+	desired := 0
 	for _, k := range c.kubelets {
-		present := false
+		present, wanted := false, set.UID != "" && k.fits(set.Spec.Template.Spec)
+		if wanted {
+			desired++
+		}
 		for _, pod := range pods.Items {
 			if pod.Spec.NodeName != k.Name {
 				continue
@@ -105,6 +111,8 @@ func (c *cluster) reconcile() {
 				k.end(&pod)
 			case owned:
 				k.runAgent(&pod)
+			case pod.Status.Phase == corev1.PodPending && !pod.Spec.HostNetwork:
+				k.runOnPodNetwork(&pod)
 			case pod.Status.Phase == corev1.PodPending:
 				k.runToEnd(&pod)
 			}
@@ -117,14 +125,26 @@ func (c *cluster) reconcile() {
 			c.must(err)
 		}
 	}
+	if set.UID != "" {
+		c.observe(set, desired)
+	}
+}
+
+// fits knows the node selector, and an affinity that keeps a pod from one label's values.
+func (k *kubelet) fits(spec corev1.PodSpec) bool {
+	has := labels.Set(k.Object().Labels)
+	if spec.Affinity != nil {
+		avoided := spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms[0].MatchExpressions[0]
+		if avoided.Operator == corev1.NodeSelectorOpNotIn && slices.Contains(avoided.Values, has[avoided.Key]) {
+			return false
+		}
+	}
+	return labels.SelectorFromSet(spec.NodeSelector).Matches(has)
 }
 
 // observe writes the DaemonSet's status. After a conflict, the next turn does.
-func (c *cluster) observe(set *appsv1.DaemonSet, wanted bool) {
-	status := appsv1.DaemonSetStatus{ObservedGeneration: set.Generation}
-	if wanted {
-		status.DesiredNumberScheduled = int32(len(c.kubelets))
-	}
+func (c *cluster) observe(set *appsv1.DaemonSet, desired int) {
+	status := appsv1.DaemonSetStatus{ObservedGeneration: set.Generation, DesiredNumberScheduled: int32(desired)}
 	if status.ObservedGeneration == set.Status.ObservedGeneration && status.DesiredNumberScheduled == set.Status.DesiredNumberScheduled {
 		return
 	}
@@ -240,6 +260,25 @@ func (k *kubelet) runToEnd(pod *corev1.Pod) {
 	}}})
 }
 
+// runOnPodNetwork runs one end of the test of traffic. The server has no arguments, and stays.
+func (k *kubelet) runOnPodNetwork(pod *corev1.Pod) {
+	container, sandbox := pod.Spec.Containers[0], k.NewPod(lab.PodOptions{Namespace: namespace})
+	k.c.must(sandbox.Add())
+	process := sandbox.Process(lab.Binary("twill"), slices.Concat(container.Command[1:], container.Args)...)
+	process.Launch()
+	status := corev1.PodStatus{Phase: corev1.PodRunning}
+	for _, ip := range sandbox.IPs {
+		status.PodIPs = append(status.PodIPs, corev1.PodIP{IP: ip.String()})
+	}
+	if len(container.Args) > 0 {
+		if status.Phase = corev1.PodSucceeded; process.Wait() != 0 {
+			status.Phase, status.Message = corev1.PodFailed, process.Log()
+		}
+		sandbox.Remove()
+	}
+	k.setStatus(pod, status)
+}
+
 // launch starts a container: with its mounts and capabilities, over the node's own files.
 func (k *kubelet) launch(pod *corev1.Pod, container corev1.Container) *lab.Process {
 	// The lab's hosts share a root, so nothing is put directly under it.
@@ -266,6 +305,11 @@ func (k *kubelet) launch(pod *corev1.Pod, container corev1.Container) *lab.Proce
 	}
 	fields := map[string]string{"metadata.name": pod.Name, "metadata.namespace": pod.Namespace, "spec.nodeName": k.Name}
 	process.Env = []string{"FLANNELD_KUBECONFIG_FILE=" + k.kubeconfigOf(pod)}
+	for _, source := range container.EnvFrom {
+		for name, value := range k.configMap(source.ConfigMapRef.Name, false) {
+			process.Env = append(process.Env, name+"="+value)
+		}
+	}
 	for _, variable := range container.Env {
 		if variable.ValueFrom != nil {
 			variable.Value = fields[variable.ValueFrom.FieldRef.FieldPath]
@@ -294,13 +338,27 @@ func (k *kubelet) volume(pod *corev1.Pod, name string) (path string) {
 	if volume.HostPath != nil {
 		return volume.HostPath.Path
 	}
-	configMap, err := k.c.Kube.CoreV1().ConfigMaps(namespace).Get(k.c.Context(), volume.ConfigMap.Name, metav1.GetOptions{})
-	k.c.must(err)
+	files := map[string]string{}
+	if volume.ConfigMap != nil {
+		files = k.configMap(volume.ConfigMap.Name, false)
+	} else {
+		for _, source := range volume.Projected.Sources {
+			maps.Copy(files, k.configMap(source.ConfigMap.Name, source.ConfigMap.Optional != nil))
+		}
+	}
 	path = k.c.TempDir()
-	for key, text := range configMap.Data {
+	for key, text := range files {
 		k.c.must(os.WriteFile(filepath.Join(path, key), []byte(text), 0o600))
 	}
 	return path
+}
+
+func (k *kubelet) configMap(name string, optional bool) map[string]string {
+	configMap, err := k.c.Kube.CoreV1().ConfigMaps(namespace).Get(k.c.Context(), name, metav1.GetOptions{})
+	if !optional || !apierrors.IsNotFound(err) {
+		k.c.must(err)
+	}
+	return configMap.Data
 }
 
 // kubeconfigOf holds a token that is bound to the pod, and so names its node.

@@ -32,6 +32,8 @@ type setup struct {
 	chart bool
 	// upstream runs Flannel's own binaries.
 	upstream bool
+	// none is a cluster with no pod network's DaemonSet.
+	none bool
 }
 
 // A cluster is a lab whose agents are run from its DaemonSet.
@@ -57,8 +59,12 @@ func newCluster(t *testing.T, s setup) *cluster {
 			}
 		}
 	})
-	c.kubectl("delete", "--wait=false", "--namespace="+namespace, "daemonset/"+daemonSet, "clusterrole/flannel",
+	c.kubectl("delete", "--wait=false", "--namespace="+namespace, "daemonset/"+daemonSet, "clusterrole/twill", "clusterrolebinding/twill",
+		"configmap/twill-default-files", "configmap/twill-default-modes",
 		"validatingadmissionpolicybinding/twill-own-lease", "validatingadmissionpolicy/twill-own-lease")
+	if s.none {
+		return c
+	}
 	var manifest strings.Builder
 	c.must(template.Must(template.ParseFiles("testdata/flannel.yaml")).Execute(&manifest, struct {
 		NetConf string

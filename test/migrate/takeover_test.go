@@ -13,8 +13,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 
-	"twill/deploy"
 	"twill/internal/lab"
+	"twill/internal/ops/install"
 )
 
 const migrate = "migrate --image " + twillImage
@@ -254,22 +254,24 @@ func TestStopsAtTheFirstNodeThatFailsAndCarriesOn(t *testing.T) {
 	c.fails("migrate", "no DaemonSet runs")
 }
 
+func (c *cluster) configure(key, text string) {
+	c.Helper()
+	c.kubectl("patch", "--namespace="+namespace, "configmap/kube-flannel-cfg", "--patch", fmt.Sprintf(`{"data": {%q: %q}}`, key, text))
+}
+
 func TestChecksChangeNothing(t *testing.T) {
 	c := newCluster(t, setup{})
 	node := c.addNodes(1)[0]
-	configure := func(key, text string) {
-		c.kubectl("patch", "--namespace="+namespace, "configmap/kube-flannel-cfg", "--patch", fmt.Sprintf(`{"data": {%q: %q}}`, key, text))
-	}
 	c.succeeds(migrate+" --dry-run", "Kubernetes v1.", "backend vxlan", "localhost/flannel:v0.28.9", "port 8081", "set env")
 	c.fails("migrate", "--image")
 	c.fails("migrate --back", "already runs Flannel")
 
-	configure("net-conf.json", `{"Network": "10.244.0.0/16", "SubnetLength": 1, "Backend": {"Type": "ipsec"}}`)
-	configure("cni-conf.json", `{"name": "cbr0", "cniVersion": "0.3.1", "plugins": [
-		{"type": "flannel", "delegate": {"ipMasqBackend": "iptables"}}, {"type": "portmap", "conditionsV4": ["-s", "192.0.2.0/24"]}]}`)
+	c.configure("net-conf.json", `{"Network": "10.244.0.0/16", "SubnetLength": 1, "Backend": {"Type": "ipsec"}}`)
+	c.configure("cni-conf.json", `{"name": "cbr0", "cniVersion": "0.3.1", "plugins": [
+		{"type": "flannel", "delegate": {"mtu": "1400"}}]}`)
 	c.kubectl("patch", "node", node.Name, "--subresource=status", "--patch",
 		`{"status": {"nodeInfo": {"kernelVersion": "5.4.0-42-generic"}, "conditions": [{"type": "Ready", "status": "False"}]}}`)
-	c.fails(migrate, `no backend "ipsec"`, "SubnetLength", "ipMasqBackend", "conditionsV4", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "the fast path starts off", "nothing was changed")
+	c.fails(migrate, `no backend "ipsec"`, "SubnetLength", "delegate: mtu", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "the fast path starts off", "nothing was changed")
 	if c.daemonSet().Generation != 1 || node.starts != 1 || strings.Contains(c.kubectl("get", "clusterroles,configmaps", "--all-namespaces", "--output=name"), "twill") {
 		t.Error("a check changed the cluster")
 	}
@@ -279,22 +281,20 @@ func TestChecksChangeNothing(t *testing.T) {
 	c.fails(migrate, "unknown flag: --ip-mask", "--ip-masq")
 }
 
-func TestOurManifestOverFlannels(t *testing.T) {
+func TestGoingBackByHand(t *testing.T) {
 	eachFlannel(t, setup{}, func(c *cluster) {
 		nodes := c.addNodes(2)
 		a, b := nodes[0].addPod(), nodes[1].addPod()
 		flannel := c.daemonSet()
-		c.withoutLoss(a, b, func() {
-			c.apply(deploy.Manifest)
-			c.restartAgents()
-		})
-		c.wantTwill(nodes, "enforce")
+		// As after `helm upgrade`: twill's own conflist, and nothing saved.
+		c.configure("cni-conf.json", install.DefaultConflist)
+		c.succeeds(migrate)
+		c.kubectl("delete", "--namespace="+namespace, "configmap/twill-migration")
 		c.succeeds(migrate, "already runs twill")
 		c.fails("migrate --back", "is not saved")
 
 		c.Log("the way back by hand, with a pod whose host port is twill's")
 		served := nodes[0].addPod(8080)
-		c.kubectl("patch", "--namespace="+namespace, "configmap/kube-flannel-cfg", "--patch", fmt.Sprintf(`{"data": {"net-conf.json": %q}}`, c.NetConf()))
 		c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--type=json", "--patch", c.replaceTemplate(flannel.Spec.Template))
 		c.withoutLoss(a, b, func() {
 			c.succeeds("migrate --back --image "+twillImage, "kept the host ports or ipMasq that twill set up for default/"+served.Name)

@@ -135,7 +135,7 @@ func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
 // forbid takes away the agents' right to list a resource.
 func (s *site) forbid(group, resource string) (restore func()) {
 	roles := s.Kube.RbacV1().ClusterRoles()
-	role, err := roles.Get(s.t.Context(), "flannel", metav1.GetOptions{})
+	role, err := roles.Get(s.t.Context(), "twill", metav1.GetOptions{})
 	s.must(err)
 	role.ResourceVersion = ""
 	restore = func() {

@@ -65,3 +65,23 @@ func TestANodeKeepsItsSubnetWhileItIsAlive(t *testing.T) {
 	holder.Unregister()
 	goesTo(rival)
 }
+
+// The agent has only the manifest's rights.
+func TestAgentFindsThePodNetworkWhereverTheClusterStatesIt(t *testing.T) {
+	server := func(key, args string) string {
+		return fmt.Sprintf(`{apiVersion: v1, kind: Node, metadata: {name: server, labels: {node-role.kubernetes.io/control-plane: "true"}, annotations: {%s: '%s'}}}`, key, args)
+	}
+	for name, statement := range map[string]struct{ object, want string }{
+		"k3s by default": {server("k3s.io/node-args", `["server"]`), "10.42.0.0/16"},
+		"RKE2":           {server("rke2.io/node-args", `["server","--cluster-cidr","10.40.0.0/14","--debug"]`), "10.40.0.0/14"},
+		"a static pod": {`{apiVersion: v1, kind: Pod, metadata: {namespace: kube-system, name: kube-controller-manager-a, labels: {tier: control-plane}},
+  spec: {containers: [{name: c, image: i, command: [kube-controller-manager, --cluster-cidr=10.32.0.0/12]}]}}`, "10.32.0.0/12"},
+		"kube-proxy": {`{apiVersion: v1, kind: ConfigMap, metadata: {namespace: kube-system, name: kube-proxy}, data: {config.conf: "clusterCIDR: 10.42.0.0/15"}}`, "10.42.0.0/15"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := lab.New(t, lab.Options{NetConf: `{"Network": null}`, Networks: []netip.Prefix{netip.MustParsePrefix("10.42.0.0/16")}})
+			c.API.Apply("# YAML\n" + statement.object)
+			expect(t, "the pod network", c.AddNode().SubnetEnv()["FLANNEL_NETWORK"], statement.want)
+		})
+	}
+}

@@ -66,3 +66,26 @@ names of its annotations.
 {{- else }}{{ $prefix }}-
 {{- end }}
 {{- end }}
+
+{{/* twill.modeVariables gives, as YAML, the variable of each mode. */}}
+{{- define "twill.modeVariables" -}}
+{{- $modes := include "twill.modes" . | fromYaml -}}
+FLANNELD_NETWORK_POLICY: {{ quote $modes.networkPolicy }}
+FLANNELD_TUNNEL_FILTER: {{ quote $modes.tunnelFilter }}
+FLANNELD_FAST_PATH: {{ quote $modes.fastPath }}
+{{- end }}
+
+{{/* twill.distribution gives, as YAML, the chosen profile of distributions.yaml. */}}
+{{- define "twill.distribution" -}}
+{{- $profiles := .Files.Get "distributions.yaml" | fromYaml }}
+{{- $name := include "twill.choice" (list "distribution" (.Values.twill).distribution (keys $profiles | sortAlpha)) }}
+{{- get $profiles ($name | default "generic") | toYaml }}
+{{- end }}
+
+{{/* twill.folder takes (list . KEY USUAL). The profile's folder replaces only the usual one. */}}
+{{- define "twill.folder" -}}
+{{- $root := index . 0 }}{{ $key := index . 1 }}{{ $usual := index . 2 }}
+{{- $given := get $root.Values.flannel $key | default $usual }}
+{{- if eq $given $usual }}{{ $given = get (include "twill.distribution" $root | fromYaml) $key | default $usual }}{{ end }}
+{{- quote $given }}
+{{- end }}

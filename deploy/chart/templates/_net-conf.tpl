@@ -8,6 +8,7 @@
 {{- else if ne (toString .Values.podCidr) "auto" }}
   {{- $_ := set $conf "Network" .Values.podCidr }}
 {{- else }}
+  {{- with (include "twill.distribution" . | fromYaml).podNetwork }}{{ $_ := set $conf "Network" . }}{{ end }}
   {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace "kube-flannel-cfg" }}
   {{- with dig "data" "net-conf.json" "{}" $installed | fromJson }}
     {{- with .Network }}{{ $_ := set $conf "Network" . }}{{ end }}

@@ -1,7 +1,23 @@
+{{- $manifest := (.Values.twill).manifest }}
+{{- if $manifest }}
+# Applying this manifest again resets these two ConfigMaps, so keep your own
+# settings elsewhere. A ConfigMap named kube-flannel-cfg overrides each file that
+# it has, and `kubectl set env` on the DaemonSet overrides a mode.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kube-flannel-cfg
+  name: twill-default-modes
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "twill.labels" . | nindent 4 }}
+data:
+  {{- include "twill.modeVariables" . | nindent 2 }}
+---
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ if $manifest }}twill-default-files{{ else }}kube-flannel-cfg{{ end }}
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "twill.labels" . | nindent 4 }}

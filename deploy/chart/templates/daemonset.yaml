@@ -2,6 +2,7 @@
 {{- /* The reused values of an older Flannel release may lack these. */}}
 {{- $healthz := dig "healthz" (dict "port" 8081) $flannel }}
 {{- $tolerations := dig "tolerations" (list (dict "operator" "Exists")) $flannel }}
+{{- $manifest := (.Values.twill).manifest }}
 {{- $modes := include "twill.modes" . | fromYaml }}
 {{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
 {{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
@@ -69,8 +70,14 @@ spec:
       containers:
         - name: kube-flannel
           {{- include "twill.image" . | nindent 10 }}
+          {{- if $manifest }}
+          # Put further flags under `args`, which applying this manifest again leaves alone.
+          command:
+            - /opt/bin/flanneld
+          {{- else }}
           command: [/opt/bin/flanneld]
           args:
+          {{- end }}
             {{- range $flannel.args }}
             - {{ quote . }}
             {{- end }}
@@ -79,6 +86,10 @@ spec:
             {{- end }}
           # What Flannel has no flag for is set here, which leaves the arguments
           # valid for both. `kubectl set env` changes a mode.
+          {{- if $manifest }}
+          envFrom:
+            - configMapRef: {name: twill-default-modes}
+          {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -89,9 +100,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.uid
-            - {name: FLANNELD_NETWORK_POLICY, value: {{ quote $modes.networkPolicy }}}
-            - {name: FLANNELD_TUNNEL_FILTER, value: {{ quote $modes.tunnelFilter }}}
-            - {name: FLANNELD_FAST_PATH, value: {{ quote $modes.fastPath }}}
+            {{- if not $manifest }}
+            {{- range $name, $mode := include "twill.modeVariables" . | fromYaml }}
+            - {name: {{ $name }}, value: {{ quote $mode }}}
+            {{- end }}
+            {{- end }}
             # A runtime makes /proc/sys read-only, and its AppArmor profile
             # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
@@ -145,7 +158,14 @@ spec:
             {{- end }}
       volumes:
         - name: flannel-cfg
+          {{- if $manifest }}
+          projected:
+            sources:
+              - configMap: {name: twill-default-files}
+              - configMap: {name: kube-flannel-cfg, optional: true}
+          {{- else }}
           configMap: {name: kube-flannel-cfg}
+          {{- end }}
         - name: run
           hostPath: {path: /run/flannel, type: DirectoryOrCreate}
         - name: state
@@ -153,9 +173,9 @@ spec:
         - name: cni-state
           hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}
         - name: cni-plugin
-          hostPath: {path: {{ $flannel.cniBinDir | default "/opt/cni/bin" | quote }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ include "twill.folder" (list . "cniBinDir" "/opt/cni/bin") }}, type: DirectoryOrCreate}
         - name: cni
-          hostPath: {path: {{ $flannel.cniConfDir | default "/etc/cni/net.d" | quote }}, type: DirectoryOrCreate}
+          hostPath: {path: {{ include "twill.folder" (list . "cniConfDir" "/etc/cni/net.d") }}, type: DirectoryOrCreate}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         - name: sysctl

@@ -1,3 +1,5 @@
+{{- /* The manifest leaves Flannel's rights alone, in case it is applied beside it. */}}
+{{- $role := (.Values.twill).manifest | default false | ternary "twill" "flannel" }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -9,7 +11,7 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: flannel
+  name: {{ $role }}
   labels:
     k8s-app: flannel
 rules:
@@ -49,13 +51,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: flannel
+  name: {{ $role }}
   labels:
     k8s-app: flannel
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: flannel
+  name: {{ $role }}
 subjects:
   - kind: ServiceAccount
     name: flannel
@@ -72,8 +74,11 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [kubeadm-config]
+    resourceNames: [kubeadm-config, kube-proxy]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -18,8 +18,7 @@ type access struct {
 func (t template) account() string { return cmp.Or(t.spec().text("serviceAccountName"), "default") }
 
 // access fits the manifest's objects to the cluster's account and annotations.
-func (c *cluster) access(annotationPrefix string) (a access) {
-	account := c.template().account()
+func (c *cluster) access(account, annotationPrefix string) (a access) {
 	for _, object := range shipped() {
 		kind, metadata := object.text("kind"), object.at("metadata")
 		if strings.HasPrefix(kind, "ClusterRole") {

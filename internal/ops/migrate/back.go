@@ -26,7 +26,7 @@ func Back(ctx context.Context, options Options) error {
 	}
 	s.checkFlannelCanRun()
 	s.noteGap()
-	access, twill := c.access(s.annotationPrefix), s.twillTemplate()
+	access, twill := c.access(c.template().account(), s.annotationPrefix), s.twillTemplate()
 	cleaner, err := c.uninstaller(twill, "--to-flannel", "--notes-file="+terminationLog)
 	if err != nil {
 		return err

@@ -75,7 +75,7 @@ func (s *survey) checkNodes(ctx context.Context) error {
 		if !slices.Contains(s.nodes, name) {
 			continue
 		}
-		if !n.Status.Conditions.ready() && s.record == nil {
+		if !n.Status.Conditions.ready() && !s.template().runsTwill() && s.record == nil {
 			unready = append(unready, name)
 		}
 		if kernel, err := version.ParseGeneric(n.Status.NodeInfo.KernelVersion); err == nil && kernel.LessThan(oldestWithTCX) {
@@ -87,7 +87,7 @@ func (s *survey) checkNodes(ctx context.Context) error {
 			otherBackend = append(otherBackend, name+" ("+running+")")
 		}
 	}
-	if len(s.nodes) == 0 {
+	if len(s.nodes) == 0 && !s.upgrading() {
 		s.refuse("%s has no pod on any node; install twill afresh instead", describe(s.daemonSet))
 	}
 	if len(unready) > 0 {

@@ -1,5 +1,5 @@
-// Package migrate changes a whole cluster through its API server: from Flannel
-// to twill, back again, or to no pod network at all.
+// Package migrate changes a whole cluster through its API server: it installs or
+// upgrades twill, takes over from Flannel, goes back, or removes twill.
 //
 // Each command works out its next step from what the cluster holds, so running
 // it again carries on from wherever it stopped.
@@ -27,6 +27,8 @@ type Options struct {
 	Namespace string
 	// Image is twill's.
 	Image string
+	// PullSecrets are added to the pods. One written NAMESPACE/NAME is copied from there.
+	PullSecrets []string
 	// HealthPort serves the readiness probe where Flannel's flags name no port.
 	HealthPort uint16
 	// Timeout bounds each wait for one node.
@@ -48,6 +50,9 @@ type cluster struct {
 	record *record
 }
 
+var errNoDaemonSet = errors.New("no DaemonSet runs " + agentPath)
+
+// open returns the cluster with errNoDaemonSet too.
 func open(ctx context.Context, options Options) (*cluster, error) {
 	a, err := connect(options.Server)
 	if err != nil {
@@ -55,7 +60,7 @@ func open(ctx context.Context, options Options) (*cluster, error) {
 	}
 	c := &cluster{Options: options, api: a}
 	if err := c.findDaemonSet(ctx); err != nil {
-		return nil, err
+		return c, err
 	}
 	return c, c.loadRecord(ctx)
 }
@@ -73,7 +78,7 @@ func (c *cluster) findDaemonSet(ctx context.Context) error {
 		}
 	}
 	if len(found) == 0 {
-		return fmt.Errorf("no DaemonSet runs %s; check the kubeconfig's context and --namespace", agentPath)
+		return fmt.Errorf("%w; check the kubeconfig's context and --namespace", errNoDaemonSet)
 	} else if len(found) > 1 {
 		return fmt.Errorf("several DaemonSets run %s (%s); choose one with --namespace, or delete those that run nowhere", agentPath, strings.Join(found, ", "))
 	}

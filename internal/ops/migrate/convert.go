@@ -1,12 +1,15 @@
 package migrate
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
 	"path"
 	"slices"
 	"strconv"
+
+	"twill/subnet/kube"
 )
 
 // An installation is what init containers put on the node.
@@ -18,9 +21,16 @@ type installation struct {
 	others []tree
 }
 
-// installation recognises Flannel's init containers by what they copy.
+// installation recognises twill's init container, or Flannel's by what they copy.
 func (t template) installation() installation {
 	found := installation{mounts: tree{}}
+	if installer := t.installer(); installer != nil {
+		args := kube.Args(commandLine(installer))
+		if found.conflist, found.mounts = args.Value("conflist"), installer; args.Value("skip-plugin") == "" {
+			found.binDir = cmp.Or(args.Value("cni-bin-dir"), "/opt/cni/bin")
+		}
+		return found
+	}
 	for _, container := range t.spec().list("initContainers") {
 		var source, target string
 		if line := commandLine(container); len(line) >= 3 && slices.Contains([]string{"cp", "install-conf"}, path.Base(line[0])) {
@@ -66,21 +76,17 @@ func (c *cluster) convert(flannel template, image string, flags map[string]strin
 	if t.hasContainer(calicoContainer) {
 		policy = "off"
 	}
-	agent.add("env", "name", tree{"name": policyVariable, "value": policy}, tree{"name": filterVariable, "value": "audit"})
-	agent.add("env", "name", shippedAgent.list("env")...)
+	agent.add("env", "name", tree{"name": policyVariable, "value": policy}, tree{"name": filterVariable, "value": "audit"},
+		tree{"name": fastPathVariable, "value": "auto"})
 	c.addProbes(agent, shippedAgent, flags)
 
 	if security := agent.ensure("securityContext"); security["privileged"] != true {
 		maps.Copy(security, shippedAgent.at("securityContext"))
 		security["seccompProfile"] = model.spec().at("securityContext", "seccompProfile")
 	}
-	for _, mount := range shippedAgent.list("volumeMounts") {
-		if volume := model.spec().find("volumes", "name", mount.name()); volume.at("hostPath") != nil {
-			t.mount(mount, volume)
-		}
-	}
-
-	if found := t.installation(); found.binDir != "" || found.conflist != "" {
+	found := t.installation()
+	t.addRequirements()
+	if found.binDir != "" || found.conflist != "" {
 		installer := model.spec().list("initContainers")[0]
 		installer["image"], installer["args"], installer["volumeMounts"] = image, found.args(), found.mounts.list("volumeMounts")
 		t.spec()["initContainers"] = append(found.others, installer)
@@ -88,6 +94,31 @@ func (c *cluster) convert(flannel template, image string, flags map[string]strin
 	t.ensure("metadata", "annotations")[imageAnnotation] = image
 	t.ensure("metadata", "annotations")["kubectl.kubernetes.io/default-container"] = agent.name()
 	return t
+}
+
+// addRequirements adds what this release's agent needs of its pod, and changes
+// nothing that is there. The modes are the operator's, so they are not among them.
+func (t template) addRequirements() {
+	model, agent := shippedTemplate(), t.agent()
+	for _, variable := range model.agent().list("env") {
+		if !slices.Contains([]string{policyVariable, filterVariable, fastPathVariable}, variable.name()) {
+			agent.add("env", "name", variable)
+		}
+	}
+	mounts := len(agent.list("volumeMounts"))
+	for _, mount := range model.agent().list("volumeMounts") {
+		if volume := model.spec().find("volumes", "name", mount.name()); volume.at("hostPath") != nil {
+			t.mount(mount, volume)
+		}
+	}
+	// A template that lacked a mount is of an older release. In any other, a missing capability was taken away.
+	if capabilities := agent.at("securityContext", "capabilities"); capabilities != nil && len(agent.list("volumeMounts")) > mounts {
+		for _, name := range model.agent().at("securityContext", "capabilities").texts("add") {
+			if forFastPath := name == "BPF" || name == "PERFMON"; !forFastPath && !slices.Contains(capabilities.texts("add"), name) {
+				capabilities["add"] = append(capabilities.texts("add"), name)
+			}
+		}
+	}
 }
 
 // mount gives the agent a volume, unless it has something at that path.

@@ -57,45 +57,55 @@ func (c *cluster) uninstaller(twill template, args ...string) (tree, error) {
 	return t.job(args...), nil
 }
 
-// runOnce runs a pod on a node to its end, and returns its termination message.
-// One that fails stays, for its log, until the next try. One that never starts has no log, and goes.
-func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, error) {
+// jobPod returns a pod for one node.
+func (c *cluster) jobPod(name string, spec tree, node string) tree {
 	// A node's name may be too long to be part of a pod's.
 	digest := sha256.Sum256([]byte(node))
 	object := tree{"apiVersion": "v1", "kind": "Pod", "spec": spec.clone(), "metadata": tree{
-		"namespace": c.namespace, "name": fmt.Sprintf("twill-job-%x", digest[:6]), "labels": tree{"app": "twill-job"},
+		"namespace": c.namespace, "name": fmt.Sprintf("%s-%x", name, digest[:6]), "labels": tree{"app": "twill-job"},
 	}}
 	object.at("spec")["nodeName"] = node
-	path := pathOf(object)
+	return object
+}
 
-	err := c.await(ctx, func() error {
+// startPod replaces any pod of that name, and waits until it has got far enough.
+// One that fails stays, for its log, until the next try. One that never starts has no log, and goes.
+func (c *cluster) startPod(ctx context.Context, object tree, enough func(pod) bool) (job pod, err error) {
+	path := pathOf(object)
+	err = c.await(ctx, func() error {
 		if _, err := get[pod](ctx, c.api, path); !apierrors.IsNotFound(err) {
 			return errors.Join(err, c.api.remove(ctx, path), fmt.Errorf("%s, of an earlier try, is still there", describe(object)))
 		}
 		return c.api.apply(ctx, object)
 	})
 	if err != nil {
-		return "", err
+		return job, err
 	}
-	var job pod
 	err = c.await(ctx, func() error {
 		found, err := get[pod](ctx, c.api, path)
 		if err != nil {
 			return err
 		}
-		if job = found; job.Status.Phase != "Succeeded" && job.Status.Phase != "Failed" {
+		if job = found; !enough(job) && job.Status.Phase != "Failed" {
 			return errors.New(job.notReadyReason())
 		}
 		return nil
 	})
+	switch {
+	case job.Status.Phase == "Failed":
+		err = fmt.Errorf("%s failed: %s", describe(object), job.terminationMessage())
+	case err != nil && (job.Status.Phase == "" || job.Status.Phase == "Pending"):
+		err = errors.Join(err, c.api.remove(context.WithoutCancel(ctx), path))
+	}
+	return job, err
+}
+
+// runOnce runs a pod on a node to its end, and returns its termination message.
+func (c *cluster) runOnce(ctx context.Context, spec tree, node string) (string, error) {
+	object := c.jobPod("twill-job", spec, node)
+	job, err := c.startPod(ctx, object, func(p pod) bool { return p.Status.Phase == "Succeeded" })
 	if err != nil {
-		if job.Status.Phase == "" || job.Status.Phase == "Pending" {
-			err = errors.Join(err, c.api.remove(context.WithoutCancel(ctx), path))
-		}
 		return "", err
 	}
-	if job.Status.Phase == "Failed" {
-		return "", fmt.Errorf("%s failed: %s", describe(object), job.terminationMessage())
-	}
-	return job.terminationMessage(), c.api.remove(ctx, path)
+	return job.terminationMessage(), c.api.remove(ctx, pathOf(object))
 }

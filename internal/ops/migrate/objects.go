@@ -7,22 +7,30 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-type conditions []struct{ Type, Status string }
+type condition struct{ Type, Status, Message string }
 
-func (c conditions) ready() bool {
+type conditions []condition
+
+func (c conditions) find(kind string) condition {
 	for _, condition := range c {
-		if condition.Type == "Ready" {
-			return condition.Status == "True"
+		if condition.Type == kind {
+			return condition
 		}
 	}
-	return false
+	return condition{}
 }
+
+func (c conditions) ready() bool { return c.find("Ready").Status == "True" }
 
 type node struct {
 	Metadata metav1.ObjectMeta
-	Status   struct {
+	Spec     struct {
+		PodCIDRs   []string
+		ProviderID string
+	}
+	Status struct {
 		Conditions conditions
-		NodeInfo   struct{ KernelVersion string }
+		NodeInfo   struct{ KernelVersion, KubeletVersion, OSImage string }
 	}
 }
 
@@ -40,6 +48,7 @@ type pod struct {
 	Status   struct {
 		Phase, Message                           string
 		Conditions                               conditions
+		PodIPs                                   []struct{ IP string }
 		InitContainerStatuses, ContainerStatuses []struct {
 			Name  string
 			State struct {

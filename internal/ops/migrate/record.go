@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
 )
 
 // A record is what a takeover replaced. It is kept in a ConfigMap.
@@ -55,4 +56,28 @@ func (s *survey) saveFlannel(ctx context.Context) error {
 	}
 	s.record = &record{Version: recordVersion, Image: s.Image, Template: s.flannel.tree, Strategy: strategy}
 	return s.saveRecord(ctx)
+}
+
+// strategyAnnotation holds the DaemonSet's update strategy during an upgrade, which has no record.
+const strategyAnnotation = "twill/update-strategy"
+
+// saveState saves what a roll replaces, and returns the update strategy to restore after it.
+func (s *survey) saveState(ctx context.Context) (strategy tree, err error) {
+	if !s.upgrading() {
+		err := s.saveFlannel(ctx)
+		return s.record.Strategy, err
+	}
+	strategy = s.daemonSet.at("spec", "updateStrategy").clone()
+	if saved := s.daemonSet.at("metadata", "annotations").text(strategyAnnotation); saved != "" && strategy.text("type") == onDelete.text("type") {
+		if err := json.Unmarshal([]byte(saved), &strategy); err != nil {
+			return nil, fmt.Errorf("the annotation %s of %s is damaged; remove it", strategyAnnotation, describe(s.daemonSet))
+		}
+	}
+	return strategy, s.annotateStrategy(ctx, new(string(strategy.bytes())))
+}
+
+// annotateStrategy sets the annotation or, with nil, removes it.
+func (s *survey) annotateStrategy(ctx context.Context, value *string) error {
+	patch := tree{"metadata": tree{"annotations": tree{strategyAnnotation: value}}}
+	return s.api.Patch(types.MergePatchType).AbsPath(pathOf(s.daemonSet)).Body(patch.bytes()).Do(ctx).Error()
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"twill/subnet"
 	"twill/subnet/kube"
 )
@@ -11,7 +13,8 @@ import (
 // A survey is what the checks found, before anything is changed.
 type survey struct {
 	*cluster
-	// flannel is Flannel's template, whether or not it is the one in use.
+	// flannel is Flannel's template, whether or not it is the one in use. Where
+	// there has been none, it is twill's.
 	flannel          template
 	flags            map[string]string
 	config           *subnet.Config
@@ -35,14 +38,12 @@ func (s *survey) refuse(format string, args ...any) {
 // survey reads what both directions depend on.
 func (c *cluster) survey(ctx context.Context) (s *survey, err error) {
 	s = &survey{cluster: c, flannel: c.template()}
-	if s.flannel.runsTwill() {
+	if s.flannel.runsTwill() && c.record != nil {
 		s.flannel = template{c.record.Template}
 	}
-	server, err := get[struct{ GitVersion string }](ctx, c.api, "/version")
-	if err != nil {
+	if err := s.readVersion(ctx); err != nil {
 		return nil, err
 	}
-	s.kubernetes = server.GitVersion
 	if s.nodes, err = c.nodes(ctx); err != nil {
 		return nil, err
 	}
@@ -62,14 +63,25 @@ func (c *cluster) survey(ctx context.Context) (s *survey, err error) {
 	return s, err
 }
 
+func (s *survey) readVersion(ctx context.Context) error {
+	server, err := get[struct{ GitVersion string }](ctx, s.api, "/version")
+	s.kubernetes = server.GitVersion
+	return err
+}
+
 // readFile reads a file that a container gets from a ConfigMap.
 func (s *survey) readFile(ctx context.Context, mounts []tree, file string) (source string, text []byte, err error) {
-	name, key := s.flannel.source(mounts, file)
-	if name == "" {
-		return "", nil, fmt.Errorf("%s comes from no ConfigMap, so it cannot be checked; put it in one", file)
+	err = fmt.Errorf("%s comes from no ConfigMap, so it cannot be checked; put it in one", file)
+	for _, from := range s.flannel.sources(mounts, file) {
+		configMap, getErr := get[tree](ctx, s.api, pathOf(s.configMap(from.configMap)))
+		if getErr != nil && !apierrors.IsNotFound(getErr) {
+			return "", nil, getErr
+		}
+		if data := configMap.at("data"); data[from.key] != nil {
+			source, text, err = from.key+" in the ConfigMap "+from.configMap, []byte(data.text(from.key)), nil
+		}
 	}
-	configMap, err := get[tree](ctx, s.api, pathOf(s.configMap(name)))
-	return key + " in the ConfigMap " + name, []byte(configMap.at("data").text(key)), err
+	return source, text, err
 }
 
 // report prints the findings, and fails if there is an obstacle.

@@ -3,7 +3,6 @@ package migrate
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -15,24 +14,38 @@ func Takeover(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if c.record == nil && c.template().runsTwill() {
-		c.printLine("%s already runs twill.", describe(c.daemonSet))
+	if c.upgrading() {
+		c.printLine("%s already runs twill; upgrade it with `twill install --cluster`.", describe(c.daemonSet))
 		return nil
 	}
 	if c.Image = c.image(); c.Image == "" {
-		return errors.New("name twill's image with --image; `make push` builds one")
+		return errNoImage
 	}
+	if err := checkImage(c.Image); err != nil {
+		return err
+	}
+	return c.replaceAgents(ctx)
+}
+
+// upgrading reports whether twill runs, and there is no Flannel to go back to.
+func (c *cluster) upgrading() bool { return c.record == nil && c.template().runsTwill() }
+
+// replaceAgents puts twill's image in the DaemonSet, in place of Flannel or of another twill.
+func (c *cluster) replaceAgents(ctx context.Context) error {
 	s, err := c.survey(ctx)
 	if err != nil {
 		return err
 	}
-	s.checkDaemonSet()
+	if !c.upgrading() {
+		s.checkDaemonSet()
+		s.noteGap()
+	}
 	s.checkBackend()
-	s.noteGap()
-	if err := cmp.Or(s.checkConflist(ctx), s.checkNodes(ctx)); err != nil {
+	secrets, err := s.checkPullSecrets(ctx)
+	if err := cmp.Or(err, s.checkConflist(ctx), s.checkNodes(ctx)); err != nil {
 		return err
 	}
-	access := c.access(s.annotationPrefix)
+	access := c.access(c.template().account(), s.annotationPrefix)
 	if !s.canUseAdmissionPolicy() {
 		access.admission = nil
 	}
@@ -41,9 +54,11 @@ func Takeover(ctx context.Context, options Options) error {
 	s.printFacts(s.flannel, twill)
 	c.printLine("plan:")
 	c.printLine("  have each node pull twill's image and run it once, beside its agent")
-	c.printLine("  save Flannel's template in %s, for --back", describe(c.configMap(recordName)))
-	c.printLine("  add %s", describeAll(access.rights))
-	c.printLine("  put twill in the DaemonSet, with its selector, ConfigMap and flags kept")
+	if !c.upgrading() {
+		c.printLine("  save Flannel's template in %s, for `twill migrate --back`", describe(c.configMap(recordName)))
+	}
+	c.printLine("  add %s", describeAll(slices.Concat(secrets, access.rights)))
+	c.printLine("  put the image in the DaemonSet, with its selector, ConfigMap, flags and modes kept")
 	c.printLine("  replace the agent on each node in turn, and wait until it is ready")
 	if access.admission != nil {
 		c.printLine("  add %s", describeAll(access.admission))
@@ -52,11 +67,17 @@ func Takeover(ctx context.Context, options Options) error {
 		return err
 	}
 	if !c.DryRun {
+		if err := c.api.applyAll(ctx, secrets); err != nil {
+			return err
+		}
 		if err := s.tryImage(ctx, twill); err != nil {
 			return fmt.Errorf("%w. Nothing was changed; check --image, and that the node can pull it", err)
 		}
 		if err := s.takeOver(ctx, twill, access); err != nil {
-			return fmt.Errorf("%w. Run this again to carry on, or with --back to return to Flannel", err)
+			if c.upgrading() {
+				return fmt.Errorf("%w. Run this again to carry on, or with the old --image to go back", err)
+			}
+			return fmt.Errorf("%w. Run this again to carry on, or `twill migrate --back` to return to Flannel", err)
 		}
 		c.printLine("Every node runs twill.")
 	}
@@ -67,17 +88,19 @@ func Takeover(ctx context.Context, options Options) error {
 // twillTemplate keeps whatever has been changed since an earlier run, such as a mode.
 func (s *survey) twillTemplate() template {
 	if s.template().runsTwill() {
-		return s.template().withImage(s.Image)
+		twill := s.template().withImage(s.Image)
+		twill.addRequirements()
+		twill.spec().add("imagePullSecrets", "name", s.pullSecrets()...)
+		return twill
 	}
 	twill := s.convert(s.flannel, s.Image, s.flags)
+	twill.spec().add("imagePullSecrets", "name", s.pullSecrets()...)
 	if len(s.withoutTCX) > 0 {
 		twill.agent().find("env", "name", fastPathVariable)["value"] = "off"
 		s.note("the fast path starts off: before Linux %s, which %s run, turning it on can drop a few packets, once. To turn it on: %s",
 			oldestWithTCX, some(s.withoutTCX), s.setEnv(twill, fastPathVariable+"=auto"))
 	}
-	if s.config.BackendType == "udp" {
-		twill.mount(tree{"name": "tun", "mountPath": tunPath}, tree{"name": "tun", "hostPath": tree{"path": tunPath, "type": "CharDevice"}})
-	}
+	twill.mountForBackend(s.config.BackendType)
 	return twill
 }
 
@@ -96,7 +119,8 @@ func (s *survey) tryImage(ctx context.Context, twill template) error {
 func (c *cluster) hasImage(p pod) bool { return p.Metadata.Annotations[imageAnnotation] == c.Image }
 
 func (s *survey) takeOver(ctx context.Context, twill template, access access) error {
-	if err := s.saveFlannel(ctx); err != nil {
+	strategy, err := s.saveState(ctx)
+	if err != nil {
 		return err
 	}
 	if err := s.api.applyAll(ctx, access.rights); err != nil {
@@ -105,7 +129,7 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 	if err := s.setSpec(ctx, tree{"template": twill.tree, "updateStrategy": onDelete}); err != nil {
 		return err
 	}
-	err := s.roll(ctx, func(node string) (string, error) {
+	err = s.roll(ctx, func(node string) (string, error) {
 		return "twill is ready", s.replaceAgent(ctx, node, s.hasImage)
 	})
 	if err != nil {
@@ -115,7 +139,10 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 	if err := s.api.applyAll(ctx, access.admission); err != nil {
 		return err
 	}
-	return s.setSpec(ctx, tree{"updateStrategy": s.record.Strategy})
+	if err := s.setSpec(ctx, tree{"updateStrategy": strategy}); err != nil {
+		return err
+	}
+	return s.annotateStrategy(ctx, nil)
 }
 
 // printEnforcement prints the command that ends audit mode, for whatever is in it.
@@ -127,7 +154,7 @@ func (c *cluster) printEnforcement(twill template) {
 		}
 	}
 	if settings != nil {
-		c.printLine("twill starts in audit mode: it counts what it would drop, and lets it pass. Once")
+		c.printLine("twill is in audit mode: it counts what it would drop, and lets it pass. Once")
 		c.printLine("`twill status` and `twill policy status` count nothing that you need, enforce with:")
 		c.printLine("  %s", c.setEnv(twill, settings...))
 	}

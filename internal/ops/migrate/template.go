@@ -15,6 +15,8 @@ const (
 	// imageAnnotation marks the pods of a takeover. Their containers' images
 	// would not do, since a webhook may rewrite those.
 	imageAnnotation = "twill/image"
+	// manifestLabel is in the selector of the manifest's DaemonSet, and of no other.
+	manifestLabel = "twill/manifest"
 
 	policyVariable   = "FLANNELD_NETWORK_POLICY"
 	filterVariable   = "FLANNELD_TUNNEL_FILTER"
@@ -45,9 +47,9 @@ func shipped() []tree {
 	return trees
 }
 
-func shippedTemplate() template {
-	return template{tree{"objects": shipped()}.find("objects", "kind", "DaemonSet").at("spec", "template")}
-}
+func shippedObject(kind string) tree { return tree{"objects": shipped()}.find("objects", "kind", kind) }
+
+func shippedTemplate() template { return template{shippedObject("DaemonSet").at("spec", "template")} }
 
 func (t template) spec() tree { return t.at("spec") }
 
@@ -105,8 +107,9 @@ func (c *cluster) flags(t template) (map[string]string, error) {
 func (t template) withImage(image string) template {
 	t = template{t.clone()}
 	old := t.agent().text("image")
+	installer := t.installer().name()
 	for _, container := range append(t.spec().list("initContainers"), t.agent()) {
-		if container.text("image") == old {
+		if container.text("image") == old || container.name() == installer {
 			container["image"] = image
 		}
 	}
@@ -114,15 +117,26 @@ func (t template) withImage(image string) template {
 	return t
 }
 
-// source returns the ConfigMap and the key behind a file that a container sees.
-func (t template) source(mounts []tree, file string) (configMap, key string) {
+// A fileSource is a key of a ConfigMap.
+type fileSource struct{ configMap, key string }
+
+// sources returns what may be behind a file that a container sees. The last that exists counts.
+func (t template) sources(mounts []tree, file string) (found []fileSource) {
 	for _, mount := range mounts {
 		rest, inside := strings.CutPrefix(file+"/", path.Clean(mount.text("mountPath"))+"/")
-		volume := t.spec().find("volumes", "name", mount.name()).at("configMap")
-		if inside && volume != nil {
-			name := path.Join(mount.text("subPath"), rest)
-			return volume.name(), cmp.Or(volume.find("items", "path", name).text("key"), name)
+		volume := t.spec().find("volumes", "name", mount.name())
+		for _, source := range append(volume.at("projected").list("sources"), volume) {
+			if configMap, name := source.at("configMap"), path.Join(mount.text("subPath"), rest); inside && configMap != nil {
+				found = append(found, fileSource{configMap.name(), cmp.Or(configMap.find("items", "path", name).text("key"), name)})
+			}
 		}
 	}
-	return "", ""
+	return found
+}
+
+// mountForBackend gives the agent the device that the udp backend needs.
+func (t template) mountForBackend(backend string) {
+	if backend == "udp" {
+		t.mount(tree{"name": "tun", "mountPath": tunPath}, tree{"name": "tun", "hostPath": tree{"path": tunPath, "type": "CharDevice"}})
+	}
 }

@@ -45,13 +45,13 @@ spec:
 	c := &cluster{Options: Options{HealthPort: 9099}}
 	twill := c.convert(flannel, "twill", map[string]string{"healthz-port": "0", "healthz-ip": "127.0.0.1"})
 	inits := twill.spec().list("initContainers")
-	configMap, key := flannel.source(flannel.installation().mounts.list("volumeMounts"), "/conf/list.json")
+	source := flannel.sources(flannel.installation().mounts.list("volumeMounts"), "/conf/list.json")[0]
 	for _, pair := range [][2][]string{
 		{commandLine(twill.agent()), {agentPath, "--healthz-port=9099"}},
 		{commandLine(inits[0]), {"modprobe", "--all", "vxlan"}},
 		{commandLine(inits[1]), {"twill", "install", "--cni-bin-dir=/plugins", "--conflist=/conf/list.json", "--cni-conf-dir=/etc/cni/net.d", "--conflist-name=05-pods.conflist"}},
 		{{hostPathAt(twill, "/run"), hostPathAt(twill, "/run/flannel"), hostPathAt(twill, "/etc/cni/net.d")}, {"/run", "/run/flannel", "/etc/kubernetes/cni"}},
-		{{configMap, key}, {"settings", "cni-conf.json"}},
+		{{source.configMap, source.key}, {"settings", "cni-conf.json"}},
 		{{string(twill.agent().at("readinessProbe", "httpGet").bytes())}, {`{"host":"127.0.0.1","path":"/readyz","port":9099}`}},
 	} {
 		if !slices.Equal(pair[0], pair[1]) {

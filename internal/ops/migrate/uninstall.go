@@ -103,7 +103,7 @@ func (c *cluster) uninstall(ctx context.Context, remover tree, nodes []string) e
 	}
 	objects := []tree{c.daemonSet}
 	if c.record != nil {
-		access := c.access("")
+		access := c.access("", "")
 		objects = slices.Concat(objects, []tree{c.configMap(recordName)}, access.rights, access.admission)
 	}
 	return c.api.removeAll(ctx, objects)
