@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -42,13 +41,7 @@ func TestTakeover(t *testing.T) {
 	a, b := c.pair(t)
 
 	for _, args := range [][]string{{"--image", imageName(t)}, {"--back"}} {
-		a.pingThrough(t, b, func() {
-			// `make image` built it.
-			migrate := exec.Command("../../bin/linux-amd64/twill", append([]string{"migrate", "--kubeconfig", c.kubeconfig, "--timeout", patience.String()}, args...)...)
-			out, err := migrate.CombinedOutput()
-			t.Logf("%s\n%s", migrate, out)
-			must(t, err)
-		})
+		a.pingThrough(t, b, func() { c.twill(t, append([]string{"migrate"}, args...)...) })
 		c.awaitAgents(t)
 		if nowA, nowB := c.pair(t); nowA != a || nowB != b {
 			t.Fatalf("the probes were %v and %v, and are %v and %v", a, b, nowA, nowB)

@@ -291,6 +291,10 @@ func TestGoingBackByHand(t *testing.T) {
 		c.succeeds(migrate)
 		c.kubectl("delete", "--namespace="+namespace, "configmap/twill-migration")
 		c.succeeds(migrate, "already runs twill")
+		c.kubectl("delete", "validatingadmissionpolicybinding/twill-own-lease")
+		if plan := c.succeeds(installing + " --dry-run"); strings.Contains(plan, "Admission") || strings.Contains(plan, "save Flannel") {
+			c.Error("an upgrade would do more than upgrade")
+		}
 		c.fails("migrate --back", "is not saved")
 
 		c.Log("the way back by hand, with a pod whose host port is twill's")

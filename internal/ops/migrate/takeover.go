@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 )
 
 // Takeover replaces Flannel with twill, one node at a time.
@@ -46,7 +48,9 @@ func (c *cluster) replaceAgents(ctx context.Context) error {
 		return err
 	}
 	access := c.access(c.template().account(), s.annotationPrefix)
-	if !s.canUseAdmissionPolicy() {
+	if wanted, err := s.wantsAdmissionPolicy(ctx, access); err != nil {
+		return err
+	} else if !wanted {
 		access.admission = nil
 	}
 	twill := s.twillTemplate()
@@ -83,6 +87,18 @@ func (c *cluster) replaceAgents(ctx context.Context) error {
 	}
 	c.printEnforcement(twill)
 	return nil
+}
+
+// wantsAdmissionPolicy leaves an installation that has no admission policy without one.
+func (s *survey) wantsAdmissionPolicy(ctx context.Context, access access) (bool, error) {
+	if s.upgrading() {
+		if _, err := get[tree](ctx, s.api, pathOf(access.admission[len(access.admission)-1])); apierrors.IsNotFound(err) {
+			return false, nil
+		} else if err != nil {
+			return false, err
+		}
+	}
+	return s.canUseAdmissionPolicy(), nil
 }
 
 // twillTemplate keeps whatever has been changed since an earlier run, such as a mode.

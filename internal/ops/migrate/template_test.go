@@ -87,3 +87,24 @@ spec:
 		t.Error("the admission policy would hinder Calico, which shares the account")
 	}
 }
+
+func TestAnUpgradeAddsWhatIsNewAndKeepsWhatWasSet(t *testing.T) {
+	old := parseTemplate(t, `
+spec:
+  containers:
+    - name: kube-flannel
+      env: [{name: FLANNELD_SYSCTL_DIR, value: /elsewhere}]
+      securityContext: {capabilities: {add: [NET_ADMIN]}}
+`)
+	old.addRequirements()
+	agent := old.agent()
+	capabilities := agent.at("securityContext", "capabilities")
+	if added := capabilities.texts("add"); !slices.Contains(added, "NET_RAW") || slices.Contains(added, "BPF") || hostPathAt(old, stateDir) != stateDir ||
+		agent.find("env", "name", "FLANNELD_SYSCTL_DIR").text("value") != "/elsewhere" || agent.find("env", "name", policyVariable) != nil {
+		t.Errorf("got %s", old.bytes())
+	}
+	capabilities["add"] = []string{"NET_ADMIN"}
+	if old.addRequirements(); len(capabilities.texts("add")) != 1 {
+		t.Errorf("a capability that was taken away came back: %s", capabilities.bytes())
+	}
+}
