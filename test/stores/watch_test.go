@@ -62,7 +62,7 @@ func (s *subscriber) awaitFresh(want map[string]string) {
 	s.t.Helper()
 	lab.Eventually(s.t, func() error {
 		if update := s.take(); !update.Listed || update.Stale != nil || !maps.Equal(s.values, want) {
-			return fmt.Errorf("has %v (listed: %t, stale: %v), want %v", s.values, update.Listed, update.Stale, want)
+			return fmt.Errorf("has %v (listed: %t, stale: %s), want %v", s.values, update.Listed, fmt.Sprint(update.Stale), want)
 		}
 		return nil
 	})
