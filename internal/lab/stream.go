@@ -34,6 +34,12 @@ type Loss struct {
 // Stream starts a stream, once the server answers.
 func (h *Host) Stream(to netip.AddrPort) *Stream {
 	h.t.Helper()
+	return h.StreamEvery(time.Millisecond, to)
+}
+
+// StreamEvery is Stream at another pace. An emulated guest cannot carry several at the full one.
+func (h *Host) StreamEvery(pause time.Duration, to netip.AddrPort) *Stream {
+	h.t.Helper()
 	h.WaitDial("udp", to)
 	s := &Stream{t: h.t, echoed: map[uint32]bool{}}
 	h.Must(func() (err error) {
@@ -53,7 +59,7 @@ func (h *Host) Stream(to netip.AddrPort) *Stream {
 			select {
 			case <-stop:
 				return
-			case <-time.After(time.Millisecond):
+			case <-time.After(pause):
 			}
 		}
 	}()

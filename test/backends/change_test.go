@@ -14,6 +14,7 @@ import (
 
 	"twill/internal/backendset"
 	"twill/internal/lab"
+	"twill/internal/lab/vm"
 	"twill/internal/linux/kernel"
 	"twill/internal/status"
 )
@@ -40,13 +41,20 @@ func newRollout(t *testing.T, options lab.Options, count int) *rollout {
 	return r
 }
 
+func pace() time.Duration {
+	if vm.Inside() {
+		return 50 * time.Millisecond
+	}
+	return time.Millisecond
+}
+
 // startTraffic has each pair of pods exchange datagrams in each family.
 func (r *rollout) startTraffic() {
 	lab.Mesh(r, r.pods...)
 	for i, from := range r.pods {
 		for _, to := range r.pods[:i] {
 			for _, family := range r.cluster.Options.Families {
-				r.streams[fmt.Sprint(from.Node, " and ", to.Node, " in ", family)] = from.Stream(to.Echo(family))
+				r.streams[fmt.Sprint(from.Node, " and ", to.Node, " in ", family)] = from.StreamEvery(pace(), to.Echo(family))
 			}
 		}
 	}

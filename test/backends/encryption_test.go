@@ -10,20 +10,15 @@ import (
 	"twill/internal/lab"
 )
 
-// One virtual machine serves all of these, where this kernel lacks their modules.
-func TestChangeWithModules(t *testing.T) {
+func TestChangeFromIPIPToGRE(t *testing.T) {
 	t.Parallel()
-	if lab.RerunFor(t, "wireguard", "ipip", "gre") {
+	if lab.RerunFor(t, "ipip", "gre") {
 		return
 	}
-	t.Run("encryption", turnsEncryptionOnAndOff)
-	t.Run("wireguard settings", changesWireGuardsSettings)
-	t.Run("ipip and gre", func(t *testing.T) {
-		r := newRollout(t, lab.Options{Backend: "ipip", Families: lab.IPv4Only, Etcd: true, Flags: noFastPath}, 2)
-		r.startTraffic()
-		r.changeTo("gre", "flannel.gre")
-		r.stopTraffic()
-	})
+	r := newRollout(t, lab.Options{Backend: "ipip", Families: lab.IPv4Only, Etcd: true, Flags: noFastPath}, 3)
+	r.startTraffic()
+	r.changeTo("gre", "flannel.gre")
+	r.stopTraffic()
 }
 
 // watchClear counts, on a node's underlay, what it sends to another in clear:
@@ -41,7 +36,11 @@ func (r *rollout) watchClear(from, to *lab.Node) (count func() string) {
 	}
 }
 
-func turnsEncryptionOnAndOff(t *testing.T) {
+func TestEncryptionTurnsOnAndOff(t *testing.T) {
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard") {
+		return
+	}
 	r := newRollout(t, lab.Options{Flags: noFastPath}, 3)
 	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
 	inClear := r.watchClear(a, b)
@@ -69,7 +68,7 @@ func turnsEncryptionOnAndOff(t *testing.T) {
 	if before == "0" {
 		t.Error("the counter missed the traffic in VXLAN")
 	}
-	stream := r.pods[0].Stream(r.pods[1].Echo(lab.IPv4))
+	stream := r.pods[0].StreamEvery(pace(), r.pods[1].Echo(lab.IPv4))
 	// A real node has no pods before its agent is up.
 	a.Sh("ip route add unreachable %s metric 99999", r.cluster.Network(lab.IPv4))
 	r.reboot(a)
@@ -94,7 +93,11 @@ func turnsEncryptionOnAndOff(t *testing.T) {
 	r.stopTraffic()
 }
 
-func changesWireGuardsSettings(t *testing.T) {
+func TestWireGuardsKeysAndModeChange(t *testing.T) {
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard") {
+		return
+	}
 	r := newRollout(t, lab.Options{Backend: "wireguard", Etcd: true, Flags: noFastPath}, 3)
 	a := r.nodes[0]
 	r.startTraffic()
