@@ -54,7 +54,9 @@ func (s *Set) advance(in Inputs) error {
 
 // refuseClear keeps the node from leaving an encrypted backend that its peers run.
 func (s *Set) refuseClear(in Inputs) error {
-	if s.allowClear || s.target.encrypted || s.head != nil && !s.head.encrypted {
+	// Once the change has begun, or if the node never got to encrypt, there is nothing to refuse.
+	encrypts := s.head == nil || s.head.encrypted && s.first(func(b *instance) bool { return b.encrypted && b.ready }) != nil
+	if s.allowClear || s.target.encrypted || !encrypts {
 		return nil
 	}
 	encrypted, agreed := "", false
@@ -202,7 +204,7 @@ func (s *Set) open(b *instance) {
 			s.pairs[name] = &pair{via: s.running[0].format}
 		}
 	}
-	s.running = append(s.running, b)
+	s.running, s.head = append(s.running, b), cmp.Or(s.head, b)
 	s.changed()
 }
 

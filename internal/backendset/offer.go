@@ -208,7 +208,7 @@ func (s *Set) Describe(claim *subnet.Claim) {
 			o.Role = roleTarget
 		}
 		for name := range s.changing {
-			if b.shared && s.sendsBy(name) == b && s.pairs[name].applied && s.isReplacing(name) {
+			if p := s.pairs[name]; b.shared && p != nil && p.via == b.format && p.applied && s.isReplacing(name) {
 				o.Peers = append(o.Peers, name)
 			}
 		}
