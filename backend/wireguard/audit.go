@@ -16,6 +16,8 @@ const (
 	repairKind = "wireguard"
 	// sessionLife is how long the keys of one handshake are good for.
 	sessionLife = 3 * time.Minute
+
+	wrongAllowedIPs = "wrong allowed IPs"
 )
 
 // A fault is one way in which the kernel's device differs from the plan.
@@ -44,7 +46,7 @@ func (d *device) audit(complete, wasRight bool) error {
 		if f.peer == (wgtypes.Key{}) {
 			settings = wgtypes.Config{PrivateKey: &d.key.private, ListenPort: &d.port}
 		} else {
-			peers.Peers, rewritten = append(peers.Peers, d.peerConfig(f.peer)), append(rewritten, f.peer)
+			peers.Peers, rewritten = append(peers.Peers, d.peerConfig(f.peer, f.what == wrongAllowedIPs)), append(rewritten, f.peer)
 		}
 	}
 	for _, config := range []wgtypes.Config{settings, peers} {
@@ -126,10 +128,10 @@ func (d *device) compare(live *wgtypes.Device, complete bool, now time.Time) []f
 
 func (d *device) comparePeer(planned *peer, found wgtypes.Peer, now time.Time) string {
 	switch {
+	case !planned.hasSubnets(found):
+		return wrongAllowedIPs
 	case !planned.acceptsEndpoint(found, now):
 		return "wrong endpoint"
-	case !planned.hasSubnets(found):
-		return "wrong allowed IPs"
 	case found.PresharedKey != d.presharedKey:
 		return "wrong preshared key"
 	case found.PersistentKeepaliveInterval != d.keepalive:

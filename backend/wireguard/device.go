@@ -47,8 +47,8 @@ type device struct {
 	journal      *journal.Journal
 
 	peers map[wgtypes.Key]*peer
-	// changed holds the peers, present or gone, that are not written to the kernel yet.
-	changed map[wgtypes.Key]bool
+	// changed holds the peers that were edited since the last sync, as they were before.
+	changed map[wgtypes.Key]peer
 	// unverified holds the peers that wait for a handshake, to move to this device.
 	unverified map[wgtypes.Key]bool
 	// settled is the generation in which the kernel last had all of this. While
@@ -79,25 +79,27 @@ type peer struct {
 }
 
 func (d *device) clearPeers() {
-	d.peers, d.changed, d.settled = map[wgtypes.Key]*peer{}, map[wgtypes.Key]bool{}, generation{}
+	d.peers, d.changed, d.settled = map[wgtypes.Key]*peer{}, map[wgtypes.Key]peer{}, generation{}
 }
 
-func (d *device) allow(key wgtypes.Key, name string, endpoint netip.AddrPort, podSubnet netip.Prefix) {
+// edit returns a peer's entry, and notes what the kernel has for it.
+func (d *device) edit(key wgtypes.Key) *peer {
 	if d.peers[key] == nil {
 		d.peers[key] = &peer{}
 	}
-	d.peers[key].name, d.peers[key].endpoint = name, endpoint
-	d.peers[key].subnets[subnet.FamilyOf(podSubnet.Addr())] = podSubnet
-	d.changed[key] = true
+	if _, noted := d.changed[key]; !noted {
+		d.changed[key] = *d.peers[key]
+	}
+	return d.peers[key]
+}
+
+func (d *device) allow(key wgtypes.Key, name string, endpoint netip.AddrPort, podSubnet netip.Prefix) {
+	p := d.edit(key)
+	p.name, p.endpoint, p.subnets[subnet.FamilyOf(podSubnet.Addr())] = name, endpoint, podSubnet
 }
 
 func (d *device) disallow(key wgtypes.Key, family subnet.Family) {
-	if p := d.peers[key]; p != nil {
-		if p.subnets[family] = (netip.Prefix{}); p.subnets == [2]netip.Prefix{} {
-			delete(d.peers, key)
-		}
-		d.changed[key] = true
-	}
+	d.edit(key).subnets[family] = netip.Prefix{}
 }
 
 // sync writes the changed peers, and audits the whole device when it is due.
@@ -108,10 +110,9 @@ func (d *device) sync(pass *model.Pass) error {
 		d.ticks++
 	}
 	var err error
-	if d.settled == now {
-		err = d.writeChanges()
+	if changes := d.takeChanges(); d.settled == now {
+		err = d.configure(changes)
 	}
-	clear(d.changed)
 	if err == nil && d.settled == now && pass.Tick && len(d.unverified) > 0 {
 		err = d.forceHandshakes(slices.Collect(maps.Keys(d.unverified)))
 		clear(d.unverified)
@@ -129,23 +130,31 @@ func (d *device) sync(pass *model.Pass) error {
 	return err
 }
 
-func (d *device) writeChanges() error {
-	var config wgtypes.Config
-	for key := range d.changed {
-		config.Peers = append(config.Peers, d.peerConfig(key))
+// takeChanges leaves out the peers that came back as they were.
+func (d *device) takeChanges() (config wgtypes.Config) {
+	for key, before := range d.changed {
+		p := d.peers[key]
+		if p.subnets == [2]netip.Prefix{} {
+			delete(d.peers, key)
+		}
+		if p.subnets != before.subnets || p.endpoint != before.endpoint {
+			config.Peers = append(config.Peers, d.peerConfig(key, p.subnets != before.subnets))
+		}
 	}
-	return d.configure(config)
+	clear(d.changed)
+	return config
 }
 
-// peerConfig says what the kernel should hold under a key, which may be nothing.
-func (d *device) peerConfig(key wgtypes.Key) wgtypes.PeerConfig {
+// peerConfig says what the kernel should hold under a key, which may be nothing. The
+// kernel drops the peer's packets while it replaces allowed IPs, so ask only if they differ.
+func (d *device) peerConfig(key wgtypes.Key, replaceAllowedIPs bool) wgtypes.PeerConfig {
 	p := d.peers[key]
 	if p == nil {
 		return wgtypes.PeerConfig{PublicKey: key, Remove: true}
 	}
 	config := wgtypes.PeerConfig{
 		PublicKey: key, PresharedKey: &d.presharedKey, PersistentKeepaliveInterval: &d.keepalive,
-		Endpoint: net.UDPAddrFromAddrPort(p.endpoint), ReplaceAllowedIPs: true,
+		Endpoint: net.UDPAddrFromAddrPort(p.endpoint), ReplaceAllowedIPs: replaceAllowedIPs,
 	}
 	for _, podSubnet := range p.subnets {
 		if podSubnet.IsValid() {

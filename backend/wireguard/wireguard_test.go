@@ -165,7 +165,30 @@ func TestUnknownPeersGoOnlyAfterTheCompleteList(t *testing.T) {
 	if faults := d.compare(live, false, time.Now()); len(faults) != 0 {
 		t.Errorf("before the list: %v", faults)
 	}
-	if faults := d.compare(live, true, time.Now()); len(faults) != 1 || !d.peerConfig(faults[0].peer).Remove {
+	if faults := d.compare(live, true, time.Now()); len(faults) != 1 || !d.peerConfig(faults[0].peer, true).Remove {
 		t.Errorf("after the list: %v", faults)
+	}
+}
+
+// The kernel drops a peer's packets for a moment whenever its allowed IPs are replaced.
+func TestOnlyWhatChangedIsWritten(t *testing.T) {
+	d, pods := build(`{}`).devices[subnet.IPv4], prefix("10.244.2.0/24")
+	d.clearPeers()
+	for _, step := range []struct{ endpoint, want string }{
+		{"192.0.2.2:1", "replace true, remove false"},
+		{"192.0.2.2:1", ""},
+		{"192.0.2.3:1", "replace false, remove false"},
+		{"", "replace false, remove true"},
+	} {
+		if d.disallow(someKey, subnet.IPv4); step.endpoint != "" {
+			d.allow(someKey, "peer", netip.MustParseAddrPort(step.endpoint), pods)
+		}
+		got := ""
+		for _, p := range d.takeChanges().Peers {
+			got += fmt.Sprintf("replace %t, remove %t", p.ReplaceAllowedIPs, p.Remove)
+		}
+		if got != step.want {
+			t.Errorf("with the endpoint %q: wrote %q, want %q", step.endpoint, got, step.want)
+		}
 	}
 }

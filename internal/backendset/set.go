@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -98,7 +99,8 @@ func (s *Set) Plan(in Inputs) (*model.NodePlan, error) {
 			return nil, err
 		}
 	}
-	if targetErr == nil && (in.Listed || len(s.running) == 0) {
+	// The agent applies no plan while the node has no subnets.
+	if targetErr == nil && (in.Listed && in.Node.Subnets != [2]netip.Prefix{} || len(s.running) == 0) {
 		s.closeUnused()
 		targetErr = s.advance(in)
 	}
