@@ -30,21 +30,27 @@ type sizeCluster struct {
 
 const crowdPods = 2000
 
-// BenchmarkLargePolicy measures the agent, with its time in the kernel, over one
-// large change. Each figure is from a fresh agent on a dual-stack node.
-func BenchmarkLargePolicy(b *testing.B) {
-	c := sizeCluster{policyCluster: policyCluster{lab.New(b, lab.Options{Families: lab.DualStack, Flags: []string{"--network-policy=enforce"}}), b}}
+func newSizeCluster(b *testing.B, options lab.Options) sizeCluster {
+	options.Flags = []string{"--network-policy=enforce"}
+	c := sizeCluster{policyCluster: policyCluster{lab.New(b, options), b}}
 	c.node = c.AddNodes(2)[0]
 	c.server, c.client = c.node.AddPod(appPod(0, 0)), c.node.AddPod(appPod(0, 1))
 	c.create("closed")
-	c.addCrowd()
-	admitClient := ingressRule{From: []policyPeer{{PodSelector: labelled("app", "app-1")}}}
+	return c
+}
 
-	c.measure("10,000 rules", 1000, 0, func() {
-		c.create("large", append(repeat(10_000, func(i int) ingressRule {
-			return ingressRule{From: []policyPeer{{PodSelector: labelled("id", fmt.Sprint(i))}}, Ports: onPort(10_000 + i)}
-		}), admitClient)...)
-	})
+// BenchmarkLargePolicy measures the agent, with its time in the kernel, over one
+// large change. Each figure is from a fresh agent, and all but the first from a dual-stack node.
+func BenchmarkLargePolicy(b *testing.B) {
+	admitClient := ingressRule{From: []policyPeer{{PodSelector: labelled("app", "app-1")}}}
+	rules := append(repeat(10_000, func(i int) ingressRule {
+		return ingressRule{From: []policyPeer{{PodSelector: labelled("id", fmt.Sprint(i))}}, Ports: onPort(10_000 + i)}
+	}), admitClient)
+	single, c := newSizeCluster(b, lab.Options{}), newSizeCluster(b, lab.Options{Families: lab.DualStack})
+	c.addCrowd()
+
+	single.measure("10,000 rules, IPv4 only", 1000, 0, func() { single.create("large", rules...) })
+	c.measure("10,000 rules", 1000, 0, func() { c.create("large", rules...) })
 	c.measure("10,000 peers", 1000, 0, func() {
 		c.create("large", ingressRule{From: repeat(10_000, func(i int) policyPeer {
 			return policyPeer{NamespaceSelector: &metav1.LabelSelector{}, PodSelector: labelled("id", fmt.Sprint(i))}
@@ -72,8 +78,7 @@ func BenchmarkLargePolicy(b *testing.B) {
 		open := &metav1.LabelSelector{MatchExpressions: []metav1.LabelSelectorRequirement{{Key: "access", Operator: "In", Values: []string{"open", fmt.Sprint(i)}}}}
 		return ingressRule{From: []policyPeer{{NamespaceSelector: open}}, Ports: onPort(10_000 + i)}
 	})...)
-	const label = "a label that brings 2,000 pods into 200 selectors"
-	c.measure(label, 2000, 120, func() {
+	c.measure("a label that brings 2,000 pods into 200 selectors", 2000, 120, func() {
 		c.setAccess("open")
 		c.create("large", admitClient)
 	})
