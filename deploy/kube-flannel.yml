@@ -106,6 +106,11 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
     verbs: [list, watch]
+  # Whose answers count for its domainNames.
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [kube-dns]
+    verbs: [list, watch]
 ---
 # Source: twill/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

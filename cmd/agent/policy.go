@@ -32,7 +32,8 @@ func policyCommand() *cobra.Command {
 		Short: "Say whether a connection is allowed, and by which policy and rule",
 		Long: `Say whether a connection is allowed, and by which policy and rule.
 
-SRC and DST are each a pod, as NAMESPACE/NAME, or an address. For a Service,
+SRC and DST are each a pod, as NAMESPACE/NAME, or an address. DST may also be
+a domain name. For a Service,
 give one of its pods and the target port. The exit status is 0 only if
 policies allow the connection.`,
 		Example: `  twill policy explain shop/web-0 shop/db-0 5432

@@ -11,6 +11,7 @@ import (
 	"twill/internal/subsystem/hostports"
 	"twill/internal/subsystem/masquerade"
 	"twill/internal/subsystem/podbridge"
+	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/enforcer"
 	"twill/internal/subsystem/rpfilter"
 	"twill/internal/subsystem/subnetenv"
@@ -25,6 +26,7 @@ import (
 func subsystems() []subsystem.Subsystem {
 	table := new(firewall.Table)
 	masquerading, forwarding := masquerade.New(table), forward.New()
+	domainNames := new(domains.Subsystem)
 	return []subsystem.Subsystem{
 		sysctls.New(),
 		bridgefilter.New(),
@@ -36,7 +38,8 @@ func subsystems() []subsystem.Subsystem {
 		forwarding,
 		takeover.New(masquerading, forwarding),
 		hostfirewall.New(),
-		new(enforcer.Subsystem),
+		enforcer.New(domainNames),
+		domainNames,
 		hostports.New(),
 		podbridge.New(),
 		fastpath.New(),

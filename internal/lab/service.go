@@ -42,7 +42,8 @@ type Service struct {
 	Port     uint16
 	NodePort uint16
 
-	c *Cluster
+	c         *Cluster
+	namespace string
 }
 
 var serviceProtocols = []corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP}
@@ -50,8 +51,13 @@ var serviceProtocols = []corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP}
 // AddService leads a port, such as EchoPort, to the same port of some pods.
 func (c *Cluster) AddService(port uint16, pods ...*Pod) *Service {
 	c.t.Helper()
-	number := c.lastService.Add(1)
-	s := &Service{Name: fmt.Sprint("service", number), Port: port, c: c}
+	return c.AddNamedService(metav1.NamespaceDefault, fmt.Sprint("service", c.lastService.Add(1)), port, pods...)
+}
+
+// AddNamedService is AddService with a name, in a namespace that exists.
+func (c *Cluster) AddNamedService(namespace, name string, port uint16, pods ...*Pod) *Service {
+	c.t.Helper()
+	s := &Service{Name: name, Port: port, c: c, namespace: namespace}
 	spec := corev1.ServiceSpec{Type: corev1.ServiceTypeNodePort}
 	for _, family := range c.Options.Families {
 		spec.IPFamilies = append(spec.IPFamilies, corev1.IPFamily(family.String()))
@@ -62,7 +68,7 @@ func (c *Cluster) AddService(port uint16, pods ...*Pod) *Service {
 	for _, protocol := range serviceProtocols {
 		spec.Ports = append(spec.Ports, corev1.ServicePort{Name: strings.ToLower(string(protocol)), Protocol: protocol, Port: int32(port)})
 	}
-	service, err := c.Kube.CoreV1().Services(metav1.NamespaceDefault).
+	service, err := c.Kube.CoreV1().Services(namespace).
 		Create(context.Background(), &corev1.Service{ObjectMeta: metav1.ObjectMeta{Name: s.Name}, Spec: spec}, metav1.CreateOptions{})
 	must(c.t, err)
 	s.NodePort = uint16(service.Spec.Ports[0].NodePort) // One port number gets one node port.
@@ -86,7 +92,7 @@ func (s *Service) Via(n *Node, family Family) netip.AddrPort {
 // SetEndpoints replaces the pods behind the Service.
 func (s *Service) SetEndpoints(pods ...*Pod) {
 	s.c.t.Helper()
-	ctx, client := context.Background(), s.c.Kube.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault)
+	ctx, client := context.Background(), s.c.Kube.DiscoveryV1().EndpointSlices(s.namespace)
 	for _, family := range s.c.Options.Families {
 		slice := &discoveryv1.EndpointSlice{
 			ObjectMeta: metav1.ObjectMeta{

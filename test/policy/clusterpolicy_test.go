@@ -240,3 +240,31 @@ func TestNodesAndNetworksAsPeers(t *testing.T) {
 		reach(own.Host, pod.Echo(lab.IPv4))
 	}
 }
+
+func TestADenyHoldsThroughFaults(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2, lab.Options{})
+	s.defineClusterPolicies()
+	node, db, far := s.nodes[0], s.addPod(0, asDB), s.addPod(1)
+	floods := map[string]*lab.Flood{"replies": far.Subscribe(db.Host, lab.IPv4, pause), "requests": far.Flood(db.Host, lab.IPv4, pause)}
+	s.waitArrivals(true, floods)
+
+	s.API.Cut()
+	s.waitState(enforcer.Stale, node)
+	s.putClusterSpec("db", `{tier: Admin, priority: 1, subject: {pods: {podSelector: {matchLabels: {role: db}}}}, ingress: [{action: Deny, from: [{namespaces: {}}]}]}`)
+	s.API.Restore()
+	s.waitArrivals(false, floods)
+
+	s.waitGuarded(node)
+	arrived := func() uint64 { return uint64(floods["replies"].Received.Load() + floods["requests"].Received.Load()) }
+	before := arrived()
+	node.Sh("nft flush ruleset")
+	s.waitArrivals(false, floods)
+	node.Agent.Stop()
+	node.Sh("nft flush ruleset")
+	s.waitArrivals(false, floods)
+	node.Agent.Start()
+	if s.waitArrivals(false, floods); arrived() != before {
+		t.Errorf("%d denied datagrams arrived", arrived()-before)
+	}
+}

@@ -69,6 +69,8 @@ const (
 
 // The bits of CtStatus.
 const (
+	// Confirmed says that a connection's first packet has passed every hook.
+	Confirmed        uint32 = 1 << 3
 	SourceTranslated uint32 = 1 << 4
 	DestTranslated   uint32 = 1 << 5
 )

@@ -63,7 +63,7 @@ func (p part) formatConstant(b []byte) string {
 
 var bitNames = map[nftables.SetDatatype]map[uint32]string{
 	nftables.TypeCTState:  {Invalid: "invalid", Established: "established", Related: "related", New: "new", Untracked: "untracked"},
-	nftables.TypeCTStatus: {SourceTranslated: "snat", DestTranslated: "dnat"},
+	nftables.TypeCTStatus: {Confirmed: "confirmed", SourceTranslated: "snat", DestTranslated: "dnat"},
 }
 
 func (p part) formatBits(mask uint32) string {

@@ -151,7 +151,7 @@ func (m *members) encode(key Value, verdict Verdict) nftables.SetElement {
 func (m *members) encodeAll(yield func(nftables.SetElement) bool) {
 	switch {
 	case m.set.Source != nil:
-		m.set.Source(func(element Element) bool { return yield(m.encode(element.key, Verdict{})) })
+		m.set.Source(func(element Element) bool { return yield(element.encode()) })
 	case m.byBounds():
 		m.encodeBounds(yield)
 	default:

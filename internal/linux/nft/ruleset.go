@@ -117,6 +117,8 @@ type Set struct {
 	Counters bool
 	// Timeout makes it a set that rules fill, with Field.Record.
 	Timeout time.Duration
+	// Expires lets elements be Expiring.
+	Expires bool
 	// Size, if given, is the most elements that it holds. Without a Timeout, the
 	// kernel then takes a fixed hash table, which is faster.
 	Size uint32
@@ -139,6 +141,9 @@ func (s Set) declaration() string {
 	}
 	if s.Timeout != 0 {
 		text += fmt.Sprintf("; flags dynamic,timeout; timeout %.0fs", s.Timeout.Seconds())
+	}
+	if s.Expires {
+		text += "; flags timeout"
 	}
 	if s.Size != 0 {
 		text += fmt.Sprintf("; size %d", s.Size)

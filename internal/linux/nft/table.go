@@ -171,7 +171,11 @@ func (t *Table) writeInPieces(tx *transaction) {
 		if tx.err == nil {
 			tx.err = tx.send(t.conn.socket)
 		}
-		tx.data = tx.data[:0]
+		if tx.data = tx.data[:0]; tx.err == nil {
+			// Let in whoever is waiting for the Conn.
+			t.conn.mu.Unlock()
+			t.conn.mu.Lock()
+		}
 	}
 	t.writeChanges(tx)
 }

@@ -205,6 +205,9 @@ func (s Set) flags() (flags uint32) {
 	if s.Verdicts {
 		flags |= unix.NFT_SET_MAP
 	}
+	if s.Expires {
+		flags |= unix.NFT_SET_TIMEOUT
+	}
 	if s.Timeout != 0 {
 		flags |= unix.NFT_SET_TIMEOUT | unix.NFT_SET_EVAL
 	}
@@ -303,6 +306,12 @@ func (tx *transaction) element(element nftables.SetElement) {
 	}
 	if element.IntervalEnd {
 		tx.uint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
+	}
+	if element.Timeout != 0 {
+		tx.uint64(unix.NFTA_SET_ELEM_TIMEOUT, uint64(element.Timeout.Milliseconds()))
+	}
+	if element.Comment != "" {
+		tx.bytes(unix.NFTA_SET_ELEM_USERDATA, userdata.AppendString(nil, userdata.NFTNL_UDATA_SET_ELEM_COMMENT, element.Comment))
 	}
 	if verdict := element.VerdictData; verdict != nil {
 		tx.nested(unix.NFTA_SET_ELEM_DATA, func() {

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"net/netip"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -72,6 +73,9 @@ func (v Value) mask() (mask []byte, isPrefix bool) {
 type Element struct {
 	key     Value
 	verdict Verdict
+	// Only a set with a Source keeps these.
+	timeout time.Duration
+	comment string
 }
 
 // Key returns an element with one value for each field of its set's key.
@@ -95,7 +99,7 @@ func Key(values ...Value) Element {
 func padded(size int) int { return (size + 3) &^ 3 }
 
 // To returns the element of a verdict map that leads from e's key to verdict.
-func (e Element) To(verdict Verdict) Element { return Element{e.key, verdict} }
+func (e Element) To(verdict Verdict) Element { return Element{key: e.key, verdict: verdict} }
 
 // Addr returns the key of an element that is a single address.
 func (e Element) Addr() netip.Addr {

@@ -31,6 +31,11 @@ const (
 	PolicyEarly = DestinationNAT + 10
 	// TunnelInput follows IPVS, which may turn a Service's port into the tunnel's.
 	TunnelInput = IPVS + 2
+	// DNSQueries precedes conntrack too. Two queries from one socket that waited in
+	// the queue with entries not yet confirmed would clash, and one would be dropped.
+	DNSQueries = Conntrack - 50
+	// DNSAnswers follows the translation that gives an answer its Service's address.
+	DNSAnswers = SourceNAT + 20
 	// Policy follows every translation of a destination.
 	Policy = SourceNAT + 10
 )

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"iter"
 	"maps"
 	"net/netip"
 	"slices"
@@ -27,6 +28,7 @@ type Cluster struct {
 	local   map[netip.Addr][]*Pod
 	// podNetworks holds those whose addresses are all pods' or gateways'.
 	podNetworks subnet.Networks
+	answers     func(pod netip.Addr) iter.Seq[Answer]
 
 	// What changed since the last Membership.Update.
 	dirtyAddresses, dirtyLocal addressSet

@@ -138,7 +138,7 @@ func (r *Rule) setPeers(peers []v1beta1.ClusterNetworkPolicyEgressPeer) error {
 				networks.AddPrefix(network)
 			}
 		case len(peer.DomainNames) > 0:
-			err = errors.New("domainNames is not supported")
+			err = r.addDomains(peer.DomainNames)
 		default:
 			var selector PodSelector
 			selector, err = podSelectorOf(peer.Namespaces, peer.Pods)
@@ -151,6 +151,20 @@ func (r *Rule) setPeers(peers []v1beta1.ClusterNetworkPolicyEgressPeer) error {
 	r.Peers, r.Blocks, r.UnknownPods = podGroups(pods), *finish(&networks), r.Action == Deny && len(pods) > 0
 	if len(nodes) > 0 {
 		r.Peers = append(r.Peers, newGroup(Group{nodes: nodes}))
+	}
+	return nil
+}
+
+func (r *Rule) addDomains(names []v1beta1.DomainName) error {
+	if r.Action != Accept {
+		return errors.New("domainNames is only for Accept")
+	}
+	for _, text := range names {
+		domain, valid := parseDomain(string(text))
+		if !valid {
+			return fmt.Errorf("%q is not a domain name", text)
+		}
+		r.Domains = append(r.Domains, domain)
 	}
 	return nil
 }

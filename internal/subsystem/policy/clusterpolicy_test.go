@@ -88,6 +88,29 @@ func TestADenyOfPodsCoversThoseThatAreNotKnownYet(t *testing.T) {
 	}
 }
 
+func TestExplainTakesADomainName(t *testing.T) {
+	m := shop(t)
+	m.putClusterSpec("out", `{tier: Admin, subject: {namespaces: {}}, egress: [{action: Deny, to: [{networks: [192.0.2.7/32]}]},
+		{action: Accept, to: [{domainNames: [Kubernetes.IO., "*.example.com"]}]}, {action: Deny, to: [{networks: [0.0.0.0/0]}]}]}`)
+	for name, allowed := range map[string]bool{
+		"kubernetes.io": true, "KUBERNETES.io.": true, "www.kubernetes.io": false, "my-kubernetes.io": false,
+		"a.example.com": true, "a.b.example.com": true, "example.com": false, "anexample.com": false,
+	} {
+		got := m.explain("shop/web", name, "443")
+		if got.Allowed != allowed || strings.Contains(got.Egress.Reason, "depending on its address: Admin policy out, rule spec.egress[0]") != allowed {
+			t.Errorf("%s: %+v", name, got)
+		}
+	}
+	if got := m.explain("shop/db", "198.51.100.1", "443"); !strings.Contains(got.Egress.Reason, "only its node knows") {
+		t.Errorf("from another node's pod: %+v", got)
+	}
+
+	p := m.putClusterSpec("out", `{tier: Admin, subject: {namespaces: {}}, egress: [{action: Pass, to: [{domainNames: [kubernetes.io]}]}]}`)
+	if m.explain("shop/web", "shop/db", "80").Allowed || !strings.Contains(p.Fault, "only for Accept") {
+		t.Errorf("a Pass with domainNames does not fail closed: %q", p.Fault)
+	}
+}
+
 func TestAPodWaitsForItsNamespaceWhileThereAreClusterPolicies(t *testing.T) {
 	m, pod := shop(t), newPod("fresh", "web", 0, 3, nil)
 	m.putPod(pod)

@@ -35,7 +35,10 @@ type Decision struct {
 // Unrestricted answers a query where nothing is isolated, and no pod is known by name.
 func Unrestricted(query Query, reason string) (Verdict, error) {
 	_, _, err := parsePort(query.Port)
-	if err := cmp.Or(err, checkEnd(query.Source), checkEnd(query.Destination)); err != nil {
+	if _, isName := domainName(query.Destination); !isName {
+		err = cmp.Or(err, checkEnd(query.Destination))
+	}
+	if err := cmp.Or(err, checkEnd(query.Source)); err != nil {
 		return Verdict{}, err
 	}
 	decision := Decision{Allowed: true, Reason: reason}
@@ -51,7 +54,7 @@ func (c *Cluster) Explain(connection Connection, fromNode bool) Verdict {
 		service = fmt.Sprintf("%d/%s", connection.Port, service)
 	}
 	verdict := Verdict{
-		Connection: fmt.Sprintf("%s -> %s %s", c.describe(connection.Source), c.describe(connection.Destination), service),
+		Connection: fmt.Sprintf("%s -> %s %s", c.describe(connection.Source), c.describeDestination(connection), service),
 		Egress:     c.decide(Egress, connection, fromNode),
 		Ingress:    c.decide(Ingress, connection, fromNode),
 	}
@@ -66,6 +69,17 @@ func (c *Cluster) describe(addr netip.Addr) string {
 	return addr.String()
 }
 
+func (c *Cluster) describeDestination(connection Connection) string {
+	switch name := cmp.Or(connection.Name, c.NameOf(connection.Source, connection.Destination)); {
+	case name == "":
+		return c.describe(connection.Destination)
+	case connection.Destination.IsUnspecified():
+		return name
+	default:
+		return fmt.Sprintf("%s (%s)", name, connection.Destination)
+	}
+}
+
 func (c *Cluster) decide(direction Direction, connection Connection, fromNode bool) Decision {
 	own, peer := connection.Destination, connection.Source
 	if direction == Egress {
@@ -77,6 +91,8 @@ func (c *Cluster) decide(direction Direction, connection Connection, fromNode bo
 		return Decision{Allowed: true, Reason: "the node's own traffic always passes"}
 	case len(owners) == 0 && local && subnet.Gateway(c.subnets[subnet.FamilyOf(own)]).Addr().Less(own):
 		return Decision{Allowed: false, Reason: fmt.Sprintf("%s has no verdict yet, so it is isolated", own)}
+	case own.IsUnspecified() && connection.Name != "":
+		return Decision{Allowed: true, Reason: fmt.Sprintf("%s is taken to be outside the cluster", connection.Name)}
 	case len(owners) == 0:
 		return Decision{Allowed: true, Reason: fmt.Sprintf("%s is not a pod", own)}
 	case len(owners) > 1:
@@ -86,11 +102,26 @@ func (c *Cluster) decide(direction Direction, connection Connection, fromNode bo
 	case direction == Ingress && slices.Contains(owners[0].NodeAddresses, peer):
 		return Decision{Allowed: true, Reason: "traffic from a pod's own node always passes"}
 	}
-	return c.evaluate(owners[0], direction, peer, connection)
+	decision := c.evaluate(owners[0], direction, connection, func(rule *Rule) bool { return c.matchesPeer(rule, peer, connection) })
+	// The other answer, if the node lacks a fact that would give one.
+	lacks, other := "", decision
+	if peer.IsUnspecified() {
+		lacks, other = "depending on its address", c.evaluate(owners[0], direction, connection, func(rule *Rule) bool {
+			return c.matchesPeer(rule, peer, connection) || rule.Blocks.OverlapsPrefix(netip.PrefixFrom(peer, 0))
+		})
+	} else if direction == Egress && !c.IsLocal(own) {
+		lacks, other = "if the pod looked up the address, which only its node knows", c.evaluate(owners[0], direction, connection, func(rule *Rule) bool {
+			return c.matchesPeer(rule, peer, connection) || len(rule.Domains) > 0
+		})
+	}
+	if other.Allowed != decision.Allowed {
+		decision.Reason += fmt.Sprintf("; or, %s: %s", lacks, other.Reason)
+	}
+	return decision
 }
 
 // evaluate takes a connection through the tiers of one pod's policies.
-func (c *Cluster) evaluate(pod *Pod, direction Direction, peer netip.Addr, connection Connection) Decision {
+func (c *Cluster) evaluate(pod *Pod, direction Direction, connection Connection, matchesPeer func(*Rule) bool) Decision {
 	policies := selecting(c.orderedPolicies(pod.Namespace), pod)[direction]
 	if len(policies) == 0 {
 		return Decision{Allowed: true, Reason: fmt.Sprintf("no policy isolates %s", pod)}
@@ -98,7 +129,7 @@ func (c *Cluster) evaluate(pod *Pod, direction Direction, peer netip.Addr, conne
 	var passes string
 	for _, tier := range Tiers {
 		inTier := InTier(policies, tier)
-		policy, n := c.firstMatch(inTier, direction, peer, connection)
+		policy, n := c.firstMatch(inTier, direction, connection, matchesPeer)
 		switch {
 		case policy != nil:
 			action, rule := policy.Rules[direction][n].Action, policy.RuleName(direction, n)
@@ -123,10 +154,10 @@ func (c *Cluster) evaluate(pod *Pod, direction Direction, peer netip.Addr, conne
 }
 
 // firstMatch returns the first rule that matches, by its policy and its place there.
-func (c *Cluster) firstMatch(policies []*Policy, direction Direction, peer netip.Addr, connection Connection) (*Policy, int) {
+func (c *Cluster) firstMatch(policies []*Policy, direction Direction, connection Connection, matchesPeer func(*Rule) bool) (*Policy, int) {
 	for _, policy := range policies {
 		for n := range policy.Rules[direction] {
-			if rule := &policy.Rules[direction][n]; c.matchesPort(rule, connection) && c.matchesPeer(rule, peer) {
+			if rule := &policy.Rules[direction][n]; c.matchesPort(rule, connection) && matchesPeer(rule) {
 				return policy, n
 			}
 		}
@@ -134,8 +165,13 @@ func (c *Cluster) firstMatch(policies []*Policy, direction Direction, peer netip
 	return nil, 0
 }
 
-func (c *Cluster) matchesPeer(rule *Rule, peer netip.Addr) bool {
-	return rule.AnyPeer || rule.Blocks.Contains(peer) || rule.UnknownPods && c.isUnknownPod(peer) ||
+func (c *Cluster) matchesPeer(rule *Rule, peer netip.Addr, connection Connection) bool {
+	inBlocks := rule.Blocks.Contains(peer)
+	if peer.IsUnspecified() {
+		inBlocks = rule.Blocks.ContainsPrefix(netip.PrefixFrom(peer, 0))
+	}
+	return rule.AnyPeer || inBlocks || rule.UnknownPods && c.isUnknownPod(peer) ||
+		slices.ContainsFunc(rule.Domains, func(domain Domain) bool { return c.matchesDomain(domain, connection) }) ||
 		slices.ContainsFunc(rule.Peers, func(group *Group) bool {
 			_, member := c.contains(group, peer)
 			return member

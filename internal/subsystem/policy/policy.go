@@ -134,6 +134,8 @@ type Rule struct {
 	Peers   []*Group
 	// Blocks holds what remains of every ipBlock after its exceptions.
 	Blocks netipx.IPSet
+	// Domains match the addresses that the cluster's DNS gave the pod for their names.
+	Domains []Domain
 	// UnknownPods matches the addresses of the pod networks that are not KnownPods,
 	// such as that of a new pod on another node. Any selector may turn out to match one.
 	UnknownPods bool

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"twill/subnet"
 )
@@ -12,6 +13,7 @@ import (
 // A Query asks about a connection, in the words of a command line.
 type Query struct {
 	// Source and Destination are each an address, or a pod as namespace/name.
+	// Destination may also be a domain name.
 	Source      string `json:"source"`
 	Destination string `json:"destination"`
 	// Port is like 80, 53/udp or icmp.
@@ -24,6 +26,9 @@ type Connection struct {
 	Source, Destination netip.Addr
 	Protocol            Protocol
 	Port                uint16
+	// Name is the domain name that the source looked up, if that is given. Destination
+	// is then the unspecified address, unless the node knows what the answer was.
+	Name string
 }
 
 // Resolve turns a query into a connection. Two pods are taken to speak the
@@ -37,6 +42,9 @@ func (c *Cluster) Resolve(query Query) (Connection, error) {
 	if err != nil {
 		return Connection{}, err
 	}
+	if name, isName := domainName(query.Destination); isName {
+		return c.resolveName(sources, Connection{Protocol: protocol, Port: port, Name: name}), nil
+	}
 	destinations, err := c.addressesOf(query.Destination)
 	if err != nil {
 		return Connection{}, err
@@ -44,11 +52,32 @@ func (c *Cluster) Resolve(query Query) (Connection, error) {
 	for _, source := range sources {
 		for _, destination := range destinations {
 			if subnet.FamilyOf(source) == subnet.FamilyOf(destination) {
-				return Connection{source, destination, protocol, port}, nil
+				return Connection{Source: source, Destination: destination, Protocol: protocol, Port: port}, nil
 			}
 		}
 	}
 	return Connection{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", query.Source, query.Destination)
+}
+
+// domainName tells a name from an address, and from a pod's name that lacks its namespace.
+func domainName(text string) (name string, isName bool) {
+	name, valid := CanonicalName(text)
+	dot := strings.LastIndexByte(name, '.')
+	return name, valid && dot > 0 && strings.ContainsFunc(name[dot:], unicode.IsLetter)
+}
+
+func (c *Cluster) resolveName(sources []netip.Addr, connection Connection) Connection {
+	for _, source := range sources {
+		if answer, found := c.findAnswer(source, func(a Answer) bool { return a.Name == connection.Name && a.Addr.Is4() == source.Is4() }); found {
+			connection.Source, connection.Destination = source, answer.Addr
+			return connection
+		}
+	}
+	connection.Source, connection.Destination = sources[0], netip.IPv6Unspecified()
+	if sources[0].Is4() {
+		connection.Destination = netip.IPv4Unspecified()
+	}
+	return connection
 }
 
 func parsePort(text string) (Protocol, uint16, error) {

@@ -17,6 +17,7 @@ import (
 	"twill/internal/model"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/guard"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
@@ -76,6 +77,7 @@ type enforcer struct {
 	watches watches
 	drain   *drain
 	tables  *ruleset.Tables
+	domains *domains.Subsystem
 	guard   *guard.Guard
 	saved   saved
 
@@ -108,12 +110,14 @@ type enforcer struct {
 	reidentify, recompile bool
 }
 
-func newEnforcer(env subsystem.Env, audit bool, wake func()) *enforcer {
+func newEnforcer(env subsystem.Env, names *domains.Subsystem, audit bool, wake func()) *enforcer {
+	tables := ruleset.NewTables(env.Nftables, env.Journal, audit)
+	tables.SetResolved(names.Elements)
 	return &enforcer{
 		Env: env, audit: audit, wake: wake, drain: newDrain(env.Jobs.New(), wake),
-		tables: ruleset.NewTables(env.Nftables, env.Journal, audit),
-		guard:  guard.New(env.Jobs.New(), env.BPFDir),
-		saved:  loadSaved(env.StateDir), state: Starting, bridges: lockedBridges{},
+		tables: tables, domains: names,
+		guard: guard.New(env.Jobs.New(), env.BPFDir),
+		saved: loadSaved(env.StateDir), state: Starting, bridges: lockedBridges{},
 		cluster: policy.NewCluster(), empty: policy.NewCluster(), localPods: map[string]*policy.Pod{},
 	}
 }
@@ -215,7 +219,7 @@ func (e *enforcer) concernsNode(pod *policy.Pod) bool {
 // removeRules removes the rules, and forgets all that they needed.
 func (e *enforcer) removeRules() error {
 	if e.state != Idle {
-		if err := e.guard.Stop(); err != nil {
+		if err := cmp.Or(e.guard.Stop(), e.domains.Follow(e.cluster, &policy.Plan{})); err != nil {
 			return err
 		}
 		e.Journal.Report(bridgeSubject, unlockBridges(e.Nftables))

@@ -22,6 +22,9 @@ func (e *enforcer) install(cluster *policy.Cluster) error {
 	for !e.tables.Describe(cluster, e.plan) {
 		e.compile(cluster)
 	}
+	if err := e.domains.Follow(cluster, e.plan); err != nil {
+		return err
+	}
 	if err := e.tables.Commit(); err != nil {
 		return err
 	}

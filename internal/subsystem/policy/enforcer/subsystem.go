@@ -20,6 +20,7 @@ import (
 	"twill/internal/model"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/guard"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
@@ -34,6 +35,7 @@ type Subsystem struct {
 	job      *job.Job
 	guard    *guard.Guard
 	throttle throttle
+	domains  *domains.Subsystem
 
 	// node is the job's input, which is nil before the first pass, and last its output.
 	node atomic.Pointer[node]
@@ -58,6 +60,9 @@ type result struct {
 	hidden    []*policy.Pod
 	err       error
 }
+
+// New returns the subsystem, which hands each of its plans to that for domain names.
+func New(names *domains.Subsystem) *Subsystem { return &Subsystem{domains: names} }
 
 // Name implements subsystem.Subsystem.
 func (*Subsystem) Name() string { return "policy" }
@@ -91,7 +96,8 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 		return false, err
 	}
 	s.throttle.wake = s.schedule
-	s.enforcer = newEnforcer(env, s.mode == model.Audit, s.schedule)
+	s.domains.Enable(env.Nftables)
+	s.enforcer = newEnforcer(env, s.domains, s.mode == model.Audit, s.schedule)
 	s.enforcer.nodeOpen, s.guard = s.nodeOpen, s.enforcer.guard
 	s.last.Store(&result{state: Starting})
 	// The tables have subscribed already, so they know of a change before the job runs.

@@ -63,7 +63,7 @@ func (t *Tables) write(p *part) (cost policy.Budget) {
 		return 0
 	}
 	for _, v := range views {
-		rules := ruleWriter{t.store, t.plan, t.membership, p.policy, p.direction, v}.write()
+		rules := ruleWriter{t.store, t.plan, t.membership, p.policy, p.direction, v, t.resolved}.write()
 		cost += ruleCost * policy.Budget(len(rules.rules))
 		if p.policy.Tier == policy.NetworkPolicyTier {
 			p.chains = append(p.chains, t.store.longChain(policyChain(p.policy, p.direction, v), rules))

@@ -1,6 +1,7 @@
 package ruleset
 
 import (
+	"iter"
 	"math"
 	"net/netip"
 	"slices"
@@ -24,6 +25,7 @@ type ruleWriter struct {
 	policy     *policy.Policy
 	direction  policy.Direction
 	view       view
+	resolved   func(set string) iter.Seq[nft.Element]
 }
 
 // A match is one way for a packet to have a rule's peers, or its ports.
@@ -123,6 +125,9 @@ func (w ruleWriter) peers(rule *policy.Rule) (matches []match) {
 			for _, r := range ranges {
 				add(nil, peer.Is(rangeValue(r)))
 			}
+		}
+		for _, domain := range rule.Domains {
+			matches = append(matches, w.domain(domain, family)...)
 		}
 		if rule.UnknownPods {
 			for _, network := range w.plan.PodNetworks.Of(family) {

@@ -103,13 +103,19 @@ func (s *store) ranges(family subnet.Family, ranges []netipx.IPRange) *object {
 	for _, r := range ranges {
 		sum.add(r.String())
 	}
-	name := inFamily("blocks", family) + "/" + sum.String()
-	if s.objects[name] == nil {
+	return s.set(inFamily("blocks", family)+"/"+sum.String(), func() nft.Set {
 		elements := make([]nft.Element, len(ranges))
 		for i, r := range ranges {
 			elements[i] = nft.Key(rangeValue(r))
 		}
-		s.table.PutSet(name, nft.Set{Key: nft.Dest(family), Interval: true, Elements: elements})
+		return nft.Set{Key: nft.Dest(family), Interval: true, Elements: elements}
+	})
+}
+
+// set returns the set of a name, which it adds if need be.
+func (s *store) set(name string, declare func() nft.Set) *object {
+	if s.objects[name] == nil {
+		s.table.PutSet(name, declare())
 		s.objects[name], s.added = &object{name: name, isSet: true}, true
 	}
 	return s.objects[name]

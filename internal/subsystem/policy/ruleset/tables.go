@@ -5,6 +5,7 @@
 package ruleset
 
 import (
+	"iter"
 	"slices"
 
 	"twill/internal/journal"
@@ -31,6 +32,7 @@ type Tables struct {
 	audit        bool
 	stepBudget   policy.Budget
 	maxMembers   int
+	resolved     func(set string) iter.Seq[nft.Element]
 	description
 }
 
