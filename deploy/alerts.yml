@@ -9,6 +9,46 @@ groups:
         annotations:
           summary: The pod network on {{ $labels.instance }} has not converged.
           description: Run `twill doctor` on the node.
+      - alert: TwillPeersUnreachable
+        # Several nodes probe each peer, so this is one alert for each reason.
+        expr: sum by (job, reason) (twill_peers_unreachable) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Pods cannot reach some nodes ({{ $labels.reason }}).
+          description: "`kubectl twill status` names them, and says what to do."
+      - alert: TwillAgentDown
+        # A stuck agent fails its scrapes too. One that never answered is known by its job's name.
+        expr: up == 0 and on (job, instance) (last_over_time(twill_info[1d]) or up{job=~".*twill.*"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.instance }} is down or stuck.
+          description: Nothing is repaired there, and new nodes and policies are not learned. See its pod.
+      - alert: TwillAgentMissing
+        # A node with no agent's pod is no target, but the other agents count it, once in each family.
+        expr: >-
+          max by (job) (sum by (job, instance) (twill_peers) / count by (job, instance) (twill_addresses))
+          + 1 - count by (job) (up) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes with a lease but no twill agent: {{ $value }}."
+          description: "`kubectl twill status` names them. Nodes that still run Flannel count too."
+      - alert: TwillNoAgents
+        expr: absent(twill_info)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No twill agent is scraped.
+          description: Check the DaemonSet, and that Prometheus can reach the agents' health port.
+      - alert: TwillLastingProblem
+        expr: twill_node_problems > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.instance }} has a lasting problem, such as a lost API server.
+          description: "`twill status` on the node names it."
       - alert: TwillPeersNotProgrammed
         # Every node sees the same broken peer, so this is one alert for the cluster.
         expr: max by (job) (twill_peers{state!="programmed"}) > 0

@@ -12,8 +12,9 @@ E2E     = -tags e2e -timeout=60m -v -run '$(RUN)' $(TESTFLAGS) ./test/e2e -args 
 
 .PHONY: manifest image push chart dist install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
 
-# Run this after any change to the chart.
+# Run this after any change to the chart or the alerts.
 manifest:
+	cp deploy/alerts.yml deploy/chart/files/alerts.yml
 	helm template twill deploy/chart --namespace kube-flannel --kube-version 1.30.0 --values deploy/manifest-values.yaml > deploy/kube-flannel.yml
 
 $(DIST)/kube-flannel.yml:

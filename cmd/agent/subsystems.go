@@ -10,6 +10,7 @@ import (
 	"twill/internal/subsystem/hostfirewall"
 	"twill/internal/subsystem/hostports"
 	"twill/internal/subsystem/masquerade"
+	"twill/internal/subsystem/peerprobe"
 	"twill/internal/subsystem/podbridge"
 	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/enforcer"
@@ -43,6 +44,7 @@ func subsystems() []subsystem.Subsystem {
 		hostports.New(),
 		podbridge.New(),
 		fastpath.New(),
+		peerprobe.New(),
 		subnetenv.New(masquerading.Enabled),
 	}
 }

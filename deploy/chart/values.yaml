@@ -27,6 +27,15 @@ twill:
   # The name of a Secret whose key `password` is the BGP sessions' password.
   bgpPasswordSecret: ""
 
+  monitoring:
+    # A PodMonitor and a PrometheusRule, for the Prometheus Operator.
+    podMonitor: false
+    rules: false
+    # A ConfigMap with a dashboard, for Grafana's sidecar.
+    dashboard: false
+    # Labels for all three, such as the one that your Prometheus selects by.
+    labels: {}
+
   # Leaves out the policy that confines each agent to its own Node.
   skipAdmissionPolicy: false
   # Renders the Namespace too, for `helm template`.

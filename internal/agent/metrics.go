@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"twill/internal/model"
 	"twill/internal/status"
 	"twill/subnet"
 )
@@ -83,9 +84,16 @@ func nodeMetrics(s status.Status) []status.Metric {
 			status.Gauge("addresses_used", "Addresses that pods hold in the node's subnet.", own.Used, "family", family),
 			status.Gauge("addresses", "Addresses for pods in the node's subnet.", own.Size, "family", family))
 	}
+	ownProblems := 0
+	for _, problem := range s.Problems {
+		if !model.IsPeerSubject(problem.Subject) {
+			ownProblems++
+		}
+	}
 	return append(samples,
 		status.Bool("ready", "Whether the node has converged.", s.Unready == ""),
 		status.Gauge("problems", "Open problems, which `twill status` lists.", len(s.Problems)),
+		status.Gauge("node_problems", "Open problems of this node's own, and not of a peer.", ownProblems),
 		status.Counter("errors", "Problems that have come up.", s.ProblemsRaised),
 		status.Counter("repairs", "Things found wrong and put right.", repairs))
 }
