@@ -38,6 +38,7 @@ build: native $(ARCHES:%=build-%)
 native:
 	$(GOBUILD) -o bin/twill ./cmd/agent
 	$(GOBUILD) -o bin/twill-cni ./cmd/cni
+	$(GOBUILD) -o bin/kubectl-twill ./cmd/kubectl-twill
 
 build-%:
 	GOARCH=$* $(GOBUILD) -o bin/linux-$*/twill ./cmd/agent
@@ -71,7 +72,7 @@ lab-tools:
 	@tools/provide.sh /proc/sys/net/bridge
 
 test-tools: lab-tools
-	@tools/provide.sh gotestsum gcc conntrack ethtool ipvsadm /usr/lib/cni helm bird /usr/lib/frr
+	@tools/provide.sh gotestsum gcc conntrack ethtool ipvsadm /usr/lib/cni helm kubectl prometheus promtool bird /usr/lib/frr
 	@$(MAKE) -s kernels || echo "The tests that need a virtual machine will be skipped, or fail in CI."
 
 kernels:

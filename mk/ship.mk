@@ -4,13 +4,14 @@ IMAGE         ?= $(DEFAULT_IMAGE)
 IMAGE_TAG      = $(lastword $(subst :, ,$(IMAGE)))
 DEBIAN_MIRROR ?= http://deb.debian.org
 DIST          ?= dist
+CLIENTS       ?= darwin-amd64 darwin-arm64 windows-amd64
 PREFIX        ?= /usr/local
 
 MKIMAGE = CGO_ENABLED=0 go run ./deploy/mkimage -image '$(IMAGE)' -version '$(VERSION)' -arches '$(ARCHES)' -mirror '$(DEBIAN_MIRROR)' -out $(DIST)
 NATIVE  = $(shell go env GOARCH)
 E2E     = -tags e2e -timeout=60m -v -run '$(RUN)' $(TESTFLAGS) ./test/e2e -args -dist '$(abspath $(DIST))'
 
-.PHONY: manifest image push chart dist install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
+.PHONY: manifest image push chart dist clients install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
 
 # Run this after any change to the chart or the alerts.
 manifest:
@@ -38,13 +39,23 @@ dist: $(ARCHES:%=archive-%) $(DIST)/kube-flannel.yml
 	cd $(DIST) && sha256sum $(ARCHES:%=twill-$(VERSION)-linux-%.tar.gz) kube-flannel.yml > SHA256SUMS
 
 archive-%: build-% $(DIST)/kube-flannel.yml
+	GOARCH=$* $(GOBUILD) -o bin/linux-$*/kubectl-twill ./cmd/kubectl-twill
 	tar --create --gzip --file $(DIST)/twill-$(VERSION)-linux-$*.tar.gz --owner=0 --group=0 --numeric-owner \
 		--transform 's|^|twill-$(VERSION)/|' \
-		-C $(CURDIR)/bin/linux-$* twill twill-cni -C $(CURDIR)/deploy twill.service -C $(abspath $(DIST)) kube-flannel.yml
+		-C $(CURDIR)/bin/linux-$* twill twill-cni kubectl-twill -C $(CURDIR)/deploy twill.service -C $(abspath $(DIST)) kube-flannel.yml
+
+# kubectl-twill alone, for the systems that run no agent.
+clients: $(CLIENTS:%=client-%)
+	cd $(DIST) && sha256sum $(CLIENTS:%=kubectl-twill-$(VERSION)-%.tar.gz) > kubectl-twill-SHA256SUMS
+
+client-%:
+	mkdir -p $(DIST)
+	GOARCH=$(lastword $(subst -, ,$*)) $(subst GOOS=linux,GOOS=$(firstword $(subst -, ,$*)),$(GOBUILD)) -o bin/$*/ ./cmd/kubectl-twill
+	cd bin/$* && tar --create --gzip --file $(abspath $(DIST))/kubectl-twill-$(VERSION)-$*.tar.gz --owner=0 --group=0 --numeric-owner kubectl-twill*
 
 # Installs what `make build` made, so that only this step needs root.
 install:
-	install -D -m 755 -t $(DESTDIR)$(PREFIX)/bin bin/twill bin/twill-cni
+	install -D -m 755 -t $(DESTDIR)$(PREFIX)/bin bin/twill bin/twill-cni bin/kubectl-twill
 	install -D -m 644 -t $(DESTDIR)$(PREFIX)/lib/systemd/system deploy/twill.service
 
 # On two virtual machines; or on the cluster of CLUSTER=<kubeconfig>, which must

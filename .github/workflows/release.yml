@@ -33,6 +33,6 @@ jobs:
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
       - name: Publish
         run: |
-          make dist chart push IMAGE="ghcr.io/${GITHUB_REPOSITORY,,}:$VERSION"
+          make dist clients chart push IMAGE="ghcr.io/${GITHUB_REPOSITORY,,}:$VERSION"
           helm push dist/twill-*.tgz "oci://ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/charts"
           gh release create "$VERSION" --verify-tag --generate-notes dist/*

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"twill/internal/suggest"
+	"twill/internal/ops/cli"
 	"twill/subnet"
 )
 
@@ -43,7 +43,7 @@ func readEnvironment(flags *pflag.FlagSet) error {
 		// FLANNELD_VERSION usually holds a release's name.
 		if value := os.Getenv(variable); value != "" && !flag.Changed && flag.Name != "version" {
 			if err := flags.Set(flag.Name, value); err != nil {
-				errs = append(errs, fmt.Errorf("%s: %w", variable, explainValue(err)))
+				errs = append(errs, fmt.Errorf("%s: %w", variable, cli.ExplainValue(err)))
 			}
 		}
 	})
@@ -52,45 +52,12 @@ func readEnvironment(flags *pflag.FlagSet) error {
 
 // explainArguments refuses a word that is neither a flag nor a command.
 func explainArguments(root *cobra.Command, args []string) error {
-	if len(args) == 0 {
-		return nil
+	if len(args) > 0 {
+		if _, err := strconv.ParseBool(args[0]); err == nil {
+			return fmt.Errorf("%q stands alone; join it to its flag, as in --ip-masq=%[1]s", args[0])
+		}
 	}
-	if _, err := strconv.ParseBool(args[0]); err == nil {
-		return fmt.Errorf("%q stands alone; join it to its flag, as in --ip-masq=%[1]s", args[0])
-	}
-	var names []string
-	for _, command := range root.Commands() {
-		names = append(names, command.Name())
-	}
-	return fmt.Errorf("unknown command %q; the nearest is `twill %s`", args[0], suggest.Nearest(args[0], names))
-}
-
-// explainFlagError adds the cure to an error in the command line.
-func explainFlagError(command *cobra.Command, err error) error {
-	if unknown, ok := errors.AsType[*pflag.NotExistError](err); ok {
-		var names []string
-		command.Flags().VisitAll(func(flag *pflag.Flag) { names = append(names, flag.Name) })
-		return fmt.Errorf("%w; the nearest is --%s, and `%s --help` lists them all",
-			err, suggest.Nearest(unknown.GetSpecifiedName(), names), command.CommandPath())
-	}
-	return explainValue(err)
-}
-
-func explainValue(err error) error {
-	invalid, ok := errors.AsType[*pflag.InvalidValueError](err)
-	if !ok {
-		return err
-	}
-	cure := invalid.Unwrap().Error()
-	switch invalid.GetFlag().Value.Type() {
-	case "bool":
-		cure = "use true or false"
-	case "int":
-		cure = "use a whole number"
-	case "uint16":
-		cure = "use a number from 0 to 65535"
-	}
-	return fmt.Errorf("--%s cannot be %q: %s", invalid.GetFlag().Name, invalid.GetValue(), cure)
+	return cli.RefuseUnknownCommand(root, args)
 }
 
 // addressFlag reads an IP address of one of the families. An empty one is unset.

@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"runtime"
 	"strings"
 	"syscall"
+
+	"twill/internal/ops/cli"
 
 	"github.com/spf13/cobra"
 )
@@ -21,7 +22,10 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	root := rootCommand()
 	root.SetArgs(doubleDashes(root.Flags(), os.Args[1:]))
-	err := root.ExecuteContext(ctx)
+	err := handOver(root, os.Args[1:])
+	if err == nil {
+		err = root.ExecuteContext(ctx)
+	}
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "twill:", strings.ReplaceAll(err.Error(), "\n", "; "))
@@ -31,24 +35,11 @@ func main() {
 
 func rootCommand() *cobra.Command {
 	root := agentCommand()
-	root.InitDefaultHelpFlag()
-	root.SilenceErrors, root.SilenceUsage = true, true
-	root.SetFlagErrorFunc(explainFlagError)
 	root.AddCommand(
-		statusCommand(), doctorCommand(), policyCommand(), fastPathCommand(),
-		withClusterInstall(installCommand()), migrateCommand(), uninstallCommand(), dockerOptsCommand(), versionCommand(),
+		everywhere(statusCommand()), everywhere(doctorCommand()), everywhere(policyCommand()), fastPathCommand(),
+		withClusterInstall(installCommand()), migrateCommand(), uninstallCommand(), dockerOptsCommand(), cli.VersionCommand(version),
 	)
 	root.AddCommand(jobCommands()...)
+	cli.Prepare(root)
 	return root
-}
-
-func versionCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "version",
-		Short: "Print the version",
-		Args:  cobra.NoArgs,
-		Run: func(command *cobra.Command, _ []string) {
-			fmt.Fprintf(command.OutOrStdout(), "twill %s (%s, %s/%s)\n", version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
-		},
-	}
 }

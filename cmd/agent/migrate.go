@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"twill/internal/ops/cli"
 	"twill/internal/ops/migrate"
 )
 
@@ -63,11 +64,11 @@ func readAgentFlags(args []string, env map[string]string) (map[string]string, er
 	flags.VisitAll(func(flag *pflag.Flag) {
 		values[flag.Name] = flag.DefValue
 		if value := env[envPrefix+strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))]; value != "" {
-			errs = errors.Join(errs, explainValue(set(flag, value)))
+			errs = errors.Join(errs, cli.ExplainValue(set(flag, value)))
 		}
 	})
 	if err := flags.ParseAll(doubleDashes(flags, args), set); err != nil {
-		return nil, explainFlagError(command, err)
+		return nil, cli.ExplainFlagError(command, err)
 	}
 	if flags.NArg() > 0 {
 		return nil, fmt.Errorf("%q is not a flag; remove it", flags.Arg(0))

@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -16,6 +17,7 @@ import (
 	"twill/internal/leasecache"
 	"twill/internal/ops/migrate"
 	"twill/internal/ops/uninstall"
+	"twill/subnet/etcd"
 	"twill/subnet/kube"
 )
 
@@ -56,7 +58,11 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err
 			}
-			name := leasecache.Open(options.StateDir, slog.Default()).Lease("").Name
+			saved := leasecache.Open(options.StateDir, slog.Default())
+			name := saved.Lease("").Name
+			if name != "" && !strings.HasPrefix(saved.ConfigSource(), etcd.SourcePrefix) {
+				store.useKubernetes = true
+			}
 			if name == "" && store.useKubernetes && !keepLease && !options.ToFlannel {
 				if name = os.Getenv("NODE_NAME"); name == "" {
 					command.PrintErrln("twill: warning: no lease is saved here, so the Node keeps any that it has; set NODE_NAME to remove it")

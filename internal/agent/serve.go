@@ -32,6 +32,7 @@ func (a *Agent) serve(ctx context.Context) error {
 		s, _, err := a.status(ctx, request)
 		return s, err
 	})
+	status.LookupEndpoint.Handle(a.control, a.lookup)
 	a.serveOn(socket, a.control)
 	if a.options.HealthAddress == "" {
 		return nil

@@ -19,7 +19,7 @@ import (
 // -race, twill-race. make sets it, so that all packages share one build.
 const binVar = "TWILL_BIN"
 
-// Binary returns the path of "twill" or "twill-cni". The agent has the race
+// Binary returns the path of "twill", "twill-cni" or "kubectl-twill". The agent has the race
 // detector if the test has, except under emulation, which is slow enough.
 func Binary(name string) string {
 	if name == "twill" && raceEnabled() && !vm.Inside() {
@@ -88,6 +88,7 @@ func buildIntoCache() error {
 		build("twill-race", "./cmd/agent", true)
 	}
 	build("twill", "./cmd/agent", false)
+	build("kubectl-twill", "./cmd/kubectl-twill", false)
 	build("twill-cni", "./cmd/cni", false)
 	return os.Setenv(binVar, dir)
 }

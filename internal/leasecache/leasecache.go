@@ -77,6 +77,9 @@ func (c *Cache) load() error {
 	return nil
 }
 
+// ConfigSource says where the last lease's configuration came from, and so which store it is in.
+func (c *Cache) ConfigSource() string { return c.saved.ConfigSource }
+
 // Annotations returns those that the node had with its last lease.
 func (c *Cache) Annotations() map[string]string { return c.saved.Annotations }
 

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/lookup"
 	"twill/internal/status"
 )
 
@@ -29,9 +30,15 @@ func (e *Examination) IsLocal(addr netip.Addr) bool {
 
 // A Packet is the first of a connection that `twill doctor` follows.
 type Packet struct {
+	// Dest and Port are those after any Service's translation.
 	Source, Dest netip.Addr
-	// Port is like 80, 53/udp or icmp.
-	Port string
+	Port         lookup.Port
+	// In and Out name interfaces. In is empty for the node's own packet, and Out for one to the node.
+	In, Out string
+	// Translated says that this node's kube-proxy chose Dest.
+	Translated bool
+	// BothNodes says that the node at the other end follows its own part of the way.
+	BothNodes bool
 }
 
 // A Tracer is a Subsystem that may drop a pod's packets.

@@ -2,6 +2,8 @@
 package suggest
 
 import (
+	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
@@ -22,4 +24,19 @@ func Nearest(word string, known []string) string {
 		}
 	}
 	return nearest
+}
+
+// Hint returns a clause that names the known word which word resembles, or ""
+// if it resembles none. Format writes the word, as in "--%s".
+func Hint(word, format string, known []string) string {
+	const shortestPart = 3
+	word = strings.ToLower(word[:min(len(word), longestCompared)])
+	similar := slices.DeleteFunc(slices.Clone(known), func(candidate string) bool {
+		isPart := len(word) >= shortestPart && strings.Contains(candidate, word)
+		return !isPart && levenshtein.ComputeDistance(word, candidate) > len(word)/4+1
+	})
+	if len(word) < 2 || len(similar) == 0 {
+		return ""
+	}
+	return "; the nearest is " + fmt.Sprintf(format, Nearest(word, similar))
 }

@@ -8,6 +8,9 @@ import (
 	"twill/subnet"
 )
 
+// SourcePrefix begins the Source of every configuration that comes from etcd.
+const SourcePrefix = "etcd key "
+
 // A network is the configuration in use, or the reason why there is none.
 type network struct {
 	// text is the key's latest value, which need not be the one in use.
@@ -40,7 +43,7 @@ func parseNetwork(key string, text []byte) network {
 	if text == nil {
 		return network{err: fmt.Errorf(`etcd has no network configuration at %s; write one with: etcdctl put %[1]s '{"Network": "10.244.0.0/16"}'`, key)}
 	}
-	config, err := subnet.ParseConfig("etcd key "+key, text)
+	config, err := subnet.ParseConfig(SourcePrefix+key, text)
 	if err != nil {
 		return network{err: err}
 	}

@@ -85,7 +85,8 @@ func BenchmarkScale(b *testing.B) {
 
 func newCrowd(b *testing.B, size int) *crowd {
 	c := &crowd{Cluster: newWideCluster(b, lab.IPv4), b: b, size: size}
-	c.nodes = map[string]*lab.Node{Twill: c.AddNode()}
+	// No machine stands behind these Nodes, so every probe would fail. BenchmarkProbes has their cost.
+	c.nodes = map[string]*lab.Node{Twill: c.AddNode(lab.NodeOptions{Flags: []string{"--peer-probes=off"}})}
 	if lab.HasFlannel() {
 		c.nodes[Flannel] = c.AddNode(lab.NodeOptions{Flannel: true})
 	}

@@ -22,12 +22,12 @@ var layers = [][]string{
 	{firewall},
 	{"backend/", "subnet/", "internal/cni", "internal/peers"},
 	{"backend", "internal/endpoints", "internal/flannel", "internal/leasecache", "internal/podrules", "internal/probe", "internal/underlay"},
-	{"internal/subsystem", "internal/status"},
+	{"internal/subsystem", "internal/status", "internal/lookup"},
 	{"internal/kubewatch", "internal/kubeapi", "internal/cnistate", "internal/model"},
 	{"internal/linux"},
 	{
 		"subnet", "deploy", "internal/atomicfile", "internal/backoff", "internal/control", "internal/job", "internal/journal",
-		"internal/prefixset", "internal/smallfile", "internal/suggest",
+		"internal/finding", "internal/prefixset", "internal/smallfile", "internal/suggest",
 	},
 }
 
@@ -132,6 +132,16 @@ func TestThePluginLinksNoServersClient(t *testing.T) {
 			if within(pkg, heavy) {
 				t.Errorf("the plugin links %s", pkg)
 			}
+		}
+	}
+}
+
+// The agent's binary is most of its memory.
+func TestOnlyTheClustersProgramLinksKubernetesTypesAndExec(t *testing.T) {
+	linked := list(t, "Deps")
+	for _, heavy := range []string{"k8s.io/api/core/v1", "k8s.io/client-go/tools/remotecommand"} {
+		if slices.Contains(linked["cmd/agent"], heavy) || !slices.Contains(linked["cmd/kubectl-twill"], heavy) {
+			t.Errorf("%s belongs in kubectl-twill alone", heavy)
 		}
 	}
 }

@@ -12,7 +12,7 @@ import (
 // steps returns the names of the steps that the doctor printed.
 func steps(output string) (names []string) {
 	for line := range strings.Lines(output) {
-		if fields := strings.Fields(line); len(fields) > 1 && (fields[0] == "ok" || fields[0] == "FAULT") {
+		if fields := strings.Fields(line); len(fields) > 1 && (fields[0] == "ok" || fields[0] == "FAULT" || fields[0] == "unknown") {
 			names = append(names, fields[1])
 		}
 	}
@@ -25,16 +25,20 @@ func TestATraceFollowsEachKindOfDestination(t *testing.T) {
 	p.a.Sh("rm -r %s", cnistate.AttachmentDir) // As for pods that Flannel attached.
 	for _, family := range lab.DualStack {
 		for to, want := range map[*lab.Host]string{
-			p.podB.Host: "route neighbour FDB peer", neighbour.Host: "route destination", p.Outside: "route neighbour", p.a.Host: "route",
+			p.podB.Host: "route neighbour FDB peer beyond", neighbour.Host: "route destination", p.Outside: "route neighbour beyond", p.a.Host: "route",
 		} {
 			output := healthy(t, p.a, p.podA.IP(family).String(), to.IP(family).String())
-			if !slices.Equal(steps(output), strings.Fields("veth bridge policy "+want)) {
+			if !slices.Equal(steps(output), strings.Fields("veth bridge firewall policy "+want)) {
 				t.Errorf("to %s in %s:\n%s", to, family, output)
 			}
 		}
 	}
-	if output, err := p.a.Twill("doctor", p.podB.IP(lab.IPv4).String(), p.podA.IP(lab.IPv4).String()); err == nil || !strings.Contains(output, "the pod's own node") {
-		t.Errorf("from another node's pod: %v\n%s", err, output)
+	arrival := healthy(t, p.a, p.podB.IP(lab.IPv4).String(), p.podA.IP(lab.IPv4).String(), "7")
+	if err := containsAll(arrival, []string{"reply's FDB", "answers the node", "the way on node2 is not followed"}); err != nil {
+		t.Error(err)
+	}
+	if output, err := p.a.Twill("doctor", p.podB.IP(lab.IPv4).String(), p.Outside.IP(lab.IPv4).String()); err == nil || !strings.Contains(output, "neither end is on this node") {
+		t.Errorf("between two other machines: %v\n%s", err, output)
 	}
 }
 
@@ -50,6 +54,7 @@ func TestATraceMarksTheMissingStep(t *testing.T) {
 	p.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "web-only", "namespace": "default"},
 		"spec": {"podSelector": {}, "ingress": [{"ports": [{"port": 80}]}]}}`)
 	stopsAt("policy", append(ends, "5432"), "web-only")
+	p.podB.Serve(80)
 	healthy(t, p.a, append(ends, "80")...)
 
 	// Each fault comes earlier on the way than the last. An agent would mend them.

@@ -57,6 +57,7 @@ func TestUninstallRemovesAllOfTwillsAndNothingElse(t *testing.T) {
 	installed, annotations := inventory(n), n.Object().Annotations
 	refuses(uninstall, "pods are attached to cni0 (1)")
 	refuses("uninstall --force --kube-subnet-mgr", "cannot give up the lease")
+	refuses("uninstall --force", "set --kubeconfig-file") // The saved lease says that the store is not etcd.
 
 	plan := prints(t, n, uninstall+" --dry-run --force", "device flannel.1", "device cni0", "route unreachable 10.244.2.0/24", "inet twill",
 		"/opt/cni/bin/flannel", "10-flannel.conflist", "annotation flannel.alpha.coreos.com/backend-data", "lease.json")

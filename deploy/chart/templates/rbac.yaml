@@ -30,6 +30,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # `twill doctor` and `twill policy explain` follow a Service, when asked.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list]
   {{- if ne (include "twill.modes" . | fromYaml).networkPolicy "off" }}
   # NetworkPolicy.
   - apiGroups: [""]

@@ -19,66 +19,93 @@ func BuiltinChain(point nft.Point) string { return strings.ToUpper(point.String(
 // InIptables returns what refuses a packet in one flavour's filter table, or nil.
 func InIptables(flavor xtables.Flavor, read xtables.Reader, packet Packet) (*Refusal, error) {
 	var run func(name string, chain xtables.Chain) outcome
-	run = func(name string, chain xtables.Chain) outcome {
+	run = func(name string, chain xtables.Chain) (o outcome) {
 		for _, rule := range chain.Rules {
-			if slices.ContainsFunc(rule.Conditions(), packet.fails) {
+			m := yes
+			for _, condition := range rule.Conditions() {
+				m = min(m, packet.matches(condition).negatedIf(condition.Negated))
+			}
+			if m == no {
 				continue
 			}
+			here := &Refusal{Table: flavor.String(), Chain: name, Rule: "rule `" + rule.String() + "`"}
+			result := outcome{continues: true}
 			switch target := rule.Target(); {
 			case target == "ACCEPT" || target == "RETURN":
-				return outcome{accepted: target == "ACCEPT"}
+				result = outcome{accepts: target == "ACCEPT", returns: target == "RETURN"}
 			case rule.Refuses():
-				return outcome{refusal: &Refusal{flavor.String(), name, "rule `" + rule.String() + "`"}}
-			}
-			if inner, isChain := read.Follow(rule); isChain {
-				if result := run(rule.Target(), inner); result.final() || rule.Option("-g").Value != "" {
-					return result
+				result = outcome{refusal: here}
+			case target == "NFQUEUE": // A program decides.
+				result = outcome{accepts: true, refusal: here}
+			case target == "MARK" || target == "CONNMARK":
+				packet.marked = true
+			default:
+				if inner, isChain := read.Follow(rule); isChain {
+					if result = run(target, inner); rule.Option("-g").Value == "" {
+						result = result.jumpedTo()
+					}
 				}
 			}
+			if !o.add(m, here.String(), result) {
+				return o
+			}
 		}
-		return outcome{}
+		o.returns = true
+		return o
 	}
 	name := BuiltinChain(packet.Point)
 	chain, err := read(name)
-	result := run(name, chain)
-	if !result.final() && chain.Policy == "DROP" {
-		return &Refusal{Table: flavor.String(), Chain: name}, err
+	var policy *Refusal
+	if chain.Policy == "DROP" {
+		policy = &Refusal{Table: flavor.String(), Chain: name}
 	}
-	return result.refusal, err
+	return run(name, chain).conclude(policy), err
 }
 
-var protocolNames = map[uint8]string{unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_IPIP: "ipencap", unix.IPPROTO_GRE: "gre"}
+var protocolNames = map[uint8]string{
+	unix.IPPROTO_TCP: "tcp", unix.IPPROTO_UDP: "udp", unix.IPPROTO_SCTP: "sctp", unix.IPPROTO_ICMP: "icmp", unix.IPPROTO_ICMPV6: "ipv6-icmp",
+	unix.IPPROTO_IPIP: "ipencap", unix.IPPROTO_GRE: "gre", unix.IPPROTO_ESP: "esp",
+}
 
-func (p Packet) fails(option xtables.Option) bool {
-	var matches bool
+func (p Packet) matches(option xtables.Option) match {
 	switch value := option.Value; option.Flag {
 	case "-s":
-		matches = inRange(value, p.Source.Addr())
+		return inRange(value, p.Source.Addr())
 	case "-d":
-		matches = inRange(value, p.Dest.Addr())
+		return inRange(value, p.Dest.Addr())
 	case "-i":
-		matches = isInterface(value, p.In)
+		return matchIf(isInterface(value, p.In))
 	case "-o":
-		matches = isInterface(value, p.Out)
+		return matchIf(isInterface(value, p.Out))
 	case "-p":
-		matches = value == protocolNames[p.Protocol] || value == strconv.Itoa(int(p.Protocol))
+		return matchIf(value == protocolNames[p.Protocol] || value == strconv.Itoa(int(p.Protocol)))
 	case "--sport", "--sports":
-		matches = inPorts(value, p.Source.Port())
+		return inPorts(value, p.Source.Port())
 	case "--dport", "--dports":
-		matches = inPorts(value, p.Dest.Port())
+		return inPorts(value, p.Dest.Port())
 	case "--state", "--ctstate":
-		matches = slices.Contains(strings.Split(value, ","), "NEW")
+		states := strings.Split(value, ",")
+		return matchIf(slices.Contains(states, map[bool]string{false: "NEW", true: "ESTABLISHED"}[p.Reply]) || p.Translated && slices.Contains(states, "DNAT"))
 	case "--mark":
-		matches = value == "0x0" || strings.HasPrefix(value, "0x0/")
-	default:
-		return true
+		if !p.hasUnknownMark() {
+			return matchIf(value == "0x0" || strings.HasPrefix(value, "0x0/"))
+		}
+	case "--dst-type":
+		if value == "LOCAL" && p.Point != nft.Output {
+			return matchIf(p.Point == nft.Input)
+		}
+	case "--limit", "--limit-burst", "--nfacct-name":
+		return yes
 	}
-	return matches == option.Negated
+	return maybe
 }
 
-func inRange(text string, addr netip.Addr) bool {
+func inRange(text string, addr netip.Addr) match {
 	prefix, err := netip.ParsePrefix(text)
-	return err == nil && prefix.Contains(addr)
+	if err != nil { // A mask with holes.
+		return maybe
+	}
+	return matchIf(prefix.Contains(addr))
 }
 
 func isInterface(pattern, name string) bool {
@@ -87,11 +114,14 @@ func isInterface(pattern, name string) bool {
 }
 
 // inPorts reads a list such as "22,8000:9000".
-func inPorts(list string, port uint16) bool {
-	return slices.ContainsFunc(strings.Split(list, ","), func(span string) bool {
+func inPorts(list string, port uint16) match {
+	if port == 0 {
+		return maybe
+	}
+	return matchIf(slices.ContainsFunc(strings.Split(list, ","), func(span string) bool {
 		first, last, _ := strings.Cut(span, ":")
 		low, lowErr := strconv.Atoi(first)
 		high, highErr := strconv.Atoi(cmp.Or(last, first))
 		return lowErr == nil && highErr == nil && low <= int(port) && int(port) <= high
-	})
+	}))
 }

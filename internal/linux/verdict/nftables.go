@@ -27,13 +27,14 @@ func InNftables(conn *nft.Conn, packet Packet, skip func(table nft.ID, chain str
 					continue
 				}
 				w := walk{conn: c, id: id, table: chain.Table, packet: packet}
-				switch result := w.chain(chain.Name); {
-				case w.err != nil:
+				var policy *Refusal
+				if *chain.Policy == nftables.ChainPolicyDrop {
+					policy = &Refusal{Table: "nftables table " + id.String(), Chain: chain.Name}
+				}
+				if refusal := w.chain(chain.Name).conclude(policy); w.err != nil {
 					return fmt.Errorf("read the nftables table %s: %w", id, w.err)
-				case result.refusal != nil:
-					refusals = append(refusals, *result.refusal)
-				case !result.accepted && *chain.Policy == nftables.ChainPolicyDrop:
-					refusals = append(refusals, Refusal{Table: "nftables table " + id.String(), Chain: chain.Name})
+				} else if refusal != nil {
+					refusals = append(refusals, *refusal)
 				}
 			}
 		}
@@ -51,79 +52,121 @@ type walk struct {
 	err    error
 }
 
-func (w *walk) chain(name string) outcome {
+func (w *walk) chain(name string) (o outcome) {
 	rules, err := w.conn.GetRules(w.table, &nftables.Chain{Name: name})
 	if err != nil {
 		w.err = err
 	}
 	for _, rule := range rules {
-		switch verdict := w.rule(rule); verdict.Kind {
-		case expr.VerdictAccept, expr.VerdictReturn:
-			return outcome{accepted: verdict.Kind == expr.VerdictAccept}
-		case expr.VerdictDrop:
-			return outcome{refusal: &Refusal{"nftables table " + w.id.String(), name, fmt.Sprintf("the rule with handle %d", rule.Handle)}}
-		case expr.VerdictJump, expr.VerdictGoto:
-			if result := w.chain(verdict.Chain); result.final() || verdict.Kind == expr.VerdictGoto {
-				return result
+		here := &Refusal{Table: "nftables table " + w.id.String(), Chain: name, Rule: fmt.Sprintf("the rule with handle %d", rule.Handle)}
+		m, verdicts := w.rule(rule)
+		for _, verdict := range verdicts {
+			if !o.add(m, here.String(), w.follow(verdict, here)) {
+				return o
 			}
 		}
 	}
-	return outcome{}
+	o.returns = true
+	return o
 }
 
-var (
-	nextRule = expr.Verdict{Kind: expr.VerdictBreak}
-	refuse   = expr.Verdict{Kind: expr.VerdictDrop}
-)
+func (w *walk) follow(verdict expr.Verdict, here *Refusal) outcome {
+	switch verdict.Kind {
+	case expr.VerdictAccept:
+		return outcome{accepts: true}
+	case expr.VerdictReturn:
+		return outcome{returns: true}
+	case expr.VerdictDrop:
+		return outcome{refusal: here}
+	case expr.VerdictQueue: // A program decides.
+		return outcome{accepts: true, refusal: here}
+	case expr.VerdictJump:
+		return w.chain(verdict.Chain).jumpedTo()
+	case expr.VerdictGoto:
+		return w.chain(verdict.Chain)
+	default:
+		return outcome{continues: true}
+	}
+}
 
-func (w *walk) rule(rule *nftables.Rule) expr.Verdict {
+// rule returns whether a rule matches, and if it may, the verdicts that it may give.
+func (w *walk) rule(rule *nftables.Rule) (match, []expr.Verdict) {
 	var r registers
+	m := yes
 	for _, e := range rule.Exprs {
-		goesOn := true
 		switch e := e.(type) {
 		case *expr.Verdict:
-			return *e
+			return m, []expr.Verdict{*e}
 		case *expr.Reject:
-			return refuse
+			return m, []expr.Verdict{{Kind: expr.VerdictDrop}}
+		case *expr.Queue:
+			return m, []expr.Verdict{{Kind: expr.VerdictQueue}}
 		case *expr.Target:
-			if e.Name == "REJECT" {
-				return refuse
+			if kind, ends := map[string]expr.VerdictKind{"REJECT": expr.VerdictDrop, "NFQUEUE": expr.VerdictQueue}[e.Name]; ends {
+				return m, []expr.Verdict{{Kind: kind}}
 			}
-		case *expr.Match:
-			goesOn = e.Name == "comment"
-		case *expr.Meta:
-			goesOn = e.SourceRegister || r.store(e.Register, w.packet.meta(e.Key))
-		case *expr.Ct:
-			goesOn = e.SourceRegister || r.store(e.Register, conntrack(e.Key))
-		case *expr.Payload:
-			goesOn = r.store(e.DestRegister, w.packet.payload(e))
-		case *expr.Bitwise:
-			masked := slices.Clone(r.load(e.SourceRegister, len(e.Mask)))
-			for i := range min(len(masked), len(e.Xor)) {
-				masked[i] = masked[i]&e.Mask[i] ^ e.Xor[i]
-			}
-			goesOn = r.store(e.DestRegister, masked)
-		case *expr.Cmp:
-			goesOn = holds(e.Op, bytes.Compare(r.load(e.Register, len(e.Data)), e.Data))
-		case *expr.Range:
-			goesOn = between(e.FromData, r.load(e.Register, len(e.FromData)), e.ToData) == (e.Op == expr.CmpOpEq)
 		case *expr.Lookup:
-			element, found := w.lookup(e, &r)
-			if found && e.IsDestRegSet && e.DestRegister == unix.NFT_REG_VERDICT {
-				return decodeVerdict(element.Val)
+			found, elements := w.lookup(e, &r)
+			if m = min(m, found.negatedIf(e.Invert)); m != no && e.IsDestRegSet && e.DestRegister == unix.NFT_REG_VERDICT {
+				return m, decodeVerdicts(elements)
 			}
-			goesOn = found != e.Invert && (!e.IsDestRegSet || r.store(e.DestRegister, element.Val))
-		case *expr.Limit:
-			goesOn = !e.Over
-		case *expr.Counter, *expr.Log, *expr.Objref, *expr.Immediate:
+			if r.forget(); e.IsDestRegSet && found == yes {
+				r.store(e.DestRegister, elements[0].Val)
+			}
 		default:
-			goesOn = false
+			m = min(m, w.evaluate(e, &r))
 		}
-		if !goesOn {
+		if m == no {
 			break
 		}
 	}
-	return nextRule
+	return no, nil
+}
+
+// evaluate runs an expression that gives no verdict.
+func (w *walk) evaluate(e expr.Any, r *registers) match {
+	switch e := e.(type) {
+	case *expr.Meta:
+		if w.packet.marked = w.packet.marked || e.SourceRegister; !e.SourceRegister {
+			r.store(e.Register, w.packet.meta(e.Key))
+		}
+	case *expr.Ct:
+		if w.packet.marked = w.packet.marked || e.SourceRegister; !e.SourceRegister {
+			r.store(e.Register, w.packet.conntrack(e.Key))
+		}
+	case *expr.Payload:
+		if e.OperationType == expr.PayloadLoad {
+			r.store(e.DestRegister, w.packet.payload(e))
+		}
+	case *expr.Bitwise:
+		value := r.load(e.SourceRegister, len(e.Mask))
+		for i := range min(len(value), len(e.Xor)) {
+			value[i] = value[i]&e.Mask[i] ^ e.Xor[i]
+		}
+		r.store(e.DestRegister, value)
+	case *expr.Cmp:
+		if e.Op == expr.CmpOpGte { // nft writes a range as two tests of one value.
+			r = new(*r)
+		}
+		return r.test(e.Register, len(e.Data), func(value []byte) bool { return holds(e.Op, bytes.Compare(value, e.Data)) })
+	case *expr.Range:
+		return r.test(e.Register, len(e.FromData), func(value []byte) bool { return between(e.FromData, value, e.ToData) == (e.Op == expr.CmpOpEq) })
+	case *expr.Limit:
+		return matchIf(!e.Over)
+	case *expr.Match:
+		if e.Name != "comment" {
+			return maybe
+		}
+	case *expr.Objref:
+		if e.Type != unix.NFT_OBJECT_COUNTER {
+			return maybe
+		}
+	case *expr.Counter, *expr.Log, *expr.Immediate:
+	default:
+		r.forget()
+		return maybe
+	}
+	return yes
 }
 
 func holds(op expr.CmpOp, order int) bool {
@@ -137,37 +180,54 @@ func between(low, value, high []byte) bool {
 	return bytes.Compare(low, value) <= 0 && bytes.Compare(value, high) <= 0
 }
 
-func (w *walk) lookup(e *expr.Lookup, r *registers) (match nftables.SetElement, found bool) {
+// lookup returns whether a set has the key, and the elements that it may match.
+func (w *walk) lookup(e *expr.Lookup, r *registers) (match, []nftables.SetElement) {
 	elements, err := w.conn.GetSetElements(&nftables.Set{Table: w.table, Name: e.SetName})
 	if err != nil {
 		w.err = err
 	}
+	if len(elements) == 0 {
+		return no, nil
+	}
+	longest := slices.MaxFunc(elements, func(a, b nftables.SetElement) int { return len(a.Key) - len(b.Key) })
+	key := r.load(e.SourceRegister, len(longest.Key))
+	if key == nil {
+		return maybe, elements
+	}
+	var (
+		bound    nftables.SetElement
+		catchAll []nftables.SetElement
+	)
 	byBounds := slices.ContainsFunc(elements, func(element nftables.SetElement) bool { return element.IntervalEnd })
 	for _, element := range elements {
-		key := r.load(e.SourceRegister, len(element.Key))
 		switch {
-		case len(element.Key) == 0: // The catch-all.
-			match, found = element, true
+		case len(element.Key) == 0:
+			catchAll = append(catchAll, element)
 		case byBounds:
 			// The nearest bound below the key decides, and a start beats an end.
-			if nearer := bytes.Compare(element.Key, match.Key); bytes.Compare(element.Key, key) <= 0 && (nearer > 0 || nearer == 0 && !element.IntervalEnd) {
-				match, found = element, !element.IntervalEnd
+			if nearer := bytes.Compare(element.Key, bound.Key); bytes.Compare(element.Key, key) <= 0 && (nearer > 0 || nearer == 0 && !element.IntervalEnd) {
+				bound = element
 			}
 		case bytes.Equal(element.Key, key), len(element.KeyEnd) > 0 && r.within(e.SourceRegister, element.Key, element.KeyEnd):
-			return element, true
+			return yes, []nftables.SetElement{element}
 		}
 	}
-	return match, found
+	if bound.Key != nil && !bound.IntervalEnd {
+		return yes, []nftables.SetElement{bound}
+	}
+	return matchIf(catchAll != nil), catchAll
 }
 
-// decodeVerdict reads a map's verdict, which the library leaves as two attributes.
-func decodeVerdict(attributes []byte) expr.Verdict {
+// decodeVerdicts reads a map's verdicts, each of which the library leaves as two attributes.
+func decodeVerdicts(elements []nftables.SetElement) (verdicts []expr.Verdict) {
 	const code, chain = 4, 12
-	if len(attributes) < code+4 {
-		return nextRule
+	for _, element := range elements {
+		if attributes := element.Val; len(attributes) >= code+4 {
+			verdicts = append(verdicts, expr.Verdict{
+				Kind:  expr.VerdictKind(int32(binary.BigEndian.Uint32(attributes[code:]))),
+				Chain: unix.ByteSliceToString(attributes[min(chain, len(attributes)):]),
+			})
+		}
 	}
-	return expr.Verdict{
-		Kind:  expr.VerdictKind(int32(binary.BigEndian.Uint32(attributes[code:]))),
-		Chain: unix.ByteSliceToString(attributes[min(chain, len(attributes)):]),
-	}
+	return verdicts
 }

@@ -3,6 +3,8 @@ package verdict
 import (
 	"encoding/binary"
 	"net"
+	"net/netip"
+	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -16,6 +18,7 @@ type registers struct {
 	data [128]byte
 	// widths holds, by offset, the size of what was stored there.
 	widths [128]int
+	known  [128]bool
 }
 
 func offset(register uint32) int {
@@ -25,17 +28,35 @@ func offset(register uint32) int {
 	return 16 + 4*int(register-unix.NFT_REG32_00)
 }
 
-// store reports whether there was a value to store.
-func (r *registers) store(register uint32, value []byte) bool {
+// store sets a register. An empty value is one that is not known.
+func (r *registers) store(register uint32, value []byte) {
 	at, width := offset(register), (len(value)+3)&^3
 	clear(r.data[at : at+width])
 	copy(r.data[at:], value)
 	r.widths[at] = width
-	return len(value) > 0
+	for i := range max(width, 4) {
+		r.known[at+i] = len(value) > 0
+	}
 }
 
+// load returns a copy of a register, or nil if any of it is not known.
 func (r *registers) load(register uint32, size int) []byte {
-	return r.data[offset(register):][:size]
+	if slices.Contains(r.known[offset(register):][:size], false) {
+		return nil
+	}
+	return slices.Clone(r.data[offset(register):][:size])
+}
+
+// forget follows each test. The library leaves out the expressions that it
+// cannot parse, and the next test must not read an earlier value in their place.
+func (r *registers) forget() { clear(r.known[:]) }
+
+func (r *registers) test(register uint32, size int, holds func([]byte) bool) match {
+	defer r.forget()
+	if value := r.load(register, size); value != nil {
+		return matchIf(holds(value))
+	}
+	return maybe
 }
 
 // within compares a concatenation with its bounds, field by field.
@@ -53,10 +74,23 @@ func (r *registers) within(register uint32, low, high []byte) bool {
 
 func number(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
 
-func conntrack(key expr.CtKey) []byte {
-	return map[expr.CtKey][]byte{
-		expr.CtKeySTATE: number(nft.New), expr.CtKeySTATUS: number(0), expr.CtKeyMARK: number(0), expr.CtKeyDIRECTION: {0},
-	}[key]
+func (p Packet) conntrack(key expr.CtKey) []byte {
+	const destNAT = 1 << 5
+	switch {
+	case key == expr.CtKeySTATE && p.Reply:
+		return number(nft.Established)
+	case p.Reply:
+		return nil
+	case key == expr.CtKeySTATE:
+		return number(nft.New)
+	case key == expr.CtKeyDIRECTION:
+		return []byte{0}
+	case key == expr.CtKeySTATUS && p.Translated:
+		return number(destNAT)
+	case key == expr.CtKeySTATUS, key == expr.CtKeyMARK && !p.marked:
+		return number(0)
+	}
+	return nil
 }
 
 func (p Packet) meta(key expr.MetaKey) []byte {
@@ -75,6 +109,9 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	case expr.MetaKeyL4PROTO:
 		return []byte{p.Protocol}
 	case expr.MetaKeyMARK:
+		if p.hasUnknownMark() {
+			return nil
+		}
 		return number(0)
 	case expr.MetaKeyIIFNAME:
 		return name(p.In)
@@ -89,23 +126,26 @@ func (p Packet) meta(key expr.MetaKey) []byte {
 	}
 }
 
-// payload returns bytes of the packet's headers, as far as they are known.
+// payload returns a field of the packet's headers, or nil if it is not known.
 func (p Packet) payload(e *expr.Payload) []byte {
-	const hops = 64
-	var header []byte
+	source, dest := p.Source.Addr().AsSlice(), p.Dest.Addr().AsSlice()
+	port := func(end netip.AddrPort) []byte {
+		if end.Port() == 0 {
+			return nil
+		}
+		return binary.BigEndian.AppendUint16(nil, end.Port())
+	}
+	var fields map[uint32][]byte // By offset.
 	switch {
-	case e.OperationType != expr.PayloadLoad:
-	case e.Base == expr.PayloadBaseTransportHeader && p.Dest.Port() != 0:
-		header = binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(nil, p.Source.Port()), p.Dest.Port())
+	case e.Base == expr.PayloadBaseTransportHeader:
+		fields = map[uint32][]byte{0: port(p.Source), 2: port(p.Dest)}
+	case e.Base == expr.PayloadBaseNetworkHeader && p.family() == subnet.IPv4:
+		fields = map[uint32][]byte{9: {p.Protocol}, 12: slices.Concat(source, dest), 16: dest}
 	case e.Base == expr.PayloadBaseNetworkHeader:
-		header = [...][]byte{
-			subnet.IPv4: {0: 0x45, 8: hops, 9: p.Protocol, 11: 0},
-			subnet.IPv6: {0: 0x60, 6: p.Protocol, 7: hops},
-		}[p.family()]
-		header = append(append(header, p.Source.Addr().AsSlice()...), p.Dest.Addr().AsSlice()...)
+		fields = map[uint32][]byte{6: {p.Protocol}, 8: slices.Concat(source, dest), 24: dest}
 	}
-	if int(e.Offset+e.Len) > len(header) {
-		return nil
+	if field := fields[e.Offset]; int(e.Len) <= len(field) {
+		return field[:e.Len]
 	}
-	return header[e.Offset:][:e.Len]
+	return nil
 }

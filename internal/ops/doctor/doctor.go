@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/control"
+	"twill/internal/finding"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
@@ -34,23 +35,27 @@ type Options struct {
 type nodeState struct{ subsystem.Examination }
 
 // Examine checks the node and its way to its peers.
-func Examine(ctx context.Context, options Options) (Report, error) {
+func Examine(ctx context.Context, options Options) (finding.Report, error) {
 	n, err := readNode(ctx, options)
 	if err != nil {
 		return nil, err
 	}
-	report := Report{n.checkAgent()}
+	return n.examine(ctx, options), nil
+}
+
+func (n *nodeState) examine(ctx context.Context, options Options) finding.Report {
+	report := finding.Report{n.checkAgent()}
 	for _, s := range options.Subsystems {
 		report = append(report, s.Check(ctx, &n.Examination)...)
 	}
 	report = append(report, install.Check(ctx, &n.Examination), checkConntrack())
 	if len(n.Subnets) > 0 {
-		report = append(report, n.checkOverlap())
+		report = append(report, n.checkOverlap(), n.checkMTU())
 	}
 	if n.Backend != "" {
 		report = append(report, n.checkLeases(), n.checkPeers(ctx, options.MaxPeers))
 	}
-	return report, nil
+	return report
 }
 
 func readNode(ctx context.Context, options Options) (*nodeState, error) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"twill/internal/finding"
 	"twill/internal/probe"
 	"twill/internal/status"
 )
@@ -53,7 +54,7 @@ func (n *nodeState) testPeers(ctx context.Context, check, found string, peers ..
 	result := status.Check{Check: check}
 	for i, fault := range faults {
 		if names := namesOf(affected[fault]); names != nil {
-			result.Faults = append(result.Faults, fault.Describe(status.Some(names))+n.detail(ctx, fault, paths[i]))
+			result.Faults = append(result.Faults, fault.Describe(finding.Some(names))+n.detail(ctx, fault, paths[i]))
 			result.Peers = append(result.Peers, names)
 			delete(affected, fault)
 		}

@@ -3,216 +3,205 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
+	"golang.org/x/sync/errgroup"
 
-	"twill/internal/cnistate"
+	"twill/internal/finding"
 	"twill/internal/linux/kernel"
-	"twill/internal/linux/sysctl"
-	"twill/internal/probe"
+	"twill/internal/lookup"
 	"twill/internal/status"
 	"twill/internal/subsystem"
-	"twill/subnet"
 )
 
-// agentRepairs is the remedy for an entry that the agent is responsible for.
-const agentRepairs = "a running agent puts it back at once, so see `twill status`"
+// targetsAtOnce is how many of a Service's endpoints are followed together.
+const targetsAtOnce = 8
 
-// A tracer follows one packet. Each step starts from what the last one found.
-type tracer struct {
+// A step is one check on a packet's way. One that doesn't apply has no name.
+type step func(context.Context) status.Check
+
+// A trace is this node's part in a question about a connection.
+type trace struct {
 	*nodeState
-	source, dest netip.Addr
-
-	veth, bridge, out netlink.Link
-	nextHop           netip.Addr
-	nextMAC           net.HardwareAddr
-	// remote is the node that the packet is sent to, if it goes to one.
-	remote netip.Addr
+	subsystems []subsystem.Subsystem
+	plan       lookup.Plan
+	// bothNodes says that the node at the other end follows its own part.
+	bothNodes bool
 }
 
-// Trace follows a packet from a local pod through the kernel's real tables, as
-// far as it gets. Port is for policy, in the form that `twill policy explain` takes.
-func Trace(ctx context.Context, options Options, source, dest netip.Addr, port string) (Report, error) {
+// Trace follows a connection through the kernel's real tables on this node, as
+// far as it gets, to each endpoint if it is to a Service.
+func Trace(ctx context.Context, options Options, query lookup.Query) (finding.Report, error) {
 	n, err := readNode(ctx, options)
 	if err != nil {
 		return nil, err
 	}
-	if !n.IsLocal(source) {
-		return nil, fmt.Errorf("%s is not in this node's pod subnet; run this on the pod's own node", source)
+	t := trace{nodeState: n, subsystems: options.Subsystems}
+	if n.NoAgent == nil {
+		t.plan, err = status.LookupEndpoint.Call(ctx, query)
+	} else {
+		t.plan, err = lookup.Resolver{NoAPI: n.NoAgent, Locate: n.Locate}.Resolve(ctx, query)
 	}
-	t := &tracer{nodeState: n, source: source, dest: dest}
-	steps := []func(context.Context) status.Check{t.leavePod, t.crossBridge}
-	for _, s := range options.Subsystems {
-		if filter, ok := s.(subsystem.Tracer); ok {
-			steps = append(steps, func(ctx context.Context) status.Check {
-				return filter.Trace(ctx, &n.Examination, subsystem.Packet{Source: source, Dest: dest, Port: port})
-			})
-		}
+	if err != nil {
+		return nil, err
 	}
-	var report Report
-	for _, step := range append(steps, t.route, t.resolve, t.encapsulate, t.arrive) {
-		if result := step(ctx); result.Check != "" {
-			report = append(report, result)
-		}
-		if !report.Healthy() {
-			break
-		}
+	if len(t.plan.Targets) > 0 && !slices.ContainsFunc(t.plan.Targets, t.involves) {
+		return nil, fmt.Errorf("neither end is on this node; run this on the node of %s, or add --cluster", t.plan.Source)
 	}
-	return report, nil
+	return append(t.plan.Report(), t.run(ctx)...), nil
 }
 
-func isUp(link netlink.Link) bool { return link.Attrs().RawFlags&unix.IFF_LOWER_UP != 0 }
-
-// neighbor finds an entry on a link, or on any link if the index is 0.
-func neighbor(linkIndex, family int, matches func(netlink.Neigh) bool) (netlink.Neigh, bool) {
-	entries, _ := netlink.NeighList(linkIndex, family) // What cannot be listed is not found.
-	if i := slices.IndexFunc(entries, matches); i >= 0 {
-		return entries[i], true
+// TracePart is Trace for a plan that was made elsewhere, and that each node
+// with an end of the connection gets.
+func TracePart(ctx context.Context, options Options, plan lookup.Plan) (finding.Report, error) {
+	n, err := readNode(ctx, options)
+	if err != nil {
+		return nil, err
 	}
-	return netlink.Neigh{}, false
+	return trace{n, options.Subsystems, plan, true}.run(ctx), nil
 }
 
-func neighborOf(linkIndex int, addr netip.Addr) (netlink.Neigh, bool) {
-	return neighbor(linkIndex, netlink.FAMILY_ALL, func(n netlink.Neigh) bool {
-		return kernel.Addr(n.IP) == addr && n.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) == 0
+// isOwn reports whether an address is the node's own, and not a pod's.
+func (n *nodeState) isOwn(addr netip.Addr) bool {
+	return slices.ContainsFunc(n.Host.Interfaces, func(link kernel.Interface) bool {
+		return slices.ContainsFunc(link.Addresses, func(own netip.Prefix) bool { return own.Addr() == addr })
 	})
 }
 
-func fdbOf(linkIndex int, mac net.HardwareAddr) (netlink.Neigh, bool) {
-	return neighbor(linkIndex, unix.AF_BRIDGE, func(n netlink.Neigh) bool { return slices.Equal(n.HardwareAddr, mac) })
+func (n *nodeState) isHere(addr netip.Addr) bool { return n.IsLocal(addr) || n.isOwn(addr) }
+
+func (t trace) involves(target lookup.Target) bool {
+	return t.isHere(t.plan.Source.Addr) || t.isHere(target.Addr)
 }
 
-// vethOf finds the node's end of a local pod's link: in the plugin's records
-// or, for a pod that Flannel attached, by asking the bridge.
-func vethOf(ctx context.Context, check string, pod netip.Addr) (netlink.Link, status.Check) {
-	index, name := 0, pod.String()
-	records, _ := cnistate.Attachments() // Without them, the bridge still knows.
-	for _, record := range records {
-		if slices.ContainsFunc(record.Addresses, func(p netip.Prefix) bool { return p.Addr() == pod }) {
-			if index = record.HostIndex; record.Pod.Name != "" {
-				name = record.Pod.Namespace + "/" + record.Pod.Name
+func (t trace) run(ctx context.Context) finding.Report {
+	report := finding.Report{}
+	if t.plan.Via != nil && len(t.plan.Targets) > 0 && t.isHere(t.plan.Source.Addr) {
+		report = append(report, checkTranslation(t.plan))
+	}
+	reports := make([]finding.Report, len(t.plan.Targets))
+	var group errgroup.Group
+	group.SetLimit(targetsAtOnce)
+	for i, target := range t.plan.Targets {
+		group.Go(func() error {
+			if reports[i] = follow(ctx, t.stepsTo(target)); t.plan.Service != "" {
+				reports[i] = condense(target, reports[i])
 			}
+			return nil
+		})
+	}
+	_ = group.Wait() // Each failure is in its report.
+	return append(report, slices.Concat(reports...)...)
+}
+
+// follow takes the steps up to the first fault.
+func follow(ctx context.Context, steps []step) (report finding.Report) {
+	for _, step := range steps {
+		if result := step(ctx); result.Check != "" {
+			report = append(report, result)
+		}
+		if report.Err() != nil {
+			break
 		}
 	}
-	if index == 0 {
-		probe.Touch(ctx, pod)
-		if entry, found := neighborOf(0, pod); found {
-			port, _ := fdbOf(0, entry.HardwareAddr)
-			index = port.LinkIndex
+	return report
+}
+
+// condense leaves one line for an endpoint, or those of the steps that did not pass.
+func condense(target lookup.Target, steps finding.Report) finding.Report {
+	const check = "endpoint"
+	var report finding.Report
+	for _, result := range steps {
+		for _, fault := range result.Faults {
+			report = append(report, status.Failed(check, "%s: %s: %s", target, result.Check, fault))
+		}
+		if result.Unknown != "" {
+			report = append(report, status.Undecided(check, "%s: %s: %s", target, result.Check, result.Unknown))
 		}
 	}
-	veth, err := netlink.LinkByIndex(index)
+	if len(report) == 0 {
+		report = append(report, status.Checked(check, fmt.Sprintf("%s passes %d steps on this node", target, len(steps))))
+	}
+	return report
+}
+
+func (t trace) stepsTo(target lookup.Target) (steps []step) {
+	source := t.plan.Source
+	out, back := &tracer{nodeState: t.nodeState, source: source.Addr, dest: target.Addr}, &tracer{nodeState: t.nodeState, source: target.Addr, dest: source.Addr}
 	switch {
-	case err != nil:
-		return nil, status.Failed(check, "no pod on this node has a link with the address %s; check the address, or restart the pod", pod)
-	case !isUp(veth):
-		return nil, status.Failed(check, "%s, the link of %s, is down at one end; run `ip link set %[1]s up`, or restart the pod", veth.Attrs().Name, name)
+	case t.isHere(source.Addr):
+		steps = slices.Concat(out.podSteps(), t.filters(target), []step{out.route, out.resolve, out.encapsulate, out.arrive})
+	case t.isHere(target.Addr):
+		steps = slices.Concat(t.filters(target), back.podSteps(), []step{ofReplies(back.route), ofReplies(back.resolve), ofReplies(back.encapsulate)})
 	}
-	return veth, status.Checked(check, fmt.Sprintf("%s is on %s", name, veth.Attrs().Name))
+	if t.isHere(target.Addr) || t.isHere(source.Addr) && (!t.bothNodes || target.Node == "") {
+		steps = append(steps, func(ctx context.Context) status.Check { return t.checkPort(ctx, target) })
+	}
+	for _, end := range []lookup.End{source, target.End} {
+		if !t.isHere(end.Addr) && (!t.bothNodes || end.Node == "") {
+			steps = append(steps, func(context.Context) status.Check { return outOfSight(end) })
+		}
+	}
+	return steps
 }
 
-func (t *tracer) leavePod(ctx context.Context) (found status.Check) {
-	t.veth, found = vethOf(ctx, "veth", t.source)
-	return found
+// podSteps lead from a local pod to the node. The node's own packets have none.
+func (t *tracer) podSteps() []step {
+	if t.isOwn(t.source) {
+		return nil
+	}
+	return []step{t.leavePod, t.crossBridge}
 }
 
-func (t *tracer) crossBridge(context.Context) status.Check {
-	const check = "bridge"
-	var err error
-	if t.bridge, err = netlink.LinkByIndex(t.veth.Attrs().MasterIndex); err != nil {
-		return status.Failed(check, "%s is on no bridge; run `ip link set %[1]s master %s`, or restart the pod", t.veth.Attrs().Name, kernel.PodBridge)
+func ofReplies(take step) step {
+	return func(ctx context.Context) status.Check {
+		result := take(ctx)
+		if result.Check != "" {
+			result.Check = "reply's " + result.Check
+		}
+		return result
 	}
-	bridge, _ := t.Host.Interface(t.bridge.Attrs().Name)
-	i := slices.IndexFunc(bridge.Addresses, func(gateway netip.Prefix) bool { return gateway.Contains(t.source) })
-	switch {
-	case !bridge.Up:
-		return status.Failed(check, "%s is down; run `ip link set %[1]s up`", bridge.Name)
-	case i < 0:
-		return status.Failed(check, "%s does not hold the pod's gateway; starting any pod puts it back", bridge.Name)
-	case !kernel.RoutesTo(t.source, bridge.Index):
-		return status.Failed(check, "replies to %s are not routed to %s; %s", t.source, bridge.Name, agentRepairs)
-	}
-	return status.Checked(check, fmt.Sprintf("%s holds the gateway %s", bridge.Name, bridge.Addresses[i]))
 }
 
-func (t *tracer) route(context.Context) status.Check {
-	const check = "route"
-	forwarding := sysctl.Forwarding[subnet.FamilyOf(t.source)]
-	if on, err := sysctl.Proc.IsOn(forwarding); err == nil && !on {
-		return status.Failed(check, "%v", sysctl.SwitchedOff(forwarding))
+func outOfSight(end lookup.End) status.Check {
+	if end.Node == "" {
+		return status.Undecided("beyond", "the way between this node and %s is not followed", end.Addr)
 	}
-	routes, err := netlink.RouteGetWithOptions(t.dest.AsSlice(), &netlink.RouteGetOptions{IifIndex: t.bridge.Attrs().Index, SrcAddr: t.source.AsSlice()})
-	if err == nil {
-		t.out, err = netlink.LinkByIndex(routes[0].LinkIndex)
-	}
-	switch {
-	case err != nil && t.Networks.Contains(t.dest):
-		return status.Failed(check, "no route leads to %s: either no node holds its subnet, or the route is missing; %s", t.dest, agentRepairs)
-	case err != nil:
-		return status.Failed(check, "no route leads to %s (%v); give the node a default route", t.dest, err)
-	case routes[0].Type == unix.RTN_LOCAL:
-		return status.Checked(check, fmt.Sprintf("%s is the node's own", t.dest))
-	}
-	found := fmt.Sprintf("%s dev %s", t.dest, t.out.Attrs().Name)
-	if t.nextHop = t.dest; routes[0].Gw != nil {
-		t.nextHop = kernel.Addr(routes[0].Gw)
-		found = fmt.Sprintf("%s via %s dev %s", t.dest, t.nextHop, t.out.Attrs().Name)
-	}
-	if !t.Networks.Contains(t.dest) {
-		found += "; for a Service, trace one of its pods instead"
-	}
-	return status.Checked(check, found)
+	return status.Undecided("beyond", "the way on %s is not followed; --cluster follows it there", end.Node)
 }
 
-func (t *tracer) resolve(ctx context.Context) status.Check {
-	const check = "neighbour"
-	if !t.nextHop.IsValid() || t.IsLocal(t.dest) || t.out.Attrs().EncapType != "ether" {
-		return status.Check{}
+// filters returns the steps of the subsystems that may drop the packet.
+func (t trace) filters(target lookup.Target) (steps []step) {
+	source := t.plan.Source.Addr
+	masqueraded := t.Networks.Contains(source) && !t.isHere(source) && !t.Networks.Contains(target.Addr)
+	if t.plan.SourceChanges || masqueraded {
+		return []step{func(context.Context) status.Check {
+			return status.Undecided("filters", "policies and firewalls may see a node's address as the source, and doctor cannot tell which")
+		}}
 	}
-	link, remedy := t.out.Attrs().Name, agentRepairs
-	if !kernel.IsOverlay(link) {
-		remedy = "check that it is up, and on this link"
-		probe.Touch(ctx, t.nextHop)
+	packet := subsystem.Packet{
+		Source: source, Dest: target.Addr, Port: target.Port, In: t.linkTo(source), Out: t.linkTo(target.Addr),
+		Translated: t.plan.Via != nil && t.isHere(source), BothNodes: t.bothNodes,
 	}
-	entry, found := neighborOf(t.out.Attrs().Index, t.nextHop)
-	if !found {
-		return status.Failed(check, "%s has no MAC address on %s; %s", t.nextHop, link, remedy)
+	for _, s := range t.subsystems {
+		if filter, ok := s.(subsystem.Tracer); ok {
+			steps = append(steps, func(ctx context.Context) status.Check { return filter.Trace(ctx, &t.Examination, packet) })
+		}
 	}
-	t.nextMAC = entry.HardwareAddr
-	return status.Checked(check, fmt.Sprintf("%s is at %s", t.nextHop, t.nextMAC))
+	return steps
 }
 
-func (t *tracer) encapsulate(context.Context) status.Check {
-	const check = "FDB"
-	vxlan, ok := t.out.(*netlink.Vxlan)
-	if !ok {
-		return status.Check{}
+// linkTo names the interface that leads to an address. It is empty for the node's own.
+func (n *nodeState) linkTo(addr netip.Addr) string {
+	if n.isOwn(addr) {
+		return ""
 	}
-	entry, found := fdbOf(vxlan.Index, t.nextMAC)
-	if !found {
-		return status.Failed(check, "%s does not know where %s lives; %s", vxlan.Name, t.nextMAC, agentRepairs)
+	if routes, err := netlink.RouteGet(addr.AsSlice()); err == nil {
+		if i := slices.IndexFunc(n.Host.Interfaces, func(link kernel.Interface) bool { return link.Index == routes[0].LinkIndex }); i >= 0 {
+			return n.Host.Interfaces[i].Name
+		}
 	}
-	t.remote = kernel.Addr(entry.IP)
-	return status.Checked(check, fmt.Sprintf("%s lives at %s, UDP port %d, VNI %d", t.nextMAC, t.remote, vxlan.Port, vxlan.VxlanId))
-}
-
-func (t *tracer) arrive(ctx context.Context) status.Check {
-	const check = "peer"
-	if t.IsLocal(t.dest) && t.nextHop.IsValid() {
-		_, found := vethOf(ctx, "destination", t.dest)
-		return found
-	}
-	i := slices.IndexFunc(t.Peers, func(peer status.Peer) bool { return peer.State != status.Skipped && peer.Subnet.Contains(t.dest) })
-	if i < 0 && !t.remote.IsValid() {
-		return status.Check{}
-	}
-	peer := status.Peer{Name: "the peer", Family: subnet.FamilyOf(t.dest), Subnet: subnet.Host(t.nextHop), Address: t.remote}
-	if i >= 0 {
-		peer = t.Peers[i]
-	}
-	return t.testPeers(ctx, check, fmt.Sprintf("%s at %s answers; trace the way back there", peer.Name, peer.Address), peer)
+	return "(none)" // The step for the route reports it.
 }

@@ -12,6 +12,8 @@ import (
 	"twill/subnet"
 )
 
+const checkName = "firewall"
+
 type hostFirewall struct{ subsystem.Base }
 
 // New returns the subsystem.
@@ -31,7 +33,6 @@ func (hostFirewall) Check(_ context.Context, node *subsystem.Examination) []stat
 }
 
 func check(n *subsystem.Examination) status.Check {
-	const name = "firewall"
 	node := model.Node{Networks: n.Networks}
 	for _, own := range n.Subnets {
 		node.Subnets[subnet.FamilyOf(own.Range.Addr())] = own.Range
@@ -48,16 +49,27 @@ func check(n *subsystem.Examination) status.Check {
 	}
 	conn, err := nft.Open()
 	if err != nil {
-		return status.Failed(name, "%v", err)
+		return status.Failed(checkName, "%v", err)
 	}
 	defer conn.Close()
 	obstacles, err := findObstacles(conn, node, n.Tunnels, sample)
+	result := summarize("no other program's rule refuses pod or tunnel traffic", obstacles)
+	if err != nil {
+		return status.Checked(checkName, "", append(result.Faults, "part of the firewall could not be read: "+err.Error())...)
+	}
+	return result
+}
+
+// summarize makes a fault of each obstacle that is certain.
+func summarize(found string, obstacles []Obstacle) status.Check {
 	var faults []string
 	for _, obstacle := range obstacles {
-		faults = append(faults, obstacle.String())
+		if obstacle.DependsOn == "" {
+			faults = append(faults, obstacle.String())
+		}
 	}
-	if err != nil {
-		faults = append(faults, "part of the firewall could not be read: "+err.Error())
+	if len(faults) == 0 && len(obstacles) > 0 {
+		return status.Undecided(checkName, "%s", obstacles[0])
 	}
-	return status.Checked(name, "no other program's rule refuses pod or tunnel traffic", faults...)
+	return status.Checked(checkName, found, faults...)
 }

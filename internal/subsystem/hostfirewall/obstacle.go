@@ -22,6 +22,11 @@ type Obstacle struct {
 }
 
 func (o Obstacle) String() string {
+	if o.DependsOn == o.Refusal.String() {
+		return fmt.Sprintf("%s may refuse %s; doctor cannot simulate it", o.Refusal, o.Traffic)
+	} else if o.DependsOn != "" {
+		return fmt.Sprintf("%s may refuse %s; that depends on %s, which doctor cannot simulate", o.Refusal, o.Traffic, o.DependsOn)
+	}
 	return fmt.Sprintf("%s refuses %s; %s", o.Refusal, o.Traffic, o.Cure)
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"twill/internal/finding"
 	"twill/internal/model"
 	"twill/internal/probe"
 	"twill/internal/status"
@@ -57,7 +58,7 @@ func (p *prober) Status() (status.Report, error) {
 		}
 	}
 	if len(names) > 0 {
-		text += ": " + status.Some(slices.Compact(names))
+		text += ": " + finding.Some(slices.Compact(names))
 	}
 	report.Rows = []status.Row{{Text: "peer probes\t" + text}}
 	return report, err

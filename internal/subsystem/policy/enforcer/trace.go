@@ -2,7 +2,7 @@ package enforcer
 
 import (
 	"context"
-	"fmt"
+	"strings"
 
 	"twill/internal/model"
 	"twill/internal/status"
@@ -14,17 +14,28 @@ import (
 func (*Subsystem) Trace(ctx context.Context, node *subsystem.Examination, packet subsystem.Packet) status.Check {
 	const check = "policy"
 	if node.NoAgent != nil {
-		return status.Checked(check, "not checked: no agent answers")
+		return status.Undecided(check, "no agent answers")
 	}
-	answer, err := ExplainEndpoint.Call(ctx, policy.Query{Source: packet.Source.String(), Destination: packet.Dest.String(), Port: packet.Port})
-	reasons := fmt.Sprintf("egress: %s; ingress: %s", answer.Egress.Reason, answer.Ingress.Reason)
+	answer, err := ExplainEndpoint.Call(ctx, policy.Query{Source: packet.Source.String(), Destination: packet.Dest.String(), Port: packet.Port.String()})
+	if err != nil {
+		return status.Undecided(check, "%v", err)
+	}
+	// Each node enforces its own pods' ends, in its own mode.
+	allowed, reasons := true, []string{}
+	if node.IsLocal(packet.Source) || !packet.BothNodes {
+		allowed, reasons = answer.Egress.Allowed, append(reasons, "egress: "+answer.Egress.Reason)
+	}
+	if node.IsLocal(packet.Dest) || !packet.BothNodes {
+		allowed, reasons = allowed && answer.Ingress.Allowed, append(reasons, "ingress: "+answer.Ingress.Reason)
+	}
+	why := strings.Join(reasons, "; ")
 	switch {
-	case err != nil:
-		return status.Failed(check, "%v", err)
-	case answer.Allowed:
-		return status.Checked(check, "allowed ("+reasons+")")
+	case len(reasons) == 0:
+		return status.Check{}
+	case allowed:
+		return status.Checked(check, "allowed ("+why+")")
 	case answer.Mode == string(model.Audit):
-		return status.Checked(check, "denied, but this node only audits ("+reasons+")")
+		return status.Checked(check, "denied, but this node only audits ("+why+")")
 	}
-	return status.Failed(check, "denied (%s); add a rule that allows port %s", reasons, packet.Port)
+	return status.Failed(check, "denied (%s); add a rule that allows port %s", why, packet.Port)
 }
