@@ -10,11 +10,14 @@ import (
 	"twill/backend"
 	"twill/backend/catalog"
 	"twill/internal/linux/kernel"
+	"twill/internal/model"
 )
 
 const (
-	// drainTime is how long a backend stays open with no use. Packets may be on
-	// their way, and the fast path takes up to a second to follow a route.
+	// A backend with no use is marked as closing after idleTime. It then stays open for
+	// drainTime: a peer may have taken it up before it saw the mark, and the fast path
+	// takes up to a second to follow a route.
+	idleTime  = 500 * time.Millisecond
 	drainTime = 2 * time.Second
 	// replaceTime bounds the wait for peers when only this node's key or port
 	// changes: the old key may be in the wrong hands, and a peer may be down.
@@ -86,8 +89,12 @@ func (s *Set) openTarget(in Inputs) (*instance, error) {
 		if obstacle.format == t.format && obstacle.closeBy.IsZero() {
 			obstacle.closeBy = time.Now().Add(replaceTime)
 		}
-		interim, err := s.openInterim(in)
-		return cmp.Or(interim, obstacle), err
+		if interim, err := s.openInterim(in); interim != nil || err != nil {
+			return interim, err
+		}
+		// An earlier change is in the way. Any backend that all peers have will do
+		// instead; failing that, peers go back to the obstacle, which frees the interim device.
+		return cmp.Or(s.first(func(b *instance) bool { return !t.conflicts(b) && s.allSpeak(b, in.Node) }), obstacle), nil
 	}
 	same := s.find(t.format)
 	switch {
@@ -102,6 +109,15 @@ func (s *Set) openTarget(in Inputs) (*instance, error) {
 		s.changed()
 	}
 	return t, nil
+}
+
+func (s *Set) allSpeak(b *instance, node model.Node) bool {
+	for name, lease := range s.peers.Leases() {
+		if p := s.pairs[name]; p != nil && p.via != (backend.Format{}) && !s.speaks(b, node, lease) {
+			return false
+		}
+	}
+	return true
 }
 
 // openInterim returns the target's interim form, or nil while that of an earlier
@@ -212,7 +228,7 @@ func (s *Set) open(b *instance) {
 func (s *Set) closeUnused() {
 	for _, b := range slices.Clone(s.running) {
 		overdue := !b.closeBy.IsZero() && time.Now().After(b.closeBy)
-		drained := !b.unusedSince.IsZero() && time.Since(b.unusedSince) >= drainTime
+		drained := b.closing() && time.Since(b.closingSince) >= drainTime
 		if b != s.head && b != s.target && (overdue || !b.ready || drained && len(s.dirty) == 0) {
 			s.env.Log.Info("closed the old backend", "backend", b.format.String())
 			s.close(b)

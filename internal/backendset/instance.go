@@ -50,14 +50,15 @@ type instance struct {
 	// plan is the latest. Before the first, it has only the data that was published.
 	plan    model.NodePlan
 	planned bool
-	// ready says that the node can receive by this backend, and so offers it.
+	// ready says that the node can receive by this backend.
 	ready bool
 	// idle says that the kernel sends to no peer by it.
 	idle bool
 	// shared says that it runs only for a peer that is replacing its own.
 	shared bool
-	// unusedSince is when it last carried packets, and closeBy when it closes regardless.
-	unusedSince, closeBy time.Time
+	// unusedSince is when it last carried packets, closingSince when peers were
+	// told so, and closeBy when it closes regardless.
+	unusedSince, closingSince, closeBy time.Time
 
 	// The rest is for a Stateful backend.
 	jobs    *job.Runner
@@ -85,6 +86,8 @@ func newInstance(s spec, source string) (*instance, []string, error) {
 	b.format.Type, b.format.Interim = s.Type, s.Interim
 	return b, warnings, nil
 }
+
+func (b *instance) closing() bool { return !b.closingSince.IsZero() }
 
 func (b *instance) start(env subsystem.Env) error {
 	stateful, ok := b.Backend.(backend.Stateful)

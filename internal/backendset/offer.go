@@ -20,6 +20,8 @@ type offer struct {
 	Data [2]string `json:",omitzero"`
 	// Idle says that the node sends to no peer by it.
 	Idle bool `json:",omitempty"`
+	// Closing says that no peer should begin to use it.
+	Closing bool `json:",omitempty"`
 	// Peers names those that are replacing their key, and are sent to by it.
 	Peers []string `json:",omitempty"`
 }
@@ -116,8 +118,8 @@ func (s *Set) project(b *instance, node model.Node, lease *subnet.Lease) (*subne
 		if runs := lease.Runs(b.format.Type); runs != b.format.Type {
 			return nil, offer{}, fmt.Errorf("it runs the backend %.40q and this node %q; give every node the same Backend.Type", runs, b.format.Type)
 		}
-		// The lease doesn't tell ports or preshared keys apart. Such a peer has not changed.
-		if oldest := s.oldestFor(node, lease); b.spec.Interim || oldest != nil && oldest != b {
+		// The lease doesn't tell ports or preshared keys apart.
+		if assumed := s.assumedFor(node, lease); b.spec.Interim || assumed != nil && assumed != b {
 			return nil, offer{}, fmt.Errorf("it has not begun the change to %s", b.format)
 		}
 		return lease, offer{Format: b.format, Role: roleTarget}, nil
@@ -142,14 +144,19 @@ func (s *Set) project(b *instance, node model.Node, lease *subnet.Lease) (*subne
 	return &seen, offers[i], nil
 }
 
-// oldestFor returns the oldest of several backends that fits a lease with no offers.
-func (s *Set) oldestFor(node model.Node, lease *subnet.Lease) *instance {
+// assumedFor returns which of several backends a peer with no offers runs: the one in
+// use if it fits the lease, or else the oldest that does.
+func (s *Set) assumedFor(node model.Node, lease *subnet.Lease) *instance {
 	if len(s.running) < 2 {
 		return nil
 	}
-	return s.first(func(b *instance) bool {
-		return !b.spec.Interim && lease.Runs(b.format.Type) == b.format.Type && b.canPlan(node, lease)
-	})
+	fits := func(b *instance) bool {
+		return b != nil && !b.spec.Interim && lease.Runs(b.format.Type) == b.format.Type && b.canPlan(node, lease)
+	}
+	if p := s.pairs[lease.Name]; p != nil && fits(s.find(p.via)) {
+		return s.find(p.via)
+	}
+	return s.first(fits)
 }
 
 func (b *instance) canPlan(node model.Node, lease *subnet.Lease) bool {
@@ -203,7 +210,7 @@ func (s *Set) Describe(claim *subnet.Claim) {
 		if !b.ready {
 			continue
 		}
-		o := offer{Format: b.format, Role: s.roleOf(b), Data: b.plan.Data, Idle: b.idle}
+		o := offer{Format: b.format, Role: s.roleOf(b), Data: b.plan.Data, Idle: b.idle, Closing: b.closing()}
 		if !s.head.ready && b == primary {
 			o.Role = roleTarget
 		}

@@ -82,6 +82,9 @@ func (s *Set) choose(node model.Node, lease *subnet.Lease) {
 		if !theirs.Idle && (theirs.Interim || !s.hasMovedUs(lease.Name, node.Name)) {
 			p.receivesBy = append(p.receivesBy, b)
 		}
+		if b.closing() || theirs.Closing {
+			continue
+		}
 		currentWorks = currentWorks || b == current
 		rank := []int{s.roleOf(b).cost() + theirs.Role.cost(), last(b != current), last(!b.encrypted), last(b != s.head)}
 		if (b.encrypted || !mustEncrypt) && (best == nil || slices.Compare(rank, bestRank) < 0) {
@@ -137,15 +140,24 @@ func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
 	}
 	for _, b := range s.running {
 		if !b.ready && routed && prepared && b.working && b.hasDevices(pass) {
+			// The next agent must know of the offer before any peer does. Choose reports a failure.
 			b.ready, s.file.stale = true, true
+			b.ready = s.save() == nil
 			s.reconsider()
 			s.env.Jobs.Wake()
 		}
 		b.idle = !sending[b] && (b.idle || routed) && b != s.head
-		if !b.idle || receiving[b] || b.shared || !s.head.ready {
-			b.unusedSince = time.Time{}
-		} else if b.unusedSince.IsZero() {
+		wasClosing := b.closing()
+		switch {
+		case !b.idle || receiving[b] || b.shared || !s.head.ready:
+			b.unusedSince, b.closingSince = time.Time{}, time.Time{}
+		case b.unusedSince.IsZero():
 			b.unusedSince = time.Now()
+		case !wasClosing && time.Since(b.unusedSince) >= idleTime:
+			b.closingSince = time.Now()
+		}
+		if b.closing() != wasClosing {
+			s.reconsider()
 		}
 	}
 }

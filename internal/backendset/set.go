@@ -25,10 +25,16 @@ import (
 	"twill/subnet"
 )
 
+// Routes is the part of the kernel's plan to which backends add what they learn.
+type Routes interface {
+	Want(kernel.Entries)
+	Withdraw(kernel.Entries)
+}
+
 // A Set holds the backends that run on the node. It belongs to the agent's loop.
 type Set struct {
 	env    subsystem.Env
-	kernel *kernel.Kernel
+	kernel Routes
 	peers  *peers.Table
 	// allowClear permits a change from an encrypted backend to one that is not.
 	allowClear bool
@@ -58,7 +64,7 @@ type Set struct {
 }
 
 // New returns a set with no backend.
-func New(env subsystem.Env, k *kernel.Kernel, table *peers.Table, allowClear bool) *Set {
+func New(env subsystem.Env, k Routes, table *peers.Table, allowClear bool) *Set {
 	return &Set{
 		env: env, kernel: k, peers: table, allowClear: allowClear, file: stateFile{path: statePath(env.StateDir)},
 		offers: map[string][]offer{}, changing: map[string]bool{}, pairs: map[string]*pair{}, dirty: map[string]bool{},
