@@ -9,7 +9,7 @@ import (
 	"twill/internal/ops/trafficcheck"
 )
 
-// jobCommands are what `twill install --cluster` runs in pods.
+// jobCommands are what `twill migrate`, `twill install --cluster` and the chart run in pods.
 func jobCommands() []*cobra.Command {
 	return []*cobra.Command{{
 		Use: migrate.TrafficCommand + " [ADDRESS]...", Short: "Exchange data with these pods, or with none answer others", Hidden: true,
@@ -28,5 +28,8 @@ func jobCommands() []*cobra.Command {
 			}
 			return kuberouter.Remove(conn)
 		},
+	}, {
+		Use: migrate.BlockClearCommand + " NETWORK...", Short: "Keep pod traffic off the default route while no agent runs", Hidden: true, Args: cobra.MinimumNArgs(1),
+		RunE: func(_ *cobra.Command, networks []string) error { return migrate.BlockClear(networks) },
 	}}
 }

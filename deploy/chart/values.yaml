@@ -19,6 +19,12 @@ twill:
   # auto or off. Off also drops the capabilities that eBPF needs.
   fastPath: ""
 
+  # Encrypts pods' traffic with WireGuard, whatever flannel.backend says. A running
+  # cluster changes with no packet lost. Open UDP 51820 and 51821 between the nodes.
+  encrypt: false
+  # Allows a change from wireguard to a backend that does not encrypt.
+  allowBackendChange: false
+
   # Further keys of net-conf.json, merged over those that the values below give:
   #   netConf:
   #     NoMasquerade: [10.0.0.0/8]

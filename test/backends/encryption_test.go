@@ -23,7 +23,7 @@ func TestChangeFromIPIPToGRE(t *testing.T) {
 
 // watchClear counts, on a node's underlay, what it sends to another in clear:
 // VXLAN, or pods' packets as they are.
-func (r *rollout) watchClear(from, to *lab.Node) (count func() string) {
+func watchClear(from, to *lab.Node) (count func() string) {
 	from.Run("nft", fmt.Sprintf(`add table netdev watch; add chain netdev watch out { type filter hook egress device eth0 priority 0; };
 		add counter netdev watch clear;
 		add rule netdev watch out ip daddr %s udp dport 8472 counter name clear;
@@ -43,7 +43,7 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	}
 	r := newRollout(t, lab.Options{Flags: noFastPath}, 3)
 	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
-	inClear := r.watchClear(a, b)
+	inClear := watchClear(a, b)
 	r.startTraffic()
 
 	t.Log("a pair stays where it is while WireGuard's port is closed")

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
+	"twill/internal/ops/migrate"
 )
 
 // worksBesideFlannel runs Flannel on the far node, then replaces it with twill, then puts it back.
@@ -32,7 +34,37 @@ func worksBesideStandIn(t *testing.T, r row, options lab.Options) {
 		return flannel.node
 	})
 	flannel.addPeer(p.near.Node)
-	p.takesOver(flannel.stop)
+	if r.name == "wireguard" {
+		p.takesOver(func() { p.sendsNothingInClearAfter(flannel.stop) })
+	} else {
+		p.takesOver(flannel.stop)
+	}
+}
+
+// sendsNothingInClearAfter watches the far node's underlay while no agent runs there.
+func (p *pair) sendsNothingInClearAfter(stopFlannel func()) {
+	node, families := p.far.Node, p.cluster.Options.Families
+	inClear := watchClear(node, p.near.Node)
+	block := []string{migrate.BlockClearCommand}
+	for _, family := range families {
+		block = append(block, p.cluster.Network(family).String())
+	}
+	_, err := node.Twill(block...)
+	p.check(err)
+	lab.Reach(p, p.far, p.near)
+	stopFlannel()
+	send := func() {
+		for _, family := range families {
+			_, _ = p.far.DialWithin(100*time.Millisecond, "udp", p.near.Echo(family))
+		}
+	}
+	if send(); inClear() != "0" {
+		p.Errorf("%s packets left in clear", inClear())
+	}
+	node.Sh("ip route flush proto %d", kernel.RouteProtocol)
+	if send(); inClear() == "0" {
+		p.Error("no packet was seen without the route either")
+	}
 }
 
 // takesOver checks the traffic with Flannel at the far end, and starts twill in its place.

@@ -50,6 +50,7 @@ func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 			`--set=flannel.backend=wireguard,flannel.backendPort=1,flannel.backendPortv6=2,flannel.psk=a"b=,flannel.tunnelMode=auto,flannel.keepaliveInterval=25`,
 			`{"Backend": {"Type": "wireguard", "ListenPort": 1, "ListenPortV6": 2, "PSK": "a\"b=", "Mode": "auto", "PersistentKeepaliveInterval": 25}}`,
 		},
+		{"--set=twill.encrypt=true,flannel.backendPort=4789,flannel.vni=2,flannel.mtu=9000", `{"Backend": {"Type": "wireguard", "MTU": 9000}}`},
 		{"--set=flannel.backend=host-gw,flannel.backendPort=1", `{"Backend": {"Type": "host-gw"}}`},
 		{
 			"--set=twill.netConf.NoMasquerade={10.0.0.0/8},twill.netConf.Backend.Learning=true",

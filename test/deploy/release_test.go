@@ -8,6 +8,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"twill/internal/lab"
@@ -112,6 +113,41 @@ func TestReleases(t *testing.T) {
 		r.expectSelector(map[string]string{"app": "flannel", "k8s-app": "flannel"})
 		if pod := r.daemonSet().Spec.Template.Spec; pod.Containers[0].ReadinessProbe == nil || len(pod.Tolerations) == 0 {
 			t.Error("values that say nothing of them left the agent without its probe or its tolerations")
+		}
+	})
+
+	run("an upgrade from Flannel's WireGuard first closes the default route on each node", func(t *testing.T, r release) {
+		r.install(flannelChart, "--set=flannel.backend=wireguard")
+		_, err := c.Kube.CoreV1().ServiceAccounts(namespace).Create(t.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: "default"}}, metav1.CreateOptions{})
+		if !apierrors.IsAlreadyExists(err) {
+			must(t, err)
+		}
+		agent := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{GenerateName: "kube-flannel-ds-"}, Spec: r.daemonSet().Spec.Template.Spec}
+		agent.Spec.NodeName = "node1"
+		pods := c.Kube.CoreV1().Pods(namespace)
+		agent, err = pods.Create(t.Context(), agent, metav1.CreateOptions{})
+		must(t, err)
+		defer func() { must(t, pods.Delete(t.Context(), agent.Name, *metav1.NewDeleteOptions(0))) }()
+		_, hooks, _ := strings.Cut(r.upgrade("--dry-run=server"), "HOOKS:")
+		hooks, _, _ = strings.Cut(hooks, "MANIFEST:")
+		hook := find[corev1.Pod](t, hooks, "Pod")
+		if args := hook.Spec.Containers[0].Args; hook.Spec.NodeName != "node1" || !slices.Equal(args, []string{"block-clear-traffic", "10.244.0.0/16"}) {
+			t.Errorf("the hook runs %q on %q", args, hook.Spec.NodeName)
+		}
+	})
+
+	run("encryption is turned on, and off only when allowed", func(t *testing.T, r release) {
+		const allow = "FLANNELD_ALLOW_BACKEND_CHANGE"
+		r.install(chart, "--set=flannel.backend=udp")
+		r.upgrade("--reuse-values", "--set=twill.encrypt=true")
+		r.expect("enforce", "enforce", `{"Backend": {"Type": "wireguard"}}`)
+		pod := r.daemonSet().Spec.Template.Spec
+		if variable(pod.Containers[0], allow) != "" || !slices.ContainsFunc(pod.Volumes, func(v corev1.Volume) bool { return v.Name == "tun" }) {
+			t.Errorf("the agent may leave WireGuard, or cannot go on with udp during the change: %+v", pod)
+		}
+		r.upgrade("--reuse-values", "--set=twill.encrypt=false,twill.allowBackendChange=true")
+		if got := variable(r.daemonSet().Spec.Template.Spec.Containers[0], allow); got != "true" {
+			t.Errorf("%s is %q", allow, got)
 		}
 	})
 

@@ -34,6 +34,7 @@ func TestFreshInstall(t *testing.T) {
 		{"network policy", networkPolicy},
 		{"fast path", fastPath},
 		{"rolling update", rollingUpdate},
+		{"encryption", encryption},
 		{"reboot", reboot},
 	} {
 		// A later step would only wait out its patience on the same fault.
@@ -182,6 +183,35 @@ func rollingUpdate(t *testing.T, c *cluster) {
 		}
 	}
 	eventually(t, func() error { return a.reach(b) })
+}
+
+// encryption changes from VXLAN to WireGuard with a rolling update, as an operator would.
+func encryption(t *testing.T, c *cluster) {
+	if !c.knownNodes {
+		t.Skip("these nodes may lack WireGuard")
+	}
+	a, b := c.pair(t)
+	a.pingThrough(t, b, func() {
+		c.kubectl(t, "create", "configmap", "--namespace", agentNamespace, "kube-flannel-cfg", `--from-literal=net-conf.json={"Backend": {"Type": "wireguard"}}`)
+		c.kubectl(t, "rollout", "restart", "--namespace", agentNamespace, agentDaemonSet)
+		c.awaitAgents(t)
+		eventually(t, func() error {
+			for _, node := range list[corev1.Node](t, c, "nodes") {
+				const prefix = "flannel.alpha.coreos.com/"
+				if node.Annotations[prefix+"backend-type"] != "wireguard" || node.Annotations[prefix+"backend-offers"] != "" {
+					return fmt.Errorf("the change has not ended on %s: %s", node.Name, node.Annotations)
+				}
+			}
+			return nil
+		})
+	})
+	for _, agent := range c.agents(t) {
+		links := c.kubectl(t, "exec", "--namespace", agentNamespace, agent.Name, "--", "cat", "/proc/net/dev")
+		if !strings.Contains(links, "flannel-wg:") || strings.Contains(links, "flannel.1:") {
+			t.Errorf("%s should have WireGuard's device alone:\n%s", agent.Spec.NodeName, links)
+		}
+	}
+	eventually(t, func() error { return errors.Join(a.reach(b), b.reach(a)) })
 }
 
 func reboot(t *testing.T, c *cluster) {

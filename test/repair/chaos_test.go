@@ -33,16 +33,18 @@ type chaos struct {
 	nodes  []*lab.Node
 	ghosts map[int]bool
 	cut    bool
+	// changed holds the nodes whose configuration has another backend.
+	changed map[*lab.Node]bool
 }
 
-func pick[T damage | *lab.Node | lab.Family | func(*lab.Node) string](c *chaos, from []T) T {
+func pick[T damage | *lab.Node | string | lab.Family | func(*lab.Node) string](c *chaos, from []T) T {
 	return from[c.random.IntN(len(from))]
 }
 
 func (c *chaos) step() {
 	harms := []func(*lab.Node) string{
 		c.damageKernel, c.damageKernel, c.damageKernel, c.damageKernel, c.damageFirewall, c.reloadFirewall,
-		c.toggleAgent, c.toggleAPI, c.toggleGhost, c.stripLease, c.recreateNode, c.moveNode,
+		c.toggleAgent, c.toggleAPI, c.toggleGhost, c.stripLease, c.recreateNode, c.moveNode, c.changeBackend, c.changeBackend,
 	}
 	n := pick(c, c.nodes)
 	c.t.Logf("%s: %s", n.Name, pick(c, harms)(n))
@@ -120,16 +122,35 @@ func (c *chaos) moveNode(n *lab.Node) string {
 	return fmt.Sprint("move to ", n.IP(family))
 }
 
-// calm ends every outage.
+// changeBackend starts a change that the steady node keeps from ending, perhaps on top of another.
+func (c *chaos) changeBackend(n *lab.Node) string {
+	if n == c.nodes[0] {
+		return "spared"
+	}
+	backend := pick(c, []string{`"host-gw"`, `"host-gw"`, `"udp"`, `"vxlan", "VNI": 2`, `"vxlan", "Port": 4789`, `"vxlan", "DirectRouting": true`})
+	c.restartWith(n, strings.Replace(c.NetConf(), `"vxlan"`, backend, 1))
+	c.changed[n] = true
+	return "change the backend to " + backend
+}
+
+func (c *chaos) restartWith(n *lab.Node, netConf string) {
+	if n.WriteFile(lab.NetConfPath, netConf); n.Agent.Running() {
+		n.Agent.Kill()
+	}
+	n.Agent.Launch()
+}
+
+// calm ends every outage, and turns back every change of backend.
 func (c *chaos) calm() {
 	if c.cut {
 		c.toggleAPI(nil)
 	}
 	for _, n := range c.nodes {
-		if !n.Agent.Running() {
-			n.Agent.Launch()
+		if c.changed[n] || !n.Agent.Running() {
+			c.restartWith(n, c.NetConf())
 		}
 	}
+	clear(c.changed)
 }
 
 // othersState is what other programs have put on a node, some of it inside the pod network.
@@ -146,7 +167,7 @@ nft list table inet other; iptables -S INPUT; iptables -S FORWARD | head -1`
 func TestChaos(t *testing.T) {
 	t.Parallel()
 	t.Logf("seed %d", *seed)
-	c := &chaos{Cluster: lab.New(t, lab.Options{Families: lab.DualStack}), t: t, random: rand.New(rand.NewPCG(*seed, 0)), ghosts: map[int]bool{}}
+	c := &chaos{Cluster: lab.New(t, lab.Options{Families: lab.DualStack}), t: t, random: rand.New(rand.NewPCG(*seed, 0)), ghosts: map[int]bool{}, changed: map[*lab.Node]bool{}}
 	c.nodes = c.AddNodes(4)
 	var pods []*lab.Pod
 	others := map[*lab.Node]string{}
@@ -215,6 +236,9 @@ func TestChaos(t *testing.T) {
 }
 
 func published(n *lab.Node) error {
+	if offers := n.Annotation("backend-offers"); offers != "" {
+		return fmt.Errorf("a change of backend has not ended on %s: %s", n.Name, offers)
+	}
 	for _, family := range lab.DualStack {
 		if got := n.Object().Annotations[publicKeys[family]]; got != n.IP(family).String() {
 			return fmt.Errorf("%s is at %s, but publishes %q", n.Name, n.IP(family), got)

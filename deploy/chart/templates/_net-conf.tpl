@@ -29,8 +29,13 @@
   "wireguard" (dict "ListenPort" "backendPort" "ListenPortV6" "backendPortv6" "MTU" "mtu" "PSK" "psk" "Mode" "tunnelMode" "PersistentKeepaliveInterval" "keepaliveInterval")
   "ipip" (dict "DirectRouting" "directRouting")
   "udp" (dict "Port" "backendPort") }}
-{{- $backend := dict "Type" $flannel.backend }}
-{{- range $option, $name := get $options $flannel.backend | default dict }}
+{{- $type := $flannel.backend }}
+{{- if and (.Values.twill).encrypt (ne $type "wireguard") }}
+  {{- /* backendPort is then the old backend's, which stays in use during the change. */}}
+  {{- $type = "wireguard" }}{{ $_ := unset $options.wireguard "ListenPort" }}
+{{- end }}
+{{- $backend := dict "Type" $type }}
+{{- range $option, $name := get $options $type | default dict }}
   {{- with $value := get $flannel $name }}
     {{- /* Flannel's chart pastes these into JSON, so there "8472" is a number. */}}
     {{- if and (kindIs "string" $value) (not (has $option (list "PSK" "MacPrefix"))) }}
@@ -42,5 +47,14 @@
 {{- if (.Values.twill).bgpPasswordSecret }}{{ $_ := set $backend "PasswordFile" "/etc/twill/bgp/password" }}{{ end }}
 {{- $_ := set $conf "Backend" $backend }}
 
-{{- mergeOverwrite $conf ((.Values.twill).netConf | default dict) | toPrettyJson }}
+{{- $conf = mergeOverwrite $conf ((.Values.twill).netConf | default dict) }}
+{{- if and (.Values.twill).encrypt (ne (lower $conf.Backend.Type) "wireguard") }}
+  {{- fail "twill.encrypt is true, but twill.netConf names another backend than wireguard; remove one of them" }}
+{{- end }}
+{{- toPrettyJson $conf }}
+{{- end }}
+
+{{/* twill.installedNetConf gives the running release's net-conf.json, in lower case. */}}
+{{- define "twill.installedNetConf" -}}
+{{- lookup "v1" "ConfigMap" .Release.Namespace "kube-flannel-cfg" | dig "data" "net-conf.json" "{}" | lower }}
 {{- end }}

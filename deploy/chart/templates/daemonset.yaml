@@ -5,6 +5,8 @@
 {{- $manifest := (.Values.twill).manifest }}
 {{- $modes := include "twill.modes" . | fromYaml }}
 {{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
+{{- /* The old backend runs on during a change. */}}
+{{- $needsTun := has "udp" (list $backend (include "twill.installedNetConf" . | fromJson | dig "backend" "type" "")) }}
 {{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
 {{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
   {{- $selector = .spec.selector.matchLabels }}
@@ -105,6 +107,9 @@ spec:
             - {name: {{ $name }}, value: {{ quote $mode }}}
             {{- end }}
             {{- end }}
+            {{- if (.Values.twill).allowBackendChange }}
+            - {name: FLANNELD_ALLOW_BACKEND_CHANGE, value: "true"}
+            {{- end }}
             # A runtime makes /proc/sys read-only, and its AppArmor profile
             # forbids writes there and under /sys, so both are mounted elsewhere.
             - {name: FLANNELD_SYSCTL_DIR, value: /host/sysctl}
@@ -150,7 +155,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
             - {name: bpf, mountPath: /host/bpf}
-            {{- if eq $backend "udp" }}
+            {{- if $needsTun }}
             - {name: tun, mountPath: /dev/net/tun}
             {{- end }}
             {{- if (.Values.twill).bgpPasswordSecret }}
@@ -182,7 +187,7 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
-        {{- if eq $backend "udp" }}
+        {{- if $needsTun }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}
         {{- end }}

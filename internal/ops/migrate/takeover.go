@@ -146,6 +146,9 @@ func (s *survey) takeOver(ctx context.Context, twill template, access access) er
 		return err
 	}
 	err = s.roll(ctx, func(node string) (string, error) {
+		if err := s.blockClear(ctx, twill, node); err != nil {
+			return "", err
+		}
 		return "twill is ready", s.replaceAgent(ctx, node, s.hasImage)
 	})
 	if err != nil {
