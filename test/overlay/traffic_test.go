@@ -35,23 +35,33 @@ func TestServicesWorkWithKubeProxy(t *testing.T) {
 	for _, mode := range []string{"iptables", "nftables"} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
-			c := lab.New(t, lab.Options{Families: lab.DualStack, KubeProxy: mode})
-			nodes := c.AddNodes(2)
-			server, neighbour, remote := nodes[0].AddPod(), nodes[0].AddPod(), nodes[1].AddPod()
-			service := c.AddService(lab.EchoPort, server)
-			for _, family := range lab.DualStack {
-				clusterIP, gateway := service.Addr(family), nodes[0].Subnet(family).Addr().Next()
-				wantSource(t, remote.Host, clusterIP, remote.IP(family))
-				wantSource(t, neighbour.Host, clusterIP, neighbour.IP(family))
-				// kube-proxy masquerades a pod that is led to itself, and all that is not a pod.
-				wantSource(t, server.Host, clusterIP, gateway)
-				wantSource(t, c.Outside, service.Via(nodes[0], family), gateway)
-				wantSource(t, c.Outside, service.Via(nodes[1], family), nodes[1].Subnet(family).Addr())
-				if err := remote.Transfer(clusterIP, 1<<20); err != nil {
-					t.Error(err)
-				}
-			}
+			tryServices(t, mode)
 		})
+	}
+}
+
+func tryServices(t *testing.T, mode string) {
+	c := lab.New(t, lab.Options{Families: lab.DualStack, KubeProxy: mode})
+	nodes := c.AddNodes(2)
+	server, neighbour, remote := nodes[0].AddPod(), nodes[0].AddPod(), nodes[1].AddPod()
+	service := c.AddService(lab.EchoPort, server)
+	for _, family := range lab.DualStack {
+		clusterIP, gateway := service.Addr(family), nodes[0].Subnet(family).Addr().Next()
+		// A connection that began before kube-proxy knew of the Service was masqueraded.
+		for _, protocol := range lab.Protocols {
+			for _, pod := range []*lab.Pod{remote, neighbour} {
+				pod.WaitDial(protocol, clusterIP)
+			}
+		}
+		wantSource(t, remote.Host, clusterIP, remote.IP(family))
+		wantSource(t, neighbour.Host, clusterIP, neighbour.IP(family))
+		// kube-proxy masquerades a pod that is led to itself, and all that is not a pod.
+		wantSource(t, server.Host, clusterIP, gateway)
+		wantSource(t, c.Outside, service.Via(nodes[0], family), gateway)
+		wantSource(t, c.Outside, service.Via(nodes[1], family), nodes[1].Subnet(family).Addr())
+		if err := remote.Transfer(clusterIP, 1<<20); err != nil {
+			t.Error(err)
+		}
 	}
 }
 

@@ -1,0 +1,18 @@
+//go:build ipvs
+
+package policy_test
+
+import (
+	"testing"
+
+	"twill/internal/lab"
+	"twill/internal/lab/sandbox"
+	"twill/internal/lab/vm"
+)
+
+func TestServicesAndHostPortsInIPVSMode(t *testing.T) {
+	sandbox.Tool(t, "ipset")
+	if !lab.Rerun(t, vm.Linux61) {
+		tryServices(t, "ipvs")
+	}
+}
