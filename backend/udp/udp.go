@@ -152,7 +152,7 @@ func (*udp) Check(_ context.Context, node *subsystem.Examination) []status.Check
 	switch local := listening.Of(node.Status); {
 	case local.IsValid():
 		return []status.Check{status.Checked(check, "listening on "+local.String())}
-	case exists && device.Link.Attrs().Alias == kernel.OwnerAlias:
+	case exists && device.Link.Attrs().Alias == kernel.OwnAlias():
 		return []status.Check{status.Failed(check, "it is not running, so no packet passes between this node's pods and others; start the agent, or see `twill status`")}
 	}
 	return nil

@@ -66,7 +66,7 @@ func (*wireGuard) Check(ctx context.Context, node *subsystem.Examination) []stat
 	const check = "WireGuard"
 	var devices []string
 	for _, link := range node.Host.Interfaces {
-		if link.Link.Type() == "wireguard" && link.Link.Attrs().Alias == kernel.OwnerAlias {
+		if link.Link.Type() == "wireguard" && link.Link.Attrs().Alias == kernel.OwnAlias() {
 			devices = append(devices, link.Name)
 		}
 	}

@@ -39,7 +39,7 @@ func doubleDashes(flags *pflag.FlagSet, args []string) []string {
 func readEnvironment(flags *pflag.FlagSet) error {
 	var errs []error
 	flags.VisitAll(func(flag *pflag.Flag) {
-		variable := envPrefix + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		variable := variableFor(flag.Name)
 		// FLANNELD_VERSION usually holds a release's name.
 		if value := os.Getenv(variable); value != "" && !flag.Changed && flag.Name != "version" {
 			if err := flags.Set(flag.Name, value); err != nil {
@@ -48,6 +48,10 @@ func readEnvironment(flags *pflag.FlagSet) error {
 		}
 	})
 	return errors.Join(errs...)
+}
+
+func variableFor(flag string) string {
+	return envPrefix + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 }
 
 // explainArguments refuses a word that is neither a flag nor a command.

@@ -14,6 +14,7 @@ import (
 
 	"twill/backend/catalog"
 	"twill/internal/agent"
+	"twill/internal/instance"
 	"twill/internal/subsystem"
 	"twill/subnet"
 )
@@ -45,7 +46,8 @@ also be set by a variable: --ip-masq by FLANNELD_IP_MASQ.`,
   twill --etcd-endpoints=https://etcd:2379 --ip-masq # without Kubernetes
   twill status                                       # ask the running agent
   twill doctor                                       # find out what is wrong`,
-		Args: explainArguments,
+		Args:              explainArguments,
+		PersistentPreRunE: selectAgent,
 		RunE: func(command *cobra.Command, _ []string) error {
 			if showVersion {
 				_, err := fmt.Fprintln(command.OutOrStdout(), version)
@@ -97,7 +99,7 @@ func (f *agentFlags) bind(flags *pflag.FlagSet) {
 
 func bindPaths(flags *pflag.FlagSet, paths *subsystem.Paths) {
 	flags.StringVar(&paths.SubnetFile, "subnet-file", subnet.DefaultEnvPath, "`file` that tells the CNI plugin the node's subnet")
-	flags.StringVar(&paths.StateDir, "state-dir", "/var/lib/twill", "`folder` for what must outlive a reboot")
+	flags.StringVar(&paths.StateDir, "state-dir", defaultStateDir, "`folder` for what must outlive a reboot")
 	flags.StringVar(&paths.SysctlDir, "sysctl-dir", "/proc/sys", "`folder` where the host's /proc/sys is writable")
 	flags.StringVar(&paths.BPFDir, "bpf-dir", "/sys/fs/bpf", "the `folder` where the BPF file system is mounted")
 }
@@ -120,10 +122,18 @@ func (f *agentFlags) run(ctx context.Context) error {
 	if err := f.store.open(&f.Options, checkBackend); err != nil {
 		return err
 	}
+	if err := instance.Claim(f.StateDir, instance.Identity{SubnetFile: f.SubnetFile, Store: f.store.identity()}); err != nil {
+		return err
+	}
+	f.Subsystems = ownShare(f.Subsystems, instance.Alone(f.StateDir), f.store.useKubernetes)
+	f.StateDir = instance.Dir(f.StateDir)
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(gcPercent)
 	}
 	f.Log.Info("starting twill", "version", version)
+	if n := instance.Number(); n > 1 {
+		f.Log.Info("another agent came first on this host, and has the fast path", "number", n)
+	}
 	return agent.Run(ctx, f.Options)
 }
 

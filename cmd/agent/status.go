@@ -10,6 +10,7 @@ import (
 	"twill/internal/control"
 	"twill/internal/ops/cli"
 	"twill/internal/status"
+	"twill/subnet"
 )
 
 func statusCommand() *cobra.Command {
@@ -36,6 +37,7 @@ func statusCommand() *cobra.Command {
 	}
 	cli.BindJSON(command.Flags(), &asJSON)
 	command.Flags().BoolVar(&noPeers, "no-peers", false, "leave out the list of peers")
+	command.Flags().String("subnet-file", subnet.DefaultEnvPath, "the agent's subnet `file`, on a host with several")
 	command.Flags().BoolVar(&all, "all", false, "list every peer, problem and repair")
 	return command
 }

@@ -13,6 +13,7 @@ import (
 
 	"twill/backend/catalog"
 	"twill/internal/cnistate"
+	"twill/internal/instance"
 	"twill/internal/kubeapi"
 	"twill/internal/leasecache"
 	"twill/internal/ops/migrate"
@@ -58,6 +59,11 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 			if err := readEnvironment(command.Flags()); err != nil {
 				return err
 			}
+			if err := instance.Select(options.StateDir, options.SubnetFile); err != nil {
+				return err
+			}
+			alone := instance.Alone(options.StateDir)
+			options.StateDir, options.KeepPlugin = instance.Dir(options.StateDir), !alone
 			saved := leasecache.Open(options.StateDir, slog.Default())
 			name := saved.Lease("").Name
 			if name != "" && !strings.HasPrefix(saved.ConfigSource(), etcd.SourcePrefix) {
@@ -78,7 +84,10 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 				}
 				return found, nil
 			}
-			options.Subsystems = append(catalog.Subsystems(), subsystems()...)
+			options.Subsystems = ownShare(append(catalog.Subsystems(), subsystems()...), alone, store.useKubernetes)
+			if !alone {
+				options.Subsystems = keepPods(options.Subsystems, options.SubnetFile)
+			}
 			var notes bytes.Buffer
 			options.Notes = io.MultiWriter(command.OutOrStdout(), &notes)
 			if err := uninstall.Run(command.Context(), options, command.OutOrStdout()); err != nil || notesFile == "" {

@@ -100,6 +100,9 @@ func (a *Agent) replan() error {
 	if plan == nil {
 		return err
 	}
+	if err := inputs.host.CheckOwners(plan.Devices); err != nil {
+		return err
+	}
 	// With an error too, the plan is that of the old backend, which goes on.
 	a.planner.inputs, a.planner.claim = inputs, claimFor(node, *plan, a.lastLease(own.Name))
 	a.backends.Describe(&a.planner.claim)

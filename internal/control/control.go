@@ -18,13 +18,15 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"twill/internal/instance"
 )
 
-// Dir holds the socket. Its mode is what keeps other users out.
-const Dir = "/run/flannel/twill"
+// Dir holds the socket of a host's first agent, and the folders of any others.
+const Dir = instance.SharedRunDir
 
-// SocketPath is the socket.
-const SocketPath = Dir + "/agent.sock"
+// SocketPath returns the socket. The mode of its folder is what keeps other users out.
+func SocketPath() string { return filepath.Join(instance.RunDir(), "agent.sock") }
 
 const (
 	maxRequestSize = 1 << 20
@@ -37,38 +39,15 @@ var ErrNoAgent = errors.New("no twill agent is running on this node")
 // ErrStuck says that an agent is running, but doesn't answer.
 var ErrStuck = errors.New("the twill agent on this node does not answer; restart it")
 
-// ErrAgentRunning says that an agent holds the node's lock.
-var ErrAgentRunning = errors.New("a twill agent is already running on this node; stop it first")
-
-// Lock makes the caller the only one to manage the node, until ctx ends. Two
-// would undo each other's work.
-func Lock(ctx context.Context) error {
-	if err := os.MkdirAll(filepath.Dir(Dir), 0o755); err != nil {
-		return fmt.Errorf("%w; run twill as root", err)
-	}
-	if err := os.MkdirAll(Dir, 0o700); err != nil {
-		return fmt.Errorf("%w; run twill as root", err)
-	}
-	lock, err := os.Open(Dir)
-	if err != nil {
-		return fmt.Errorf("%w; run twill as root", err)
-	}
-	context.AfterFunc(ctx, func() { _ = lock.Close() })
-	if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		return ErrAgentRunning
-	}
-	return nil
-}
-
-// Listen takes the node's lock, and opens the socket.
+// Listen takes the agent's lock, and opens the socket.
 func Listen(ctx context.Context) (net.Listener, error) {
-	if err := Lock(ctx); err != nil {
+	if err := instance.Lock(ctx); err != nil {
 		return nil, err
 	}
-	if err := os.Remove(SocketPath); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(SocketPath()); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	return new(net.ListenConfig).Listen(ctx, "unix", SocketPath)
+	return new(net.ListenConfig).Listen(ctx, "unix", SocketPath())
 }
 
 // An Endpoint is one question that the agent answers, such as "/status". The
@@ -104,7 +83,7 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) 
 		return response, err
 	}
 	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", SocketPath)
+		return new(net.Dialer).DialContext(ctx, "unix", SocketPath())
 	}}}
 	answer, err := client.Do(question)
 	switch {
@@ -115,7 +94,7 @@ func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) 
 	case errors.Is(err, fs.ErrPermission):
 		return response, errors.New("only root may ask the agent; use sudo")
 	case err != nil:
-		return response, fmt.Errorf("asking the agent at %s: %w", SocketPath, err)
+		return response, fmt.Errorf("asking the agent at %s: %w", SocketPath(), err)
 	}
 	defer answer.Body.Close()
 	if answer.StatusCode != http.StatusOK {

@@ -69,7 +69,7 @@ func (p *pair) holdsAPolicy() {
 // ask does what one of twill's commands would, without starting a process.
 func ask[Answer any](ctx context.Context, node *lab.Node, endpoint string, answer *Answer) error {
 	dial := func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return node.DialContext(ctx, "unix", control.SocketPath)
+		return node.DialContext(ctx, "unix", control.SocketPath())
 	}
 	client := http.Client{Transport: &http.Transport{DialContext: dial, DisableKeepAlives: true}}
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://agent"+endpoint, strings.NewReader("{}"))

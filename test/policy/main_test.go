@@ -135,7 +135,7 @@ func status(node *lab.Node) (status enforcer.Status, err error) {
 		DisableKeepAlives: true,
 		DialContext: func(context.Context, string, string) (conn net.Conn, err error) {
 			err = node.Do(func() (err error) {
-				conn, err = net.Dial("unix", control.SocketPath)
+				conn, err = net.Dial("unix", control.SocketPath())
 				return err
 			})
 			return conn, err

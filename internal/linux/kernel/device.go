@@ -6,15 +6,34 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/instance"
 	"twill/internal/journal"
 )
 
 // OwnerAlias marks the devices that twill made or adopted.
 const OwnerAlias = "twill"
+
+// OwnAlias is this agent's OwnerAlias, among several on one host.
+func OwnAlias() string { return instance.Name(OwnerAlias) }
+
+// CheckOwners fails if one of the devices is that of another agent on the host.
+func (h *Host) CheckOwners(devices []Device) error {
+	for _, device := range devices {
+		existing, exists := h.Interface(device.Name)
+		if !exists {
+			continue
+		}
+		if alias := existing.Link.Attrs().Alias; alias != OwnAlias() && (alias == OwnerAlias || strings.HasPrefix(alias, OwnerAlias+"-")) {
+			return fmt.Errorf("the device %s belongs to another twill agent on this host; give each network its own VNI, or another backend", device.Name)
+		}
+	}
+	return nil
+}
 
 // A Device is a planned link. It is kept up, with these settings. A link that
 // already has its name is adopted if its Kind fits, and replaced otherwise.
@@ -53,7 +72,7 @@ func (d *devices) plans(name string) bool {
 }
 
 func (d *devices) surplus(link Interface) bool {
-	return link.Link.Attrs().Alias == OwnerAlias && !d.plans(link.Name)
+	return link.Link.Attrs().Alias == OwnAlias() && !d.plans(link.Name)
 }
 
 // WantDevices replaces the planned devices. Its first call begins the plan:
@@ -145,7 +164,7 @@ func (d Device) fault(existing Interface) string {
 		return fmt.Sprintf("MAC changed to %s", state.mac)
 	case len(without(d.Addresses, existing.Addresses))+len(without(existing.Addresses, d.Addresses)) > 0:
 		return fmt.Sprintf("addresses changed to %s", existing.Addresses)
-	case state.alias != OwnerAlias:
+	case state.alias != OwnAlias():
 		return "alias changed"
 	}
 	return ""
@@ -187,8 +206,8 @@ func (k *Kernel) create(device Device, unfit Interface) (Interface, error) {
 func (k *Kernel) adjust(device Device, existing Interface) error {
 	link, state := existing.Link, stateOf(existing.Link)
 	var errs []error
-	if state.alias != OwnerAlias {
-		errs = append(errs, k.netlink.LinkSetAlias(link, OwnerAlias))
+	if state.alias != OwnAlias() {
+		errs = append(errs, k.netlink.LinkSetAlias(link, OwnAlias()))
 	}
 	if state.mtu != device.MTU {
 		errs = append(errs, k.netlink.LinkSetMTU(link, device.MTU))

@@ -65,7 +65,7 @@ func routeFrom(found *netlink.Route) foundRoute {
 	r := foundRoute{linkIndex: found.LinkIndex, Route: Route{
 		Dst: Prefix(found.Dst), Via: Addr(found.Gw), OnLink: found.Flags&unix.RTNH_F_ONLINK != 0, Metric: found.Priority,
 	}}
-	if found.Protocol != RouteProtocol {
+	if found.Protocol != OwnProtocol() {
 		r.foreign, r.protocol = true, uint8(found.Protocol)
 	}
 	if via, ok := found.Via.(*netlink.Via); ok {
@@ -121,7 +121,7 @@ func (k *Kernel) readRoutes(countAsRepair bool) error {
 }
 
 func (k *Kernel) netlinkRoute(r Route) (*netlink.Route, error) {
-	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: RouteProtocol}
+	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: OwnProtocol()}
 	if r.foreign {
 		request.Protocol = netlink.RouteProtocol(r.protocol)
 	}

@@ -6,10 +6,19 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+
+	"github.com/vishvananda/netlink"
+
+	"twill/internal/instance"
 )
 
 // RouteProtocol marks twill's routes: `ip route show proto 116` lists them.
 const RouteProtocol = 116
+
+// OwnProtocol is this agent's RouteProtocol. A second on the host has the next number.
+func OwnProtocol() netlink.RouteProtocol {
+	return netlink.RouteProtocol(RouteProtocol + instance.Number() - 1)
+}
 
 // LastResort is the metric of a route that any other to the same range beats.
 const LastResort = 1 << 30

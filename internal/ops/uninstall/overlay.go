@@ -46,12 +46,12 @@ func disownOverlay(removal *subsystem.Removal) error {
 		return fmt.Errorf("listing links: %w", err)
 	}
 	for _, link := range links {
-		if link.Attrs().Alias == kernel.OwnerAlias {
+		if link.Attrs().Alias == kernel.OwnAlias() {
 			removal.Do("twill's mark on the device "+link.Attrs().Name, func() error { return netlink.LinkSetAlias(link, "") })
 		}
 	}
 	routes, err := kernel.Dump(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: kernel.RouteProtocol}, netlink.RT_FILTER_PROTOCOL)
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: kernel.OwnProtocol()}, netlink.RT_FILTER_PROTOCOL)
 	})
 	if err != nil {
 		return fmt.Errorf("listing routes: %w", err)

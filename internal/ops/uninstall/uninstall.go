@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 	"slices"
 
 	"twill/internal/backendset"
 	"twill/internal/control"
+	"twill/internal/instance"
 	"twill/internal/leasecache"
 	"twill/internal/linux/nft"
 	"twill/internal/ops/install"
@@ -22,6 +22,8 @@ import (
 type Options struct {
 	subsystem.Paths
 	Subsystems []subsystem.Subsystem
+	// KeepPlugin says that another agent on the host may still use it.
+	KeepPlugin bool
 	// DryRun only lists. Force goes ahead although pods are attached.
 	DryRun, Force bool
 	// ToFlannel leaves the network itself, and the lease, to a Flannel that is
@@ -38,7 +40,7 @@ func Run(ctx context.Context, o Options, out io.Writer) error {
 	verb := "would remove"
 	if !o.DryRun {
 		verb = "removed"
-		if err := control.Lock(ctx); err != nil {
+		if err := instance.Lock(ctx); err != nil {
 			return err
 		}
 	}
@@ -61,20 +63,26 @@ func Run(ctx context.Context, o Options, out io.Writer) error {
 		err = errors.Join(o.removeSubsystems(ctx, removal), disownOverlay(removal))
 	} else {
 		// The conflist goes first, so that no pod arrives meanwhile.
-		err = errors.Join(install.RemoveConflists(removal), o.release(ctx, removal), o.removeSubsystems(ctx, removal), removeOverlay(removal))
+		if !o.KeepPlugin {
+			err = install.RemoveConflists(removal)
+		}
+		err = errors.Join(err, o.release(ctx, removal), o.removeSubsystems(ctx, removal), removeOverlay(removal))
 	}
 	// The filters go here, after the tunnel, so that it is never unguarded.
 	if err := errors.Join(err, removal.Finish()); err != nil {
 		return err // The next try needs the plugin and the saved lease.
 	}
-	if !o.ToFlannel {
+	if !o.ToFlannel && !o.KeepPlugin {
 		install.RemovePlugins(removal)
 	}
 	if err := removal.Finish(); err != nil {
 		return err
 	}
-	removeState(removal)
-	return removal.Finish()
+	removal.Files(control.SocketPath(), filepath.Join(removal.StateDir, leasecache.File), filepath.Join(removal.StateDir, backendset.File))
+	if err := removal.Finish(); err != nil || o.DryRun {
+		return err
+	}
+	return instance.Forget(removal.StateDir)
 }
 
 // refusal returns any reason not to begin.
@@ -107,15 +115,4 @@ func (o Options) removeSubsystems(ctx context.Context, removal *subsystem.Remova
 		errs = errors.Join(errs, s.Remove(ctx, removal))
 	}
 	return errs
-}
-
-// removeState removes the agent's own files. A folder stays if it holds
-// something of another's, or is a mount point.
-func removeState(removal *subsystem.Removal) {
-	removal.Files(control.SocketPath, filepath.Join(removal.StateDir, leasecache.File), filepath.Join(removal.StateDir, backendset.File))
-	for _, dir := range []string{removal.StateDir, control.Dir, filepath.Dir(control.Dir)} {
-		if !removal.DryRun {
-			_ = os.Remove(dir)
-		}
-	}
 }

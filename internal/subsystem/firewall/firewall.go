@@ -6,13 +6,17 @@ import (
 	"context"
 	"sync/atomic"
 
+	"twill/internal/instance"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
 	"twill/internal/subsystem"
 )
 
+// Name starts the names of all twill's tables.
+const Name = "twill"
+
 // ID names the table.
-var ID = nft.ID{Family: nft.Inet, Name: "twill"}
+func ID() nft.ID { return nft.ID{Family: nft.Inet, Name: instance.Name(Name)} }
 
 // A Table is a subsystem. It belongs after those that describe its parts.
 type Table struct {
@@ -36,14 +40,14 @@ func (*Table) Name() string { return "firewall" }
 
 // Start implements subsystem.Subsystem.
 func (t *Table) Start(env subsystem.Env) (bool, error) {
-	t.table, t.wake, t.stale = env.Nftables.Table(ID, env.Journal), env.Jobs.Wake, true
+	t.table, t.wake, t.stale = env.Nftables.Table(ID(), env.Journal), env.Jobs.Wake, true
 	// Subscribers hear in order, so the nft.Table knows of a gap before Sync does.
-	env.Nftables.Subscribe(nft.Interest{Table: ID}, func(change nft.Change) {
+	env.Nftables.Subscribe(nft.Interest{Table: ID()}, func(change nft.Change) {
 		if change.Removed || change.Lost {
 			t.gapOpen.Store(true)
 		}
 	})
-	exists, err := env.Nftables.Exists(ID)
+	exists, err := env.Nftables.Exists(ID())
 	t.gapOpen.Store(!exists)
 	return true, err
 }
@@ -94,6 +98,6 @@ func (t *Table) Sync(*model.Pass) error {
 
 // Remove implements subsystem.Subsystem. The table outlasts the tunnel that it guards.
 func (*Table) Remove(_ context.Context, removal *subsystem.Removal) error {
-	removal.Last(func() error { removal.Tables(ID); return nil })
+	removal.Last(func() error { removal.Tables(ID()); return nil })
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"twill/internal/instance"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
 	"twill/internal/model"
@@ -18,9 +19,9 @@ import (
 )
 
 // ownComment marks twill's rules.
-const ownComment = "twill pod traffic"
+func ownComment() string { return instance.Name("twill") + " pod traffic" }
 
-func isOwn(rule xtables.Rule) bool { return rule.Comment() == ownComment }
+func isOwn(rule xtables.Rule) bool { return rule.Comment() == ownComment() }
 
 // Forward is the subsystem.
 type Forward struct {

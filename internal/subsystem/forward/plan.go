@@ -25,7 +25,7 @@ func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks
 	var e edit
 	for _, network := range networks {
 		for _, side := range []string{"-s", "-d"} {
-			e.insert = append(e.insert, xtables.Rule{side, network.String(), "-m", "comment", "--comment", ownComment, "-j", "ACCEPT"})
+			e.insert = append(e.insert, xtables.Rule{side, network.String(), "-m", "comment", "--comment", ownComment(), "-j", "ACCEPT"})
 		}
 	}
 	end := slices.IndexFunc(chain.Rules, read.Closes)

@@ -75,7 +75,7 @@ func (sim simulator) refusals(packet verdict.Packet) ([]verdict.Refusal, error) 
 		}
 	}
 	native, err := verdict.InNftables(sim.conn, packet, func(table nft.ID, chain string) bool {
-		return strings.HasPrefix(table.Name, firewall.ID.Name) || table == readByProgram && chain == builtin
+		return strings.HasPrefix(table.Name, firewall.Name) || table == readByProgram && chain == builtin
 	})
 	return append(refusals, native...), errors.Join(errs, err)
 }

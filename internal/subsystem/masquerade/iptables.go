@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"twill/internal/instance"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
@@ -58,7 +59,7 @@ type outcome struct {
 }
 
 func newIptables(env subsystem.Env) *iptables {
-	i := &iptables{conn: env.Nftables, journal: env.Journal, chain: ownChain, watches: map[xtables.Flavor]*xtables.Watch{}, job: env.Jobs.New()}
+	i := &iptables{conn: env.Nftables, journal: env.Journal, chain: instance.Name(ownChain), watches: map[xtables.Flavor]*xtables.Watch{}, job: env.Jobs.New()}
 	i.job.Backoff = xtables.RetryPace
 	for _, flavor := range xtables.Flavors {
 		i.watches[flavor] = flavor.Watch(env.Nftables, "nat", nft.Postrouting, i.chain)

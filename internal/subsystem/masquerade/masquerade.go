@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"twill/internal/instance"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/conntrack"
@@ -54,7 +55,7 @@ func (m *Masquerade) Flags(flags *pflag.FlagSet) {
 func (m *Masquerade) Start(env subsystem.Env) (on bool, err error) {
 	m.journal, m.iptables, m.reset = env.Journal, newIptables(env), env.Jobs.New()
 	m.table.Include(func(b firewall.Builder) { m.plan.describe(b) })
-	m.plan.inNftables, err = inheritedFamilies(env.Nftables, firewall.ID)
+	m.plan.inNftables, err = inheritedFamilies(env.Nftables, firewall.ID())
 	return true, err
 }
 
@@ -93,7 +94,7 @@ func (m *Masquerade) InForce() (families [2]bool, done bool) {
 func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
-			found, err := readNAT(program, ownChain)
+			found, err := readNAT(program, instance.Name(ownChain))
 			if found.hasOwn {
 				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, found.name), found.removeOwn)
 			}

@@ -43,7 +43,7 @@ func BenchmarkTunnelPacket(b *testing.B) {
 		b.Append("tracked", nft.NAT(nft.Postrouting, priority.Masquerade), nft.Rule{nft.Mark.Has(1), nft.Masquerade(false)})
 	}
 	const packets = 2000
-	table, packet := conn.Table(firewall.ID, journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
+	table, packet := conn.Table(firewall.ID(), journal.New(slog.New(slog.DiscardHandler))), make([]byte, 64)
 	round := func(tunnels ...model.Tunnel) float64 {
 		p.tunnels = tunnels
 		table.Replace(firewall.Build(p.describe, tracked))

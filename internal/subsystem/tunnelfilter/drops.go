@@ -30,13 +30,13 @@ type Sender struct {
 
 // ReadDrops reads the kernel's counts. It needs no running agent.
 func ReadDrops(conn *nft.Conn) (Drops, error) {
-	counters, err := conn.Counters(firewall.ID)
+	counters, err := conn.Counters(firewall.ID())
 	if err != nil {
 		return Drops{}, err
 	}
 	drops := Drops{Strangers: counters[strangersDropped], Audited: counters[strangersAudited], Pods: counters[podsDropped]}
 	for _, family := range subnet.Families {
-		strangers, err := conn.Elements(firewall.ID, firewall.Named(strangersSet, family))
+		strangers, err := conn.Elements(firewall.ID(), firewall.Named(strangersSet, family))
 		if err != nil {
 			return Drops{}, err
 		}

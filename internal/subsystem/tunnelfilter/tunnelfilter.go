@@ -51,12 +51,12 @@ func (f *filter) Start(env subsystem.Env) (bool, error) {
 }
 
 func (f *filter) inherit() error {
-	counters, err := f.conn.Counters(firewall.ID)
+	counters, err := f.conn.Counters(firewall.ID())
 	if err != nil {
 		return err
 	}
 	for _, family := range subnet.Families {
-		elements, err := f.conn.Elements(firewall.ID, firewall.Named(peersSet, family))
+		elements, err := f.conn.Elements(firewall.ID(), firewall.Named(peersSet, family))
 		if err != nil {
 			return err
 		}

@@ -109,7 +109,7 @@ func TestOlderKernelTakesEveryRule(t *testing.T) {
 	p.node.Networks = append(subnet.Networks{prefix("fd00:244::/48")}, p.node.Networks...)
 	p.node.Subnets[subnet.IPv6] = prefix("fd00:244:0:1::/64")
 	for _, run := range []string{"first start", "restart"} {
-		table := conn.Table(firewall.ID, journal.New(slog.New(slog.DiscardHandler)))
+		table := conn.Table(firewall.ID(), journal.New(slog.New(slog.DiscardHandler)))
 		table.Replace(firewall.Build(p.describe))
 		if err := table.Commit(); err != nil {
 			t.Fatalf("%s: %v", run, err)
