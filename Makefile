@@ -55,8 +55,8 @@ test-slow-path: test-tools native
 	TWILL_AGENT_FLAGS=--fast-path=off $(LABENV) $(GOTEST) $(LABFLAGS) -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
 
 bench: test-tools native
-	@tools/provide.sh iperf3 sockperf
-	$(LABTEST) -timeout=0 -run='^$$' -bench='$(BENCH)' -benchtime=1x ./test/bench
+	@tools/provide.sh iperf3 sockperf nginx wrk redis-server dnsmasq dnsperf
+	$(LABTEST) -timeout=0 -run='^$$' -bench='$(BENCH)' -benchtime=1x $(TESTFLAGS) ./test/bench
 
 # Where Kubernetes would have to be built, the demo runs on etcd alone.
 demo:

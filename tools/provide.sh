@@ -48,7 +48,7 @@ from_deb() (
 	echo "$1 is not on PATH: unpacking Debian's $2 into $TWILL_CACHE/bin (a few seconds, once)"
 	cd "$(mktemp -d)" && trap 'rm -rf "$PWD"' EXIT &&
 		as_root apt-get update -qq && apt-get -qq -o APT::Sandbox::User=root download "$2" &&
-		dpkg-deb -x ./*.deb . && mv "usr/bin/$1" "$TWILL_CACHE/bin/"
+		dpkg-deb -x ./*.deb . && mv usr/*bin/"$1" "$TWILL_CACHE/bin/"
 )
 
 packages=
@@ -71,6 +71,13 @@ for need; do
 		# Their packages start routing daemons, which is for the machine's owner to decide.
 		echo "$need is missing, so BGP tests will be skipped, or fail in CI: install Debian's bird2 and frr" >&2
 		;;
+	nginx) from_deb nginx nginx ;;
+	redis-server)
+		# It is the same program under another name, and this package starts no daemon.
+		packages="$packages redis-tools"
+		ln -sf /usr/bin/redis-check-rdb "$TWILL_CACHE/bin/redis-server"
+		;;
+	dnsmasq) packages="$packages dnsmasq-base" ;;
 	ip) packages="$packages iproute2" ;;
 	nft) packages="$packages nftables" ;;
 	depmod) packages="$packages kmod" ;;

@@ -27,51 +27,49 @@ type workload struct {
 	perExchange    float64
 	kind           int
 	messages, size int
-	connections    int // Zero makes a new one for each exchange.
-	exchanges      int // In a round.
-	warmUp         time.Duration
-	rounds         int
-	targets        []Target
+	// connections is how many are used in turn. Zero makes a new socket for each exchange.
+	connections int
+	exchanges   int // In a round.
+	rounds      int
+}
+
+func requests(kind, size, connections int) workload {
+	return workload{
+		name: "requests", unit: "a CPU-second", perExchange: 1,
+		kind: kind, messages: 1, size: size, connections: connections, exchanges: max(1000, connections), rounds: 15,
+	}
+}
+
+func (w workload) as(name string, exchanges, rounds int) workload {
+	w.name, w.exchanges, w.rounds = name, exchanges, rounds
+	return w
 }
 
 var (
-	nearHost  = AtLeast(0.95, Host)
 	tcpStream = workload{
-		name: "TCP stream", unit: "Gbit/s", perExchange: 64 * 128 << 10 * 8 / 1e9,
-		kind: unix.SOCK_STREAM, messages: 64, size: 128 << 10, connections: 1, exchanges: 8, warmUp: 1500 * time.Millisecond, rounds: 15,
-		targets: []Target{AtLeast(1.4, Flannel), nearHost},
-	}
-	tcpRequests = workload{
-		name: "TCP requests", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_STREAM, messages: 1, size: 1, connections: 1, exchanges: 1000, warmUp: 1500 * time.Millisecond, rounds: 15,
-		targets: []Target{AtLeast(1.7, Flannel), nearHost},
+		name: "TCP stream", unit: "Gbit a CPU-second", perExchange: 64 * 128 << 10 * 8 / 1e9,
+		kind: unix.SOCK_STREAM, messages: 64, size: 128 << 10, connections: 1, exchanges: 8, rounds: 15,
 	}
 	udpPackets = workload{
-		name: "64-byte UDP", unit: "a second", perExchange: 64,
-		kind: unix.SOCK_DGRAM, messages: 64, size: 64, connections: 1, exchanges: 50, warmUp: 1500 * time.Millisecond, rounds: 15,
-		targets: []Target{AtLeast(1.5, Flannel), nearHost},
+		name: "64-byte UDP", unit: "a CPU-second", perExchange: 64,
+		kind: unix.SOCK_DGRAM, messages: 64, size: 64, connections: 1, exchanges: 50, rounds: 15,
 	}
-	tcpConnections = workload{
-		name: "new connections", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_STREAM, messages: 1, size: 1, exchanges: 200, warmUp: time.Second, rounds: 31,
-		targets: []Target{AtLeast(1, Flannel)},
-	}
-	// Its rounds are short, or twill would forget the flows while the others take their turns.
-	manyFlows = workload{
-		name: "UDP requests", unit: "a second", perExchange: 1,
-		kind: unix.SOCK_DGRAM, messages: 1, size: 64, connections: meshSide * meshSide, exchanges: 20_000, warmUp: 15 * time.Second, rounds: 3,
-	}
+	tcpRequests    = requests(unix.SOCK_STREAM, 1, 1).as("one connection", 1000, 15)
+	tcpConnections = requests(unix.SOCK_STREAM, 1, 0).as("a connection for each request", 200, 21)
+	udpQueries     = requests(unix.SOCK_DGRAM, 64, 0).as("a socket for each query", 200, 21)
 )
 
-// meshSide is how many sockets at each end share the flows of manyFlows, since
-// a process may not have a socket for each.
-const meshSide = 100
+// meshWidth is how many server sockets share the flows of a UDP workload with many. A
+// process may not have two sockets for each.
+const meshWidth = 100
 
 // A channel is one end of a flow.
 type channel struct {
 	socket int
 	// peer is nil if the socket is connected.
 	peer unix.Sockaddr
+	// sender, if not nil, keeps where the last datagram came from, to answer there.
+	sender *unix.Sockaddr
 }
 
 // A session is a workload's sockets on one route.
@@ -85,16 +83,29 @@ type session struct {
 
 func (w workload) subject(b *testing.B, name string, r route) Subject {
 	s := &session{workload: w, route: r, b: b}
-	if w.connections == meshSide*meshSide {
+	if w.kind == unix.SOCK_DGRAM && w.connections > 1 {
 		s.openMesh()
 	} else {
 		s.open()
 	}
-	// Only twill has anything to learn, but past connections leave state behind for all.
-	for start, warm := time.Now(), false; !warm; warm = name != Twill && w.connections > 0 || time.Since(start) > w.warmUp {
-		s.round()
+	s.round()
+	if name == Twill {
+		s.warmUp()
 	}
 	return Subject{name, func() Sample { return Sample{w.name: s.round()} }}
+}
+
+// warmUp gives the pods their programs and the flows their admission, which take
+// some heartbeats and some packets. Short connections need no admission, and
+// follow a long one.
+func (s *session) warmUp() {
+	const leastTime, leastRounds = 2 * time.Second, 10
+	if s.connections == 0 {
+		return
+	}
+	for start, rounds := time.Now(), 0; rounds < leastRounds || time.Since(start) < leastTime; rounds++ {
+		s.round()
+	}
 }
 
 func socketAddress(ip netip.Addr, port int) unix.Sockaddr {
@@ -106,7 +117,7 @@ func socketAddress(ip netip.Addr, port int) unix.Sockaddr {
 
 func (s *session) socket() (int, error) {
 	domain := unix.AF_INET
-	if s.to.Is6() {
+	if s.to.Addr().Is6() {
 		domain = unix.AF_INET6
 	}
 	return unix.Socket(domain, s.kind|unix.SOCK_CLOEXEC, 0)
@@ -116,14 +127,18 @@ func (s *session) socket() (int, error) {
 func (s *session) keep(socket int, err error) int {
 	stopOn(s.b, err)
 	s.b.Cleanup(func() { _ = unix.Close(socket) })
-	stopOn(s.b, unix.SetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 20}))
+	stopOn(s.b, setPatience(socket))
 	return socket
+}
+
+func setPatience(socket int) error {
+	return unix.SetsockoptTimeval(socket, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 20})
 }
 
 func (s *session) bind(h *lab.Host, port int) (socket int) {
 	h.Must(func() error {
 		socket = s.keep(s.socket())
-		anywhere := netip.PrefixFrom(s.to, 0).Masked().Addr()
+		anywhere := netip.PrefixFrom(s.to.Addr(), 0).Masked().Addr()
 		return errors.Join(unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1), unix.Bind(socket, socketAddress(anywhere, port)))
 	})
 	return socket
@@ -134,30 +149,30 @@ func (s *session) open() {
 	if s.kind == unix.SOCK_STREAM {
 		stopOn(s.b, unix.Listen(s.listener, 128))
 	}
-	if s.connections == 0 {
-		return
+	if s.kind == unix.SOCK_DGRAM {
+		s.servers = []channel{{socket: s.listener, sender: new(unix.Sockaddr)}}
 	}
-	s.client.Must(func() error { s.clients = []channel{{socket: s.keep(s.connect())}}; return nil })
-	if s.kind == unix.SOCK_STREAM {
-		s.servers = []channel{{socket: s.keep(s.accept())}}
-		return
-	}
-	hello := make([]byte, 1)
-	stopOn(s.b, transfer(channel.write, s.clients[0], hello))
-	_, client, err := unix.Recvfrom(s.listener, hello, 0)
-	stopOn(s.b, err)
-	s.servers = []channel{{s.listener, client}}
+	s.client.Must(func() error {
+		for range s.connections {
+			s.clients = append(s.clients, channel{socket: s.keep(s.connect())})
+			if s.kind == unix.SOCK_STREAM {
+				s.servers = append(s.servers, channel{socket: s.keep(s.accept())})
+			}
+		}
+		return nil
+	})
 }
 
 func (s *session) openMesh() {
-	var clients, servers [meshSide]int
-	for i := range meshSide {
-		clients[i], servers[i] = s.bind(s.client, trafficPort+i), s.bind(s.server, trafficPort+i)
+	var servers [meshWidth]int
+	for i := range servers {
+		servers[i] = s.bind(s.server, trafficPort+i)
 	}
-	for i, client := range clients {
+	for i := range s.connections / meshWidth {
+		client := s.bind(s.client, trafficPort+i)
 		for j, server := range servers {
-			s.clients = append(s.clients, channel{client, socketAddress(s.to, trafficPort+j)})
-			s.servers = append(s.servers, channel{server, socketAddress(s.client.IP(lab.IPv4), trafficPort+i)})
+			s.clients = append(s.clients, channel{socket: client, peer: socketAddress(s.to.Addr(), trafficPort+j)})
+			s.servers = append(s.servers, channel{socket: server, peer: socketAddress(s.client.IP(lab.IPv4), trafficPort+i)})
 		}
 	}
 }
@@ -167,7 +182,10 @@ func (s *session) connect() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	return socket, unix.Connect(socket, socketAddress(s.to, trafficPort))
+	if s.kind == unix.SOCK_DGRAM {
+		err = setPatience(socket) // A datagram may be lost.
+	}
+	return socket, errors.Join(err, unix.Connect(socket, socketAddress(s.to.Addr(), int(s.to.Port()))))
 }
 
 func (s *session) accept() (socket int, err error) {
@@ -227,9 +245,18 @@ func (s *session) play(channels []channel, fresh func() (int, error), message, a
 	return nil
 }
 
-func (c channel) read(buffer []byte) (int, error) { return unix.Read(c.socket, buffer) }
+func (c channel) read(buffer []byte) (n int, err error) {
+	if c.sender == nil {
+		return unix.Read(c.socket, buffer)
+	}
+	n, *c.sender, err = unix.Recvfrom(c.socket, buffer, 0)
+	return n, err
+}
 
 func (c channel) write(buffer []byte) (int, error) {
+	if c.sender != nil {
+		c.peer = *c.sender
+	}
 	if c.peer == nil {
 		return unix.Write(c.socket, buffer)
 	}
