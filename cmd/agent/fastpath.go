@@ -38,6 +38,9 @@ func fastPathCommand() *cobra.Command {
 
 func printFlows(out io.Writer, report fastpath.Report) error {
 	fmt.Fprintln(out, "The fast path is", report.Status)
+	for _, limit := range report.Limits {
+		fmt.Fprintln(out, "It", limit)
+	}
 	for _, i := range report.Interfaces {
 		if i.Obstacle != "" {
 			fmt.Fprintf(out, "%s stays on the slow path: %s\n", i.Name, i.Obstacle)

@@ -14,6 +14,11 @@ import (
 // capture collects what a device receives, until its result is called. It keeps
 // what pick returns of each frame, unless that is nil.
 func capture(t *testing.T, h *lab.Host, device string, pick func(frame []byte) []byte) (finish func() []string) {
+	return captureDirection(t, h, device, unix.PACKET_HOST, pick)
+}
+
+// captureDirection collects what a device sends, for unix.PACKET_OUTGOING, and otherwise what it receives.
+func captureDirection(t *testing.T, h *lab.Host, device string, direction byte, pick func(frame []byte) []byte) (finish func() []string) {
 	link, err := h.Netlink().LinkByName(device)
 	must(t, err)
 	var socket int
@@ -22,17 +27,19 @@ func capture(t *testing.T, h *lab.Host, device string, pick func(frame []byte) [
 		return err
 	})
 	must(t, unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20))
-	must(t, unix.SetsockoptInt(socket, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1))
 	all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
 	must(t, unix.Bind(socket, &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: all}))
 
 	return func() (frames []string) {
 		defer unix.Close(socket)
 		for buffer := make([]byte, 1<<16); ; {
-			n, err := unix.Read(socket, buffer)
+			n, from, err := unix.Recvfrom(socket, buffer, 0)
 			if err != nil {
 				slices.Sort(frames)
 				return frames
+			}
+			if (from.(*unix.SockaddrLinklayer).Pkttype == unix.PACKET_OUTGOING) != (direction == unix.PACKET_OUTGOING) {
+				continue
 			}
 			if frame := pick(buffer[:n]); frame != nil {
 				frames = append(frames, fmt.Sprintf("%x", frame))

@@ -198,6 +198,27 @@ func TestAPolicyEndsAFlow(t *testing.T) {
 	c.waitSilence()
 }
 
+// Policy's guard drops what its rules have not marked, and a pod's queue lies behind it.
+func TestAnIsolatedPodsFlowsAreCarried(t *testing.T) {
+	t.Parallel()
+	cluster := newCluster(t, lab.Options{})
+	p := pairOf(t, cluster, cluster.AddNodes(2)...)
+	p.nodes[1].Sh("tc qdisc add dev %s root tbf rate 100mbit burst 64k latency 1s", vethOf(t, p.server))
+	r := listen(t, p.server.Host)
+	cluster.API.Apply(fmt.Sprintf(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "p", "namespace": "default"},
+		"spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"], "egress": [{"to": [{"podSelector": {}}]}],
+			"ingress": [{"ports": [{"protocol": "UDP", "port": %d}, {"port": %d}]}]}}`, lab.EchoPort, r.at(lab.IPv4).Port()))
+	for _, n := range p.nodes {
+		lab.Eventually(t, func() error { _, err := n.Exec("ls", "/sys/fs/bpf/twill-policy"); return err })
+	}
+	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	c.waitFast(p.nodes...)
+	c.waitEchoes(50)
+	c.wantNoLoss()
+	p.waitYoung(func() { r.connect(t, p.client.Host, r.at(lab.IPv4)) }, p.nodes...)
+	p.waitAnswersCarried(p.client.Host, p.server.Echo(lab.IPv4), p.nodes...)
+}
+
 // stranger returns a machine that is no node, with a tunnel to the server that
 // looks like the client's node's.
 func (p *pair) stranger() *lab.Host {
@@ -217,7 +238,7 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	p := newPair(t, lab.Options{})
 	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
 	c.waitFast(p.nodes...)
-	const twinSize, twins = 7, 30 // Smaller than the chat's, so their size doesn't hold them back.
+	const twinSize, twins = 7, 30
 	p.server.Sh("nft 'add table inet test; add counter inet test twins; add chain inet test in { type filter hook input priority 0; }; add rule inet test in udp length %d counter name twins'", 8+twinSize)
 	sendTwins := func(from *lab.Host) {
 		from.Sh("ip address add %s dev lo", p.client.IP(lab.IPv4))
@@ -234,7 +255,9 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	// Another pod of the client's node.
 	neighbour := p.nodes[0].AddPod()
 	startChat(t, neighbour, "udp", p.server.Echo(lab.IPv4)).waitFast(p.nodes[0])
-	p.nodes[0].Sh("nft insert rule inet test forward udp length %d counter name invalid drop", 8+twinSize)
+	p.nodes[0].Sh(`nft 'add table bridge test; add chain bridge test in { type filter hook prerouting priority -300; }
+		add rule bridge test in iifname %s ip saddr %s meta mark set 1
+		insert rule inet test forward meta mark 1 counter name invalid drop'`, vethOf(t, neighbour), p.client.IP(lab.IPv4))
 	sendTwins(neighbour.Host)
 
 	sendTwins(p.stranger())

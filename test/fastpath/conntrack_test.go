@@ -128,7 +128,7 @@ func TestAnIdleConnectionKeepsItsLongTimeout(t *testing.T) {
 	p.wantNothingInvalid()
 }
 
-func TestConnectionsAreLeftFitByAnAgentThatStopsOrFollowsOneThatDied(t *testing.T) {
+func TestConnectionsAreLeftFitByAnAgentThatStops(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
 	agent := p.nodes[0].Agent
@@ -139,30 +139,54 @@ func TestConnectionsAreLeftFitByAnAgentThatStopsOrFollowsOneThatDied(t *testing.
 	stop()
 	agent.Stop()
 	must(t, hasLongTimeout(p.nodes[0], client.LocalAddr()))
-
-	agent.Start()
-	client, server = p.connect()
-	stop = pour(t, client, server)
-	waitFast(t, client.LocalAddr(), 2, p.nodes[0])
-	agent.Kill()
-	p.confuseConntrack(client)
-	stop()
-	agent.Start()
-	lab.Eventually(t, func() error { return hasLongTimeout(p.nodes[0], client.LocalAddr()) })
 }
 
-// confuseConntrack has data take the slow path, by its size, until conntrack
-// has missed an acknowledgement.
-func (p *pair) confuseConntrack(client net.Conn) {
-	size := 1
-	lab.Eventually(p.t, func() error {
-		if hasLongTimeout(p.nodes[0], client.LocalAddr()) != nil {
-			return nil
+// A backend dies silently. Its connection's entry must not last for days, or a
+// new connection from the same port would hang.
+func TestAConnectionWhoseDataGoesUnansweredTimesOut(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	p.shorten("udp_timeout") // Which makes the agent look sooner.
+	node := p.nodes[0]
+	client, server := p.connect()
+	stop := pour(t, client, server)
+	waitFast(t, client.LocalAddr(), 2, node)
+	send(t, server, client, 100)
+	stop()
+	send(t, client, server, 1<<20)
+
+	p.server.Sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; policy drop; }; add chain ip test out { type filter hook output priority 0; policy drop; }'")
+	_, err := client.Write([]byte("anyone?"))
+	must(t, err)
+	isShort := func() error {
+		if line := entry(node, client.LocalAddr()); !strings.Contains(line, " ESTABLISHED ") || !secondsLeftUnder(line, 300) {
+			return fmt.Errorf("conntrack has %q", line)
 		}
-		size++
-		_, err := client.Write(make([]byte, size))
-		return errors.Join(err, errors.New("conntrack misses no acknowledgement"))
-	})
+		return nil
+	}
+	lab.Eventually(t, isShort)
+
+	// It recovers, and then dies again.
+	p.server.Sh("nft add table ip test '{ flags dormant; }'")
+	receive(t, server)
+	lab.Eventually(t, func() error { return hasLongTimeout(node, client.LocalAddr()) })
+	p.server.Sh("nft add table ip test")
+	_, err = client.Write([]byte("anyone?"))
+	must(t, err)
+	lab.Eventually(t, isShort)
+
+	node.Agent.Kill()
+	node.Agent.Start()
+	node.Agent.WaitLog("the fast path is on")
+	time.Sleep(promise)
+	must(t, isShort())
+}
+
+// confuseConntrack has data take the slow path, by its DSCP, and its acknowledgement the fast one.
+func (p *pair) confuseConntrack(client net.Conn) {
+	setHeader(p.t, client, 0xb8, 64)
+	_, err := client.Write(make([]byte, 1))
+	must(p.t, err)
 }
 
 func TestCloseAndResetReachConntrack(t *testing.T) {
@@ -176,7 +200,8 @@ func TestCloseAndResetReachConntrack(t *testing.T) {
 		},
 		// Half of the sequence space on, a reset looks older than what conntrack last saw.
 		"CLOSE": func(client, server *net.TCPConn) {
-			_, err := server.Write(make([]byte, 100)) // Its size shows conntrack an acknowledgement.
+			setHeader(t, server, 0xb8, 64) // So that conntrack sees an acknowledgement.
+			_, err := server.Write(make([]byte, 100))
 			must(t, err)
 			receive(t, client)
 			flood(t, client, server, 1<<31+1<<27)

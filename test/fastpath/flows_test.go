@@ -114,8 +114,8 @@ func TestTheOtherEndMayBeFlannel(t *testing.T) {
 func TestOnlyWhatConntrackCanSpareIsAdmitted(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	const unanswered, untracked, helped = 1001, 1002, 1003
-	for _, port := range []uint16{unanswered, untracked, helped} {
+	const unanswered, untracked, helped, marked = 1001, 1002, 1003, 1004
+	for _, port := range []uint16{unanswered, untracked, helped, marked} {
 		p.server.Serve(port)
 	}
 	to := func(port uint16) netip.AddrPort { return netip.AddrPortFrom(p.server.IP(lab.IPv4), port) }
@@ -132,12 +132,14 @@ table inet special {
 	chain helpers {
 		type filter hook prerouting priority filter
 		tcp dport %[2]d ct helper set "ftp"
+		meta l4proto tcp ct original proto-dst %[3]d meta mark set 0x2000
 	}
 }
-END`, untracked, helped)
+END`, untracked, helped, marked)
 	refused := map[string]*chat{
 		"an unanswered flow":   chatOn(t, oneWay),
 		"an untracked flow":    startChat(t, p.client, "udp", to(untracked)),
+		"a marked flow":        startChat(t, p.client, "tcp", to(marked)),
 		"a flow with a helper": startChat(t, p.client, "tcp", to(helped)),
 	}
 
@@ -153,7 +155,7 @@ END`, untracked, helped)
 }
 
 // What the tunnel leaves on a large packet would mislead a NIC further on.
-func TestAPodThatForwardsGetsItsTCPFromTheSlowPath(t *testing.T) {
+func TestTheDeviceUnwrapsLargePacketsForAPodThatForwards(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
 	router, behind := p.server, p.nodes[1].AddPod()
@@ -165,13 +167,24 @@ table ip test {
 }
 END`, behind.Echo(lab.IPv4))
 	c := startChat(t, p.client, "tcp", netip.AddrPortFrom(router.IP(lab.IPv4), 1000))
-	c.waitFast(p.nodes[0])
-	waitFast(t, c.LocalAddr(), 1, p.nodes[1])
-	c.waitEchoes(100)
-	for _, flow := range flowsOf(t, p.nodes[1], c.LocalAddr()) {
-		if flow.In.Peer.IsValid() {
-			t.Errorf("the tunnel is stripped for a pod that forwards: %+v", flow)
+	direct := startChat(t, p.client, "tcp", router.Echo(lab.IPv4))
+	unwrappedOf20 := func(c *chat) int {
+		c.waitFast(p.nodes...)
+		c.size.Store(5000)
+		c.waitEchoes(40)
+		before := counter(p.nodes[1].Host, "tunnel-in")
+		c.waitEchoes(20)
+		return counter(p.nodes[1].Host, "tunnel-in") - before
+	}
+	lab.Eventually(t, func() error {
+		if unwrapped := unwrappedOf20(direct); unwrapped > 10 {
+			return fmt.Errorf("the device unwrapped %d packets for a socket", unwrapped)
 		}
+		return nil
+	})
+	direct.wantNoLoss()
+	if unwrapped := unwrappedOf20(c); unwrapped < 18 {
+		t.Errorf("the device unwrapped only %d of 20 large packets for a pod that forwards", unwrapped)
 	}
 	c.wantNoLoss()
 }

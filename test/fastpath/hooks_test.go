@@ -235,19 +235,13 @@ func countingLink(t *testing.T, n *lab.Node, device string, side ebpf.AttachType
 	return count
 }
 
-func TestAnotherKindOfTunnelGetsNoPrograms(t *testing.T) {
-	t.Parallel()
-	node := newCluster(t, lab.Options{Etcd: true, Backend: "udp"}).AddNode()
-	node.Agent.WaitLog("neither VXLAN nor plain routes")
-}
-
 func TestAPassingErrorIsReportedAndRetried(t *testing.T) {
 	t.Parallel()
 	node := newCluster(t, lab.Options{Etcd: true}).AddNode(lab.NodeOptions{Stopped: true})
 	const setting = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_unacknowledged"
 	node.Sh("echo unreadable > /run/setting; mount --bind /run/setting %s", setting)
 	node.Agent.Start()
-	wantStatus := func(on, problem bool) {
+	wantState := func(on, problem bool) {
 		t.Helper()
 		lab.Eventually(t, func() error {
 			text, _ := node.Twill("status")
@@ -258,9 +252,9 @@ func TestAPassingErrorIsReportedAndRetried(t *testing.T) {
 		})
 	}
 	node.Agent.WaitLog("the fast path is off")
-	wantStatus(false, true)
+	wantState(false, true)
 	node.Sh("echo 300 > /run/setting")
-	wantStatus(true, false)
+	wantState(true, false)
 }
 
 func TestWithoutItsCapabilitiesTheNodeSaysWhyOnce(t *testing.T) {

@@ -110,6 +110,7 @@ func coldPairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
 table inet test {
 	counter invalid {}
 	counter forwarded {}
+	counter opened {}
 	counter tunnel-in {}
 	counter tunnel-out {}
 	chain input { type filter hook input priority 0; udp dport 8472 counter name tunnel-in; }
@@ -117,6 +118,7 @@ table inet test {
 	chain forward {
 		type filter hook forward priority -5
 		ct state invalid counter name invalid drop
+		ct state new counter name opened
 		counter name forwarded
 	}
 	chain services { type nat hook prerouting priority -100; }
@@ -140,7 +142,7 @@ func (p *pair) service(to netip.AddrPort) netip.AddrPort {
 
 var packetCount = regexp.MustCompile(`packets (\d+)`)
 
-// counter reads one of those in the table "test". A node has "invalid", "forwarded", "tunnel-in" and "tunnel-out".
+// counter reads one of those in the table "test". A node has "invalid", "opened", "forwarded", "tunnel-in" and "tunnel-out".
 func counter(n *lab.Host, name string) int {
 	count, _ := strconv.Atoi(packetCount.FindStringSubmatch(n.Run("nft", "list", "counter", "inet", "test", name))[1])
 	return count

@@ -27,7 +27,7 @@ func (p *pair) connectOften(family lab.Family) {
 }
 
 // waitWrapping waits until the server's node does the tunnel's work for short
-// connections, both ways, and still shows netfilter all that is inside.
+// connections, both ways, and still shows netfilter their handshakes.
 func (p *pair) waitWrapping(family lab.Family) {
 	p.t.Helper()
 	node := p.nodes[1]
@@ -35,7 +35,7 @@ func (p *pair) waitWrapping(family lab.Family) {
 		inner, in, out := counter(node.Host, "forwarded"), counter(node.Host, "tunnel-in"), counter(node.Host, "tunnel-out")
 		p.connectOften(family)
 		inner, in, out = counter(node.Host, "forwarded")-inner, counter(node.Host, "tunnel-in")-in, counter(node.Host, "tunnel-out")-out
-		if inner < 6*burst || in > 3*burst || out > 2*burst {
+		if inner < 3*burst || in > burst || out > burst {
 			return fmt.Errorf("of %d connections, netfilter saw %d packets, and %d and %d of the tunnel's coming and going", burst, inner, in, out)
 		}
 		return nil
@@ -43,14 +43,15 @@ func (p *pair) waitWrapping(family lab.Family) {
 }
 
 // What the node's stack gets from the VXLAN device must be what the wire
-// brought, byte for byte, whoever unwraps it.
-func TestShortConnectionsSkipOnlyTheTunnel(t *testing.T) {
+// brought, byte for byte, whoever unwraps it. A helper keeps short connections on the slow path.
+func TestFramesAreUnwrappedAsTheDeviceWould(t *testing.T) {
 	bothAttachments(t, func(t *testing.T, flags ...string) {
 		p := newPair(t, lab.Options{Families: lab.DualStack, Flags: flags})
 		for _, n := range p.nodes {
 			disableOffload(n.Host, "eth0")
 		}
 		node := p.nodes[1]
+		node.Sh(`nft 'add ct helper inet test ftp { type "ftp" protocol tcp; }; add rule inet test forward tcp dport 21 ct helper set "ftp"'`)
 		for family, device := range tunnels {
 			p.waitWrapping(family)
 			lab.Eventually(t, func() error {
@@ -74,7 +75,7 @@ func TestShortConnectionsSkipOnlyTheTunnel(t *testing.T) {
 	})
 }
 
-// Untracked datagrams are never a flow, so only their wrapping is fast. It must be
+// Untracked datagrams are never admitted, so only their wrapping is fast. It must be
 // the device's own, down to the source port, on Flannel's device as on twill's.
 func TestBothPathsWrapAlike(t *testing.T) {
 	t.Parallel()

@@ -51,14 +51,22 @@ const (
 // TCPState is a state in linux/netfilter/nf_conntrack_tcp.h.
 type TCPState uint8
 
-// TCPEstablished follows the handshake, until either end closes.
-const TCPEstablished TCPState = 3
+// The states from the end of the handshake to the end of the connection.
+const (
+	TCPEstablished TCPState = iota + 3
+	TCPFinWait
+	TCPCloseWait
+	TCPLastAck
+	TCPTimeWait
+)
 
 // TCPFlags is a set of the bits in linux/netfilter/nf_conntrack_tcp.h.
 type TCPFlags uint8
 
 // The bits of TCPFlags.
 const (
+	// TCPCloseInit lets a new connection take the place of a closed one.
+	TCPCloseInit TCPFlags = 0x04
 	// TCPLiberal accepts packets outside the window.
 	TCPLiberal TCPFlags = 0x08
 	// TCPUnacknowledged shortens the timeout while data awaits its acknowledgement.
@@ -73,4 +81,5 @@ type Update struct {
 	Timeout time.Duration
 	// TCPFlags replaces the flags that are in TCPFlagsMask, in both directions.
 	TCPFlags, TCPFlagsMask TCPFlags
+	TCPState               TCPState
 }

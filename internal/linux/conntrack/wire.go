@@ -114,9 +114,12 @@ func (u Update) encode(m *message) {
 	if u.Timeout > 0 {
 		m.uint32(attrTimeout, uint32((u.Timeout+time.Second-1)/time.Second))
 	}
-	if u.TCPFlagsMask != 0 {
+	if u.TCPFlagsMask != 0 || u.TCPState != 0 {
 		m.nest(attrProtoInfo, func() {
 			m.nest(protoInfoTCP, func() {
+				if u.TCPState != 0 {
+					m.bytes(tcpState, byte(u.TCPState))
+				}
 				m.bytes(tcpOriginalFlags, byte(u.TCPFlags), byte(u.TCPFlagsMask))
 				m.bytes(tcpReplyFlags, byte(u.TCPFlags), byte(u.TCPFlagsMask))
 			})

@@ -7,7 +7,6 @@ import (
 	"hash/maphash"
 	"strings"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
@@ -114,14 +113,8 @@ type legacyChain struct {
 }
 
 func (l *legacyChain) refresh() error {
-	socket, err := unix.Socket(l.domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(socket)
-
 	var info [infoSize]byte
-	if err := l.get(socket, getInfo, info[:]); err != nil {
+	if err := l.ask(l.table, getInfo, info[:]); err != nil {
 		return err
 	}
 	size := binary.NativeEndian.Uint32(info[infoTableSize:])
@@ -133,7 +126,7 @@ func (l *legacyChain) refresh() error {
 	}
 	reply := make([]byte, entriesHeader+size)
 	binary.NativeEndian.PutUint32(reply[entriesSize:], size)
-	if err := l.get(socket, getEntries, reply); err != nil {
+	if err := l.ask(l.table, getEntries, reply); err != nil {
 		return err
 	}
 	l.info = info
@@ -144,19 +137,6 @@ func (l *legacyChain) refresh() error {
 // bounds returns the offsets of the chain's first rule and of its policy.
 func (l *legacyChain) bounds(info [infoSize]byte) (first, last int) {
 	return int(binary.NativeEndian.Uint32(info[infoFirstRule+4*l.point:])), int(binary.NativeEndian.Uint32(info[infoPolicyRule+4*l.point:]))
-}
-
-// get asks about the table. The buffer carries the question too, which
-// no wrapper of getsockopt allows for.
-func (l *legacyChain) get(socket, option int, buffer []byte) error {
-	copy(buffer, l.table)
-	size := uint32(len(buffer))
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), uintptr(l.level), uintptr(option),
-		uintptr(unsafe.Pointer(&buffer[0])), uintptr(unsafe.Pointer(&size)), 0)
-	if errno != 0 {
-		return errno
-	}
-	return nil
 }
 
 // read digests the entries from first to last, without what moves when other

@@ -12,11 +12,9 @@ import (
 
 	"github.com/coreos/go-iptables/iptables"
 	"github.com/google/nftables"
-	"golang.org/x/sys/unix"
 
 	"twill/internal/backoff"
 	"twill/internal/linux/nft"
-	"twill/internal/smallfile"
 	"twill/subnet"
 )
 
@@ -74,11 +72,8 @@ func (f Flavor) findChain(conn *nft.Conn, table, chain string) (found *nftables.
 }
 
 func hasLegacyTable(family subnet.Family, table string) (bool, error) {
-	names, err := smallfile.Read("/proc/thread-self/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
-	if errors.Is(err, unix.ENOENT) {
-		return false, nil // The module is not loaded.
-	}
-	return slices.Contains(strings.Fields(string(names)), table), err
+	names, err := legacyTableNames(family)
+	return slices.Contains(names, table), err
 }
 
 // A Program runs one flavour's commands.

@@ -53,16 +53,19 @@ func packetsReceived() (sum uint64) {
 type podTraffic struct {
 	since          time.Time
 	sent, received uint64
+	// quiet says that a whole window has passed. Such a pod is looked at once a window.
+	quiet bool
 }
 
 // findBusyPods marks the ports that should now get their programs.
 func (h *hooks) findBusyPods() error {
 	var counts procfs.NetDev
 	for index, p := range h.ports {
-		if p.wanted {
+		if p.wanted || counts == nil && p.traffic.quiet && time.Since(h.counted) < busyWindow {
 			continue
 		}
 		if counts == nil {
+			h.counted = time.Now()
 			// One read covers every link, at a tenth of the cost of a netlink dump.
 			self, err := procfs.Self()
 			if err == nil {
@@ -82,7 +85,7 @@ func (h *hooks) findBusyPods() error {
 			p.wanted = true
 			h.changes.Add(index)
 		} else if age >= busyWindow {
-			p.traffic = podTraffic{time.Now(), count.RxPackets, count.TxPackets}
+			p.traffic = podTraffic{time.Now(), count.RxPackets, count.TxPackets, true}
 		}
 	}
 	return nil

@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"time"
@@ -11,7 +12,11 @@ import (
 	"twill/internal/linux/sysctl"
 )
 
-const tcpWindowFlags = conntrack.TCPLiberal | conntrack.TCPUnacknowledged | conntrack.TCPMaxAckSet
+// relaxed has conntrack accept a connection's packets wherever they lie in the sequence,
+// and forget the acknowledgement that it awaits, and the last that it saw.
+var relaxed = conntrack.Update{
+	TCPFlags: conntrack.TCPLiberal, TCPFlagsMask: conntrack.TCPLiberal | conntrack.TCPUnacknowledged | conntrack.TCPMaxAckSet,
+}
 
 // isEstablished reports whether a connection is open, and conntrack has nothing
 // to do to its packets but translate their addresses and ports.
@@ -31,20 +36,33 @@ func translates(e conntrack.Entry, from, to conntrack.Tuple) bool {
 	return from == e.Original && to == e.Reply.Reversed() || from == e.Reply && to == e.Original.Reversed()
 }
 
-// tcpTimeouts are conntrack's for an established connection: in good health,
-// and the longer and the shorter of the two for one that seems to be failing.
-type tcpTimeouts struct{ healthy, longestFailing, shortestFailing time.Duration }
+// settings are those of conntrack's that bear on the fast path.
+type settings struct {
+	// These are the timeouts of an established TCP connection: in good health, and with data unanswered.
+	healthy, failing time.Duration
+	// closing is that of one which an end has closed.
+	closing time.Duration
+	// shortest is the least that a busy connection's entry can have left after a packet.
+	shortest time.Duration
+	// announces says that deleting an entry causes an event.
+	announces bool
+}
 
-func readTCPTimeouts() (tcpTimeouts, error) {
-	var values [3]time.Duration
-	for i, name := range [...]string{"established", "unacknowledged", "max_retrans"} {
-		seconds, err := readSetting("tcp_timeout_" + name)
-		if err != nil {
-			return tcpTimeouts{}, err
-		}
-		values[i] = time.Duration(seconds) * time.Second
+func readSettings() (settings, error) {
+	var failure error
+	timeout := func(name string) time.Duration {
+		seconds, err := readSetting(name)
+		failure = cmp.Or(failure, err)
+		return time.Duration(seconds) * time.Second
 	}
-	return tcpTimeouts{values[0], max(values[1], values[2]), min(values[1], values[2])}, nil
+	s := settings{
+		healthy: timeout("tcp_timeout_established"), closing: timeout("tcp_timeout_close_wait"),
+		failing: min(timeout("tcp_timeout_unacknowledged"), timeout("tcp_timeout_max_retrans")),
+	}
+	s.shortest = min(s.healthy, s.failing, timeout("udp_timeout"), timeout("udp_timeout_stream"))
+	events, _ := readSetting("events") // A kernel may be built without them.
+	s.announces = events != 0
+	return s, failure
 }
 
 func readSetting(name string) (int, error) {
@@ -52,5 +70,9 @@ func readSetting(name string) (int, error) {
 	if err != nil {
 		return 0, fmt.Errorf("reading conntrack's settings: %w; load the module nf_conntrack", err)
 	}
-	return strconv.Atoi(text)
+	value, err := strconv.Atoi(text)
+	if err != nil {
+		return 0, fmt.Errorf("reading nf_conntrack_%s: %w", name, err)
+	}
+	return value, nil
 }

@@ -1,10 +1,10 @@
-// Package fastpath lets the packets of established connections skip the bridge,
-// netfilter, routing and the VXLAN device, and other packets skip the last.
+// Package fastpath lets the packets of pods' connections skip the bridge,
+// netfilter, routing and the VXLAN device.
 //
 // It keeps no model of the node. Its eBPF programs, in bpf/, watch what the slow
-// path does to one packet of a flow, and for a second do the same to the rest.
-// This package attaches them, admits the flows that conntrack has established,
-// and keeps their entries right while conntrack no longer sees their packets.
+// path does to one packet of a flow, and do the same to the next ones. This
+// package attaches them, renews their lease while nothing stands in the way,
+// and keeps conntrack's entries right while conntrack does not see the packets.
 package fastpath
 
 import (
@@ -46,11 +46,10 @@ type FastPath struct {
 
 	// These belong to Sync.
 	host    *kernel.Host
-	useful  bool
 	traffic trafficMeter
 
 	programs atomic.Pointer[programs]
-	admitted atomic.Uint64
+	counts   counts
 
 	mu sync.Mutex
 	// layout and changes are the input of the next run of attaching.
@@ -59,7 +58,9 @@ type FastPath struct {
 	// reason says why the fast path is off, and is empty while it is on.
 	reason      string
 	unsupported bool
-	interfaces  []Interface
+	// limits says what a running fast path leaves to the slow path, and why.
+	limits     limits
+	interfaces []Interface
 }
 
 // New returns the subsystem.
@@ -84,7 +85,7 @@ func (f *FastPath) Flags(flags *pflag.FlagSet) {
 func (f *FastPath) Start(env subsystem.Env) (bool, error) {
 	f.bpfDir, f.log, f.journal = env.BPFDir, env.Log, env.Journal
 	f.attaching, f.managing = env.Jobs.New(), env.Jobs.New()
-	ReportEndpoint.Handle(env.Control, func(context.Context, struct{}) (Report, error) { return f.report() })
+	ReportEndpoint.Handle(env.Control, func(ctx context.Context, _ struct{}) (Report, error) { return f.report(ctx, env.Inspect) })
 	if f.off {
 		f.setReason("turned off by --fast-path")
 	}
@@ -95,8 +96,6 @@ func (f *FastPath) Start(env subsystem.Env) (bool, error) {
 // again after a change that may have moved it.
 func (f *FastPath) Sync(pass *model.Pass) error {
 	f.journal.Report(subject, errors.Join(f.attaching.Err(), f.managing.Err()))
-	wasUseful := f.useful
-	f.useful = f.useful || useful(pass)
 	if !pass.Listed && f.host == nil {
 		return nil // Routes come first.
 	}
@@ -105,9 +104,9 @@ func (f *FastPath) Sync(pass *model.Pass) error {
 	if f.unsupported {
 		return nil
 	}
-	relaid := pass.Replanned || pass.Host != f.host || f.useful != wasUseful
+	relaid := pass.Replanned || pass.Host != f.host
 	if relaid {
-		f.host, f.layout = pass.Host, layoutOf(pass, f.useful)
+		f.host, f.layout = pass.Host, layoutOf(pass)
 	}
 	programs := f.programs.Load()
 	peerLeft := slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool { return c.Old != nil })
@@ -130,10 +129,7 @@ func (f *FastPath) attach(ctx context.Context, endpoints func() (*model.Endpoint
 	f.mu.Unlock()
 
 	if f.hooks == nil {
-		if !layout.useful {
-			return f.turnOff("the backend reaches its peers by neither VXLAN nor plain routes")
-		}
-		if err := f.load(layout); errors.As(err, new(unsupportedError)) {
+		if err := f.load(ctx, layout); errors.As(err, new(unsupportedError)) {
 			f.mu.Lock()
 			f.unsupported = true
 			f.mu.Unlock()
@@ -152,12 +148,17 @@ func (f *FastPath) attach(ctx context.Context, endpoints func() (*model.Endpoint
 }
 
 // load loads the programs, which then last as long as the agent.
-func (f *FastPath) load(l layout) error {
+func (f *FastPath) load(ctx context.Context, l layout) error {
 	attacher, err := tc.NewAttacher(tc.FastPath, f.bpfDir)
 	if err != nil {
 		return err
 	}
 	programs, err := loadPrograms()
+	if err == nil {
+		if err = adopt(ctx, attacher, l); err != nil {
+			err = errors.Join(err, programs.Close())
+		}
+	}
 	if err != nil {
 		attacher.Close()
 		return err
@@ -165,8 +166,8 @@ func (f *FastPath) load(l layout) error {
 	f.hooks = newHooks(programs, attacher, f.log)
 	f.programs.Store(programs)
 	f.managing.Submit(func(ctx context.Context) error {
-		manager := flowManager{programs: programs, admitted: &f.admitted}
-		err := manager.run(ctx, l.subnets[:], func() { f.setReason(""); f.managing.Recovered() })
+		manager := flowManager{programs: programs, counts: &f.counts, layout: f.currentLayout, setLimits: f.setLimits}
+		err := manager.run(ctx, func() { f.setReason(""); f.managing.Recovered() })
 		if err != nil && ctx.Err() == nil {
 			f.setReason(err.Error())
 		}
@@ -175,11 +176,25 @@ func (f *FastPath) load(l layout) error {
 	return nil
 }
 
+func (f *FastPath) currentLayout() layout {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.layout
+}
+
+func (f *FastPath) setLimits(l limits) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if l.all != f.limits.all && l.all == "" {
+		f.log.Info("the fast path no longer stands aside")
+	} else if l.all != f.limits.all {
+		f.log.Info("the fast path stands aside", "reason", l.all)
+	}
+	f.limits = l
+}
+
 // turnOff removes what any agent has attached.
 func (f *FastPath) turnOff(reason string) error {
-	if f.summary().Reason == reason {
-		return nil
-	}
 	removal := subsystem.Removal{Paths: subsystem.Paths{BPFDir: f.bpfDir}}
 	if err := errors.Join(f.Remove(context.Background(), &removal), removal.Finish()); err != nil {
 		return err

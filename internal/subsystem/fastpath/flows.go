@@ -1,196 +1,166 @@
 package fastpath
 
 import (
-	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
-	"sync/atomic"
 	"time"
 
 	"github.com/cilium/ebpf"
-	"github.com/cilium/ebpf/ringbuf"
 	"golang.org/x/sys/unix"
-	"golang.org/x/time/rate"
 
 	"twill/internal/linux/conntrack"
 	"twill/subnet"
 )
 
 const (
-	sweepPeriod = 10 * time.Second
-	// orphanTime is how long the programs go on after their agent has died.
-	orphanTime = 3 * sweepPeriod
-	// An idle flow is forgotten after idleTime. A TCP flow that was admitted
-	// is kept for longer, because its conntrack entry may need care again.
-	idleTime    = 10 * time.Second
-	idleTCPTime = time.Hour
-	// requestsPerSecond bounds what pods can make the agent do.
-	requestsPerSecond = 10_000
+	// idleTime is how long an idle flow is kept. Packets, retransmissions too, have it admitted again.
+	idleTime = time.Minute
+	// unansweredTime is how long data must wait before its connection counts as failing.
+	unansweredTime = 2 * time.Second
 )
 
-// A flowManager admits flows, and makes up for the packets that conntrack then misses.
-//
-// Conntrack still sees one a second, which keeps its entry alive. But it cannot
-// follow a TCP window from those. It would call later packets invalid, which
-// kube-proxy drops; and having seen data but not its acknowledgement, it would
-// give an idle connection five minutes and not days.
-type flowManager struct {
-	programs  *programs
-	conntrack *conntrack.Conn
-	requests  *ringbuf.Reader
-	admitted  *atomic.Uint64
-
-	timeouts  tcpTimeouts
-	lastSweep time.Duration
-	crowded   bool
+// involvesPod is true for every connection that the programs may take.
+func involvesPod(e conntrack.Entry, l layout) bool {
+	networks := subnet.Networks(l.networks[:])
+	return networks.Contains(e.Original.Source.Addr()) || networks.Contains(e.Reply.Source.Addr())
 }
 
-// run calls started once the programs may carry packets.
-func (m *flowManager) run(ctx context.Context, subnets subnet.Networks, started func()) (err error) {
-	if m.conntrack, err = conntrack.Open(); err != nil {
-		return err
-	}
-	defer m.conntrack.Close()
-	if m.requests, err = ringbuf.NewReader(m.programs.Requests); err != nil {
-		return fmt.Errorf("opening the programs' ring buffer: %w", err)
-	}
-	defer m.requests.Close()
-	if err := m.adopt(ctx, subnets); err != nil {
-		return err
-	}
-	// Leave every connection fit for the slow path, however long the agent is away.
-	defer func() { err = cmp.Or(err, m.sweep(0)) }()
-	defer context.AfterFunc(ctx, func() { _ = m.requests.Flush() })()
-	started()
-
-	limiter := rate.NewLimiter(requestsPerSecond, requestsPerSecond/10)
-	var request ringbuf.Record
-	var nextSweep time.Time
-	for limiter.Wait(ctx) == nil {
-		if !time.Now().Before(nextSweep) {
-			if err := m.sweep(uptime() + orphanTime); err != nil {
-				return err
-			}
-			nextSweep = time.Now().Add(min(sweepPeriod, max(m.timeouts.shortestFailing, time.Second)/4))
-			m.requests.SetDeadline(nextSweep)
+// listUnannounced notes the entries that are older than the subscription to deletions.
+// By default the kernel sends events only about entries that began while someone listened.
+func (m *flowManager) listUnannounced(ctx context.Context) error {
+	l := m.layout()
+	m.unannounced = map[uint32]bool{}
+	return m.conntrack.Each(ctx, conntrack.Filter{}, func(e conntrack.Entry) error {
+		if len(m.unannounced) == int(m.programs.Flows.MaxEntries()) {
+			m.unannounced = nil
 		}
-		switch err := m.requests.ReadInto(&request); {
-		case err == nil:
-			if err := ignoreEnded(m.admit(request.RawSample)); err != nil {
-				return fmt.Errorf("admitting a flow: %w", err)
-			}
-		case !errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, ringbuf.ErrFlushed):
-			return fmt.Errorf("reading the programs' requests: %w", err)
-		}
-	}
-	return nil
-}
-
-// adopt cares for the connections that an agent which was killed had admitted.
-func (m *flowManager) adopt(ctx context.Context, subnets subnet.Networks) (err error) {
-	if m.timeouts, err = readTCPTimeouts(); err != nil {
-		return err
-	}
-	return m.conntrack.Each(ctx, conntrack.Filter{Protocol: unix.IPPROTO_TCP, With: conntrack.Assured}, func(e conntrack.Entry) error {
-		local := subnets.Contains(e.Original.Source.Addr()) || subnets.Contains(e.Reply.Source.Addr())
-		if local && isEstablished(e) && e.TCPFlags[0]&e.TCPFlags[1]&conntrack.TCPLiberal != 0 {
-			return ignoreEnded(m.relax(e))
+		if m.unannounced != nil && involvesPod(e, l) && (e.Original.Protocol == unix.IPPROTO_UDP || e.TCPState <= conntrack.TCPEstablished) {
+			m.unannounced[e.ID] = true
 		}
 		return nil
 	})
 }
 
-// admit looks at the flow that a request names, and admits it if it may.
-func (m *flowManager) admit(request []byte) error {
-	var key bpfFlowKey
-	var before, flow bpfFlow
-	if _, err := binary.Decode(request, binary.NativeEndian, &key); err != nil {
+// admit admits both directions of a connection, if conntrack can do without its packets.
+//
+// Conntrack cannot follow a TCP window from the few that it still sees. It would call
+// them invalid, which kube-proxy drops, so it is told not to check.
+func (m *flowManager) admit(in, out bpfFlowKey) error {
+	from, to := in.Tuple.decode(), out.Tuple.decode()
+	e, err := m.conntrack.Get(from)
+	if err != nil || !isEstablished(e) || !translates(e, from, to) {
 		return err
 	}
-	if err := m.programs.Flows.Lookup(&key, &before); err != nil {
+	if from.Protocol == unix.IPPROTO_TCP {
+		if err := m.relax(e); err != nil {
+			return err
+		}
+	}
+	watched, now := m.unannounced != nil && !m.unannounced[e.ID], uint64(uptime())
+	there := bpfFlow{To: out.Tuple, ReplyIfindex: out.Ifindex, Watched: watched, Admitted: now}
+	back := bpfFlow{To: in.Tuple.reversed(), ReplyIfindex: in.Ifindex, Watched: watched, Admitted: now}
+	return errors.Join(m.insert(in, &there), m.insert(there.replyKey(), &back))
+}
+
+func (m *flowManager) insert(key bpfFlowKey, flow *bpfFlow) error {
+	switch err := m.programs.Flows.Update(&key, flow, ebpf.UpdateNoExist); {
+	case err == nil:
+		m.flows++
+		m.counts.admitted.Add(1)
+	case errors.Is(err, unix.E2BIG) || errors.Is(err, unix.ENOMEM):
+		m.counts.tableFull.Add(1)
+	case !errors.Is(err, ebpf.ErrKeyExist): // The other direction asked too.
 		return err
 	}
-	if fit, err := m.refreshConntrack(&key, &before); !fit || before.Admitted {
-		return err
-	}
-	// Its ports may have gone to another connection meanwhile.
-	if err := m.programs.Flows.Lookup(&key, &flow); err != nil || flow.Born != before.Born || flow.Action.Departure.Tuple != before.Action.Departure.Tuple {
-		return err
-	}
-	// The programs may be changing the action, so this copy of it must not count.
-	flow.Admitted, flow.Action.Expires, flow.Action.Probe, flow.Action.NextProbe = true, 0, 0, 0
-	if err := m.programs.Flows.Update(&key, &flow, ebpf.UpdateExist); err != nil {
-		return err
-	}
-	m.admitted.Add(1)
 	return nil
 }
 
-// refreshConntrack reports whether conntrack can do without a flow's packets, after making it so.
-func (m *flowManager) refreshConntrack(key *bpfFlowKey, flow *bpfFlow) (fit bool, err error) {
-	from, to := key.Tuple.decode(), flow.Action.Departure.Tuple.decode()
-	c, err := m.conntrack.Get(from)
-	if err != nil || !isEstablished(c) || !translates(c, from, to) {
-		return false, err
-	}
-	err = m.relax(c)
-	return err == nil, err
-}
-
+// relax makes an entry that of a healthy connection whose window is not checked.
 func (m *flowManager) relax(e conntrack.Entry) error {
-	update := conntrack.Update{TCPFlags: conntrack.TCPLiberal, TCPFlagsMask: tcpWindowFlags}
-	switch {
-	case e.Original.Protocol != unix.IPPROTO_TCP:
-		return nil
-	case e.Timeout <= m.timeouts.longestFailing && m.timeouts.longestFailing < m.timeouts.healthy:
-		update.Timeout = m.timeouts.healthy
-	case e.TCPFlags[0]&tcpWindowFlags == conntrack.TCPLiberal && e.TCPFlags[1]&tcpWindowFlags == conntrack.TCPLiberal:
-		return nil
+	update := relaxed
+	if e.Timeout <= m.settings.failing || (e.TCPFlags[0]|e.TCPFlags[1])&conntrack.TCPUnacknowledged != 0 {
+		update.Timeout = m.settings.healthy
 	}
 	return m.conntrack.Update(e.Original, update)
 }
 
-// sweep lets the programs work until a time, refreshes the entries of the flows
-// that have been in use, and forgets those that are over.
-func (m *flowManager) sweep(openUntil time.Duration) error {
-	failure := m.programs.OpenUntil.Set(uint64(openUntil))
-	if timeouts, err := readTCPTimeouts(); err == nil {
-		m.timeouts = timeouts
-	}
-	now, kept := uptime(), uint32(0)
-	err := m.programs.eachFlow(func(key *bpfFlowKey, flow *bpfFlow) {
-		keep, err := m.keeps(key, flow, now)
-		if keep {
-			kept++
-		} else {
-			_ = m.programs.Flows.Delete(key) // The programs may have done so.
-		}
-		failure = cmp.Or(failure, ignoreEnded(err))
-	})
-	m.lastSweep, m.crowded = now, kept > m.programs.Flows.MaxEntries()/2
-	return cmp.Or(err, failure)
+// isFailing reports whether a flow's data has gone unanswered for a while.
+func isFailing(flow, reply *bpfFlow, now time.Duration) bool {
+	unacknowledged := reply.Seen == 0 || int32(reply.Ack-flow.End) < 0
+	return flow.Advanced != 0 && unacknowledged && now-time.Duration(max(flow.Advanced, reply.Seen)) >= unansweredTime
 }
 
-func (m *flowManager) keeps(key *bpfFlowKey, flow *bpfFlow, now time.Duration) (bool, error) {
-	seen := time.Duration(flow.Seen)
-	switch {
-	// The margin is for a packet that was on its way to conntrack at the last sweep.
-	case flow.Admitted && seen > m.lastSweep-time.Second:
-		return m.refreshConntrack(key, flow)
-	case flow.Admitted && key.Tuple.Protocol == unix.IPPROTO_TCP && !m.crowded:
-		return now-seen < idleTCPTime, nil
-	default:
-		return now-seen < idleTime, nil
+// refreshConntrack gives a TCP flow's entry the timeout that it would have if conntrack saw
+// every packet: minutes while data goes unanswered, and otherwise days. Unless conntrack
+// has been shown a packet, it has the days already.
+func (m *flowManager) refreshConntrack(key *bpfFlowKey, flow *bpfFlow, shown bool) (failing bool, err error) {
+	now, replyKey := uptime(), flow.replyKey()
+	var reply bpfFlow
+	if err := ignoreEnded(m.programs.Flows.Lookup(&replyKey, &reply)); err != nil {
+		return false, err
 	}
+	failing = isFailing(flow, &reply, now) || isFailing(&reply, flow, now)
+	if !failing && !shown {
+		return false, nil
+	}
+	e, err := m.conntrack.Get(key.Tuple.decode())
+	if err != nil || !isEstablished(e) {
+		return false, err
+	}
+	if !failing {
+		return false, m.relax(e)
+	}
+	m.failing[*key] = true
+	// The flag keeps retransmissions from restoring the long timeout, with or without an agent.
+	update := relaxed
+	update.TCPFlags |= conntrack.TCPUnacknowledged
+	update.Timeout = max(time.Second, m.settings.failing-(now-time.Duration(max(flow.Seen, reply.Seen))))
+	if e.Timeout <= update.Timeout {
+		update.Timeout = 0
+	}
+	return true, m.conntrack.Update(e.Original, update)
 }
 
-// ignoreEnded drops an error that only says that a flow has ended.
-func ignoreEnded(err error) error {
-	if errors.Is(err, conntrack.ErrNotFound) || errors.Is(err, ebpf.ErrKeyNotExist) {
+// sweep refreshes the entries of the flows that have stalled or gone idle, and forgets those that are over.
+func (m *flowManager) sweep() error {
+	settings, err := readSettings()
+	if err != nil {
+		return err
+	}
+	now, since, idleTime := uptime(), m.lastSweep, idleTime
+	if m.flows > int(m.programs.Flows.MaxEntries())*3/4 {
+		idleTime = sweepPeriod
+	}
+	m.settings, m.lastSweep = settings, now
+	if m.flows == 0 {
 		return nil
 	}
-	return err
+	m.flows = 0
+	wasFailing := m.failing
+	m.failing = map[bpfFlowKey]bool{}
+	err = each(m.programs.Flows, func(key *bpfFlowKey, flow *bpfFlow) (err error) {
+		seen, advanced := time.Duration(max(flow.Seen, flow.Admitted)), time.Duration(flow.Advanced)
+		// The margin is for a packet that was on its way to conntrack at the last sweep.
+		shown := flow.Shown != 0 && time.Duration(flow.Shown) > since-time.Second
+		stalled := advanced != 0 && now-advanced >= unansweredTime && seen > since-unansweredTime
+		over, failing := now-seen >= idleTime, false
+		if key.Tuple.Protocol == unix.IPPROTO_TCP && (shown || stalled || over || wasFailing[*key]) {
+			failing, err = m.refreshConntrack(key, flow, shown || wasFailing[*key])
+		}
+		if over && !failing && m.isIdle(flow.replyKey(), now-idleTime) {
+			return ignoreEnded(m.programs.Flows.Delete(key))
+		}
+		m.flows++
+		return ignoreEnded(err)
+	})
+	if err != nil {
+		return fmt.Errorf("refreshing the flows' conntrack entries: %w", err)
+	}
+	return nil
+}
+
+func (m *flowManager) isIdle(key bpfFlowKey, since time.Duration) bool {
+	var flow bpfFlow
+	return m.programs.Flows.Lookup(&key, &flow) != nil || time.Duration(flow.Seen) <= since
 }

@@ -2,4 +2,4 @@ package fastpath
 
 // Debian keeps asm/types.h in a folder for each architecture. Nothing that the
 // programs take from it differs between the two.
-//go:generate go run github.com/cilium/ebpf/cmd/bpf2go -output-stem programs -type tuple -type delivery bpf bpf/fastpath.c -- -mcpu=v3 -Wall -Werror -fno-strict-aliasing -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu
+//go:generate go run github.com/cilium/ebpf/cmd/bpf2go -output-stem programs -type tuple -type request -type request_kind -type young_state bpf bpf/fastpath.c -- -mcpu=v3 -Wall -Werror -fno-strict-aliasing -I/usr/include/x86_64-linux-gnu -I/usr/include/aarch64-linux-gnu

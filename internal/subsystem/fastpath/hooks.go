@@ -28,6 +28,8 @@ type hooks struct {
 	layout layout
 	pods   map[int]model.Endpoint
 	ports  map[int]*port
+	// counted is when the pods' counters were last read.
+	counted time.Time
 	// changes holds the links that have to be read again.
 	changes kernel.LinkChanges
 }
@@ -36,8 +38,8 @@ type hooks struct {
 type port struct {
 	Interface
 	// wanted says that it should have the programs.
-	wanted, queued bool
-	traffic        podTraffic
+	wanted, attached, queued bool
+	traffic                  podTraffic
 	// chains holds its tcx programs as last seen, for each of tc.Sides.
 	chains [2][]link.AttachedProgram
 }
@@ -154,6 +156,7 @@ func (h *hooks) updatePort(d tc.Device) error {
 		return nil
 	}
 
+	attachedBefore := p.attached
 	var err error
 	if isPod {
 		err = h.attachPod(d, pod)
@@ -162,13 +165,16 @@ func (h *hooks) updatePort(d tc.Device) error {
 	} else if err == nil {
 		err = h.attach(d, h.programs.FromUnderlay, h.programs.ToUnderlay)
 	}
-	h.programs.relearn()
+	if attachedBefore {
+		h.programs.relearn()
+	}
 	return h.noteOutcome(p, d, err)
 }
 
 // noteOutcome returns the error, if another try may end better.
 func (h *hooks) noteOutcome(p *port, d tc.Device, err error) error {
 	known := p.Obstacle
+	p.attached = err == nil
 	if p.Obstacle = ""; err != nil {
 		p.Obstacle = err.Error()
 		_ = h.attacher.Detach(d) // One program without the other does nothing.
@@ -201,10 +207,7 @@ func (h *hooks) attachPod(d tc.Device, endpoint model.Endpoint) error {
 	// Delivering straight to the pod would skip its bandwidth limit and others' filters.
 	// And until Linux 6.15 it would hand the pod the node's conntrack entry, which a
 	// packet has if it has come through a bridge.
-	pod := bpfPod{Delivery: bpfDeliveryDELIVERY_PEER, Mac: endpoint.MAC}
-	if d.Queued || h.layout.bridgedUnderlay || h.attacher.Shared(d, tc.Egress) {
-		pod.Delivery = bpfDeliveryDELIVERY_TRANSMIT
-	}
+	pod := bpfPod{Mac: endpoint.MAC, Direct: !d.Queued && !h.layout.bridgedUnderlay && !h.attacher.Shared(d, tc.Egress)}
 	if err := h.programs.Pods.Put(uint32(d.Index()), pod); err != nil {
 		return fmt.Errorf("adding it to the table of pods: %w", err)
 	}

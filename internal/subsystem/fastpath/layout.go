@@ -3,22 +3,21 @@ package fastpath
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/linux/kernel"
+	"twill/internal/linux/sysctl"
 	"twill/internal/model"
 )
 
 // A layout is all that the fast path knows of the node. Peers are not in it.
 type layout struct {
-	useful bool
 	// These are indexed by family.
-	subnets [2]netip.Prefix
-	tunnels [2]tunnel
+	networks [2]netip.Prefix
+	tunnels  [2]tunnel
 	// underlays holds interface indexes.
 	underlays []int
 	// bridgedUnderlay says that an underlay is itself a bridge.
@@ -40,8 +39,8 @@ func (t tunnel) sourcePorts() (first, last uint16) {
 	if t.firstPort < t.lastPort {
 		return t.firstPort, t.lastPort
 	}
-	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_local_port_range")
-	_, _ = fmt.Sscan(string(text), &first, &last)
+	text, _ := sysctl.Proc.Read("net/ipv4/ip_local_port_range")
+	_, _ = fmt.Sscan(text, &first, &last)
 	return first, last
 }
 
@@ -57,22 +56,20 @@ func (t tunnel) offloads() bool {
 	return err == nil && features["tx-checksum-ip-generic"]
 }
 
-// useful reports whether the plan, or a peer that is new in this pass, has pods'
-// packets cross the underlay in VXLAN or in no tunnel at all.
-func useful(pass *model.Pass) bool {
-	tunnels := pass.Plan.Tunnels
-	isDirect := func(r kernel.Route) bool { return r.Link != "" && !kernel.IsOverlay(r.Link) }
-	return !slices.ContainsFunc(tunnels, func(t model.Tunnel) bool { return !t.VXLAN }) ||
-		slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool {
-			return c.New != nil && slices.ContainsFunc(c.New.Plan.Routes, isDirect)
-		})
-}
-
-func layoutOf(pass *model.Pass, useful bool) layout {
-	l := layout{useful: useful, subnets: pass.Node.Subnets}
+// layoutOf picks one VXLAN device for each family. While the backend changes there
+// may be two, and what crosses the other stays on the slow path.
+func layoutOf(pass *model.Pass) layout {
+	var l layout
+	for family, own := range pass.Node.Subnets {
+		for _, network := range pass.Config.Networks {
+			if network.Contains(own.Addr()) {
+				l.networks[family] = network
+			}
+		}
+	}
 	for _, t := range pass.Plan.Tunnels {
 		device, _ := pass.Host.Interface(t.Device)
-		if vxlan, found := device.Link.(*netlink.Vxlan); found {
+		if vxlan, found := device.Link.(*netlink.Vxlan); found && l.tunnels[t.Family].index == 0 {
 			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
 		}
 	}
@@ -87,10 +84,19 @@ func layoutOf(pass *model.Pass, useful bool) layout {
 	return l
 }
 
+func (l layout) tunnelPorts() (ports []uint16) {
+	for _, t := range l.tunnels {
+		if t.index != 0 {
+			ports = append(ports, t.port)
+		}
+	}
+	return ports
+}
+
 func (l layout) hasTunnel(index int) bool {
 	return slices.ContainsFunc(l.tunnels[:], func(t tunnel) bool { return t.index == index })
 }
 
 func (l layout) equal(other layout) bool {
-	return l.subnets == other.subnets && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay && slices.Equal(l.underlays, other.underlays)
+	return l.networks == other.networks && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay && slices.Equal(l.underlays, other.underlays)
 }

@@ -1,11 +1,13 @@
 package fastpath
 
 import (
+	"crypto/rand"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -21,24 +23,38 @@ import (
 type programs struct {
 	bpfObjects
 
-	mu    sync.Mutex
-	epoch uint32
+	// mu keeps ValidSince from going back.
+	mu sync.Mutex
 }
 
 // An unsupportedError says that no later try can load the programs.
 type unsupportedError struct{ error }
+
+func (e unsupportedError) Unwrap() error { return e.error }
 
 // loadPrograms is also the probe for everything that the programs need.
 func loadPrograms() (*programs, error) {
 	if err := checkCapabilities(); err != nil {
 		return nil, err
 	}
+	if err := checkRelease(); err != nil {
+		return nil, err
+	}
+	spec, err := loadBpf()
+	if err != nil {
+		return nil, err
+	}
+	secret := make([]byte, spec.Variables[bpfVarSecret].Size())
+	_, _ = rand.Read(secret) // It never fails.
+	if err := spec.Variables[bpfVarSecret].Set(secret); err != nil {
+		return nil, err
+	}
 	var p programs
-	switch err := loadBpfObjects(&p.bpfObjects, nil); {
+	switch err := spec.LoadAndAssign(&p.bpfObjects, nil); {
 	case errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE):
 		return nil, fmt.Errorf("loading its eBPF programs: %w", err)
 	case err != nil:
-		return nil, unsupportedError{fmt.Errorf("the kernel refuses its eBPF programs: %w; they need Linux 6.1 or later, outside a user namespace", err)}
+		return nil, unsupportedError{fmt.Errorf("the kernel refuses its eBPF programs: %w; they cannot run in a user namespace", err)}
 	}
 	return &p, nil
 }
@@ -57,20 +73,47 @@ func checkCapabilities() error {
 	return unsupportedError{errors.New("the agent lacks the capabilities BPF and PERFMON; add them to its container")}
 }
 
+// checkRelease goes by the version, because an older kernel has every feature that could
+// be probed, and may accept the programs. They rely on behaviour that is tested from 6.1 on.
+func checkRelease() error {
+	var name unix.Utsname
+	if err := unix.Uname(&name); err != nil {
+		return fmt.Errorf("reading the kernel's release: %w", err)
+	}
+	return checkReleaseName(unix.ByteSliceToString(name.Release[:]))
+}
+
+func checkReleaseName(release string) error {
+	var version [2]int
+	_, _ = fmt.Sscanf(release, "%d.%d", &version[0], &version[1])
+	if slices.Compare(version[:], []int{6, 1}) < 0 {
+		return unsupportedError{fmt.Errorf("it needs Linux 6.1 or later, and this is %s", release)}
+	}
+	return nil
+}
+
 // relearn sends the next packet of every flow down the slow path.
 func (p *programs) relearn() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.epoch++
-	_ = p.Epoch.Set(p.epoch) // It fails only for a value of another size.
+	// A probe that started within this step of the clock may predate the change.
+	setTime(p.ValidSince, uptime()+1)
+}
+
+// Variables fail only for a value of another size.
+func setTime(v *ebpf.Variable, t time.Duration) { _ = v.Set(t) }
+
+func timeIn(v *ebpf.Variable) (t time.Duration) {
+	_ = v.Get(&t)
+	return t
 }
 
 // configure leaves the wrapping to a VXLAN device that has a queue, or that fills in checksums.
 func (p *programs) configure(l layout, isQueued func(index int) bool) error {
 	var networks [2]bpfNetwork
 	for _, family := range subnet.Families {
-		network, prefix := &networks[family], l.subnets[family]
-		copy(network.Subnet.Bytes[:], prefix.Addr().AsSlice())
+		network, prefix := &networks[family], l.networks[family]
+		copy(network.Prefix.Bytes[:], prefix.Addr().AsSlice())
 		copy(network.Mask.Bytes[:], net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen()))
 		network.TunnelIfindex = uint32(l.tunnels[family].index)
 		network.TunnelPort = swapOrder(l.tunnels[family].port)
@@ -89,26 +132,27 @@ func (p *programs) totals() (sum bpfCounters) {
 		sum.Packets += counters.Packets
 		sum.Bytes += counters.Bytes
 		sum.Wrapped += counters.Wrapped
-		sum.TableFull += counters.TableFull
 	}
 	return sum
 }
 
-// eachFlow visits the table, from which visit may delete.
-func (p *programs) eachFlow(visit func(*bpfFlowKey, *bpfFlow)) error {
-	const batch = 128
-	keys, flows := make([]bpfFlowKey, batch), make([]bpfFlow, batch)
+// each visits a table, from which visit may delete.
+func each[K, V any](table *ebpf.Map, visit func(*K, *V) error) error {
+	const batch = 256
+	keys, values := make([]K, batch), make([]V, batch)
 	var cursor ebpf.MapBatchCursor
 	for {
-		count, err := p.Flows.BatchLookup(&cursor, keys, flows, nil)
+		count, err := table.BatchLookup(&cursor, keys, values, nil)
 		for i := range count {
-			visit(&keys[i], &flows[i])
+			if err := visit(&keys[i], &values[i]); err != nil {
+				return err
+			}
 		}
 		if errors.Is(err, ebpf.ErrKeyNotExist) {
 			return nil
 		}
 		if err != nil {
-			return fmt.Errorf("reading the flow table: %w", err)
+			return fmt.Errorf("reading the programs' table: %w", err)
 		}
 	}
 }
@@ -130,6 +174,15 @@ func (t bpfTuple) addr(bytes [16]byte) netip.Addr {
 		return netip.AddrFrom4([4]byte(bytes[:]))
 	}
 	return netip.AddrFrom16(bytes)
+}
+
+func (t bpfTuple) reversed() bpfTuple {
+	t.Src, t.Dst, t.Port = t.Dst, t.Src, [2]uint16{t.Port[1], t.Port[0]}
+	return t
+}
+
+func (f *bpfFlow) replyKey() bpfFlowKey {
+	return bpfFlowKey{Tuple: f.To.reversed(), Ifindex: f.ReplyIfindex}
 }
 
 func (t bpfTuple) decode() conntrack.Tuple {

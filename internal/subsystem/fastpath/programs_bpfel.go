@@ -13,108 +13,59 @@ import (
 	"github.com/cilium/ebpf"
 )
 
-type bpfCounters struct {
-	_         structs.HostLayout
-	Packets   uint64
-	Bytes     uint64
-	Wrapped   uint64
-	TableFull uint64
+type bpfAction struct {
+	_    structs.HostLayout
+	Seal struct {
+		_       structs.HostLayout
+		Digest  uint64
+		Learned uint64
+		MaxSize uint32
+		Zero    uint32
+	}
+	Envelope struct {
+		_    structs.HostLayout
+		Macs struct {
+			_   structs.HostLayout
+			Dst [6]uint8
+			Src [6]uint8
+		}
+		Ttl  uint8
+		Dscp uint8
+		Zero uint16
+	}
+	Ifindex  uint32
+	Mark     uint32
+	Priority uint32
+	ToPeer   bool
+	ToSocket bool
+	Zero     uint16
 }
 
-type bpfDelivery uint32
-
-const (
-	bpfDeliveryDELIVERY_TRANSMIT bpfDelivery = 0
-	bpfDeliveryDELIVERY_PEER     bpfDelivery = 1
-)
+type bpfCounters struct {
+	_       structs.HostLayout
+	Packets uint64
+	Bytes   uint64
+	Wrapped uint64
+}
 
 type bpfFlow struct {
-	_      structs.HostLayout
-	Action struct {
-		_       structs.HostLayout
-		Expires uint64
-		Epoch   uint32
-		MaxSize uint32
-		Arrival struct {
-			_    structs.HostLayout
-			Macs struct {
-				_   structs.HostLayout
-				Dst [6]uint8
-				Src [6]uint8
-			}
-			Ttl       uint8
-			Dscp      uint8
-			Tunnelled bool
-			Zero      uint8
-			OuterSrc  struct {
-				_     structs.HostLayout
-				Bytes [16]uint8
-			}
-			OuterDst struct {
-				_     structs.HostLayout
-				Bytes [16]uint8
-			}
-			Vxlan     [2]uint32
-			InnerMacs struct {
-				_   structs.HostLayout
-				Dst [6]uint8
-				Src [6]uint8
-			}
-		}
-		Departure struct {
-			_        structs.HostLayout
-			Tuple    bpfTuple
-			Envelope struct {
-				_    structs.HostLayout
-				Macs struct {
-					_   structs.HostLayout
-					Dst [6]uint8
-					Src [6]uint8
-				}
-				Ttl       uint8
-				Dscp      uint8
-				Tunnelled bool
-				Zero      uint8
-				OuterSrc  struct {
-					_     structs.HostLayout
-					Bytes [16]uint8
-				}
-				OuterDst struct {
-					_     structs.HostLayout
-					Bytes [16]uint8
-				}
-				Vxlan     [2]uint32
-				InnerMacs struct {
-					_   structs.HostLayout
-					Dst [6]uint8
-					Src [6]uint8
-				}
-			}
-			Style struct {
-				_       structs.HostLayout
-				Ident   uint32
-				SrcPort uint16
-				Ttl     uint8
-				Dscp    uint8
-			}
-			Ifindex  uint32
-			Mark     uint32
-			Priority uint32
-			Delivery bpfDelivery
-		}
-		NextProbe uint64
-		Probe     uint32
-		_         [4]byte
-	}
-	Born        uint64
-	Seen        uint64
-	Packets     uint64
-	Bytes       uint64
-	NextRequest uint64
-	Sightings   uint8
-	Admitted    bool
-	FromSocket  bool
-	_           [5]byte
+	_            structs.HostLayout
+	To           bpfTuple
+	ReplyIfindex uint32
+	Watched      bool
+	FromSocket   bool
+	HidData      bool
+	_            [1]byte
+	Action       bpfAction
+	Admitted     uint64
+	NextProbe    uint64
+	Seen         uint64
+	Packets      uint64
+	Bytes        uint64
+	End          uint32
+	Ack          uint32
+	Advanced     uint64
+	Shown        uint64
 }
 
 type bpfFlowKey struct {
@@ -125,7 +76,7 @@ type bpfFlowKey struct {
 
 type bpfNetwork struct {
 	_      structs.HostLayout
-	Subnet struct {
+	Prefix struct {
 		_     structs.HostLayout
 		Bytes [16]uint8
 	}
@@ -142,51 +93,45 @@ type bpfNetwork struct {
 }
 
 type bpfPod struct {
-	_        structs.HostLayout
-	Delivery bpfDelivery
-	Mac      [6]uint8
-	_        [2]byte
+	_      structs.HostLayout
+	Mac    [6]uint8
+	Direct bool
+	Zero   uint8
 }
 
 type bpfProbe struct {
 	_           structs.HostLayout
-	Issued      uint64
+	Started     uint64
+	Hash        uint64
+	Envelope    uint64
 	Number      uint32
-	Epoch       uint32
 	Fingerprint uint32
-	Hook        uint32
+	FrameHash   uint32
+	Purpose     uint8
+	Ttl         uint8
+	Zero        uint16
 	Key         bpfFlowKey
-	Arrival     struct {
-		_    structs.HostLayout
-		Macs struct {
-			_   structs.HostLayout
-			Dst [6]uint8
-			Src [6]uint8
-		}
-		Ttl       uint8
-		Dscp      uint8
-		Tunnelled bool
-		Zero      uint8
-		OuterSrc  struct {
-			_     structs.HostLayout
-			Bytes [16]uint8
-		}
-		OuterDst struct {
-			_     structs.HostLayout
-			Bytes [16]uint8
-		}
-		Vxlan     [2]uint32
-		InnerMacs struct {
-			_   structs.HostLayout
-			Dst [6]uint8
-			Src [6]uint8
-		}
-	}
-	ForWrapping bool
-	_           [3]byte
-	Wrapping    bpfWrappingKey
-	Hash        uint32
 	_           [4]byte
+}
+
+type bpfRequest struct {
+	_    structs.HostLayout
+	Kind bpfRequestKind
+	In   bpfFlowKey
+	Out  bpfFlowKey
+}
+
+type bpfRequestKind uint32
+
+const (
+	bpfRequestKindREQUEST_WAKE      bpfRequestKind = 0
+	bpfRequestKindREQUEST_ADMISSION bpfRequestKind = 1
+	bpfRequestKindREQUEST_REFRESH   bpfRequestKind = 2
+)
+
+type bpfSightings struct {
+	_     structs.HostLayout
+	Words [65536]uint32
 }
 
 type bpfTuple struct {
@@ -208,122 +153,108 @@ type bpfTuple struct {
 type bpfWrapping struct {
 	_      structs.HostLayout
 	Action struct {
-		_       structs.HostLayout
-		Expires uint64
-		Epoch   uint32
-		MaxSize uint32
-		Arrival struct {
+		_    structs.HostLayout
+		Seal struct {
+			_       structs.HostLayout
+			Digest  uint64
+			Learned uint64
+			MaxSize uint32
+			Zero    uint32
+		}
+		Outer struct {
 			_    structs.HostLayout
 			Macs struct {
 				_   structs.HostLayout
 				Dst [6]uint8
 				Src [6]uint8
 			}
-			Ttl       uint8
-			Dscp      uint8
-			Tunnelled bool
-			Zero      uint8
-			OuterSrc  struct {
+			Vxlan [2]uint32
+			Src   struct {
 				_     structs.HostLayout
 				Bytes [16]uint8
 			}
-			OuterDst struct {
+			Dst struct {
 				_     structs.HostLayout
 				Bytes [16]uint8
 			}
-			Vxlan     [2]uint32
-			InnerMacs struct {
-				_   structs.HostLayout
-				Dst [6]uint8
-				Src [6]uint8
-			}
+			Ident uint32
+			Ttl   uint8
+			Dscp  uint8
+			Zero  uint16
 		}
-		Departure struct {
-			_        structs.HostLayout
-			Tuple    bpfTuple
-			Envelope struct {
-				_    structs.HostLayout
-				Macs struct {
-					_   structs.HostLayout
-					Dst [6]uint8
-					Src [6]uint8
-				}
-				Ttl       uint8
-				Dscp      uint8
-				Tunnelled bool
-				Zero      uint8
-				OuterSrc  struct {
-					_     structs.HostLayout
-					Bytes [16]uint8
-				}
-				OuterDst struct {
-					_     structs.HostLayout
-					Bytes [16]uint8
-				}
-				Vxlan     [2]uint32
-				InnerMacs struct {
-					_   structs.HostLayout
-					Dst [6]uint8
-					Src [6]uint8
-				}
-			}
-			Style struct {
-				_       structs.HostLayout
-				Ident   uint32
-				SrcPort uint16
-				Ttl     uint8
-				Dscp    uint8
-			}
-			Ifindex  uint32
-			Mark     uint32
-			Priority uint32
-			Delivery bpfDelivery
-		}
-		NextProbe uint64
-		Probe     uint32
-		_         [4]byte
+		Ifindex  uint32
+		Mark     uint32
+		Priority uint32
 	}
-	Since  uint64
-	Frames uint32
-	_      [4]byte
+	NextProbe uint64
+	Since     uint64
+	Frames    uint32
+	_         [4]byte
 }
 
-type bpfWrappingKey struct {
-	_    structs.HostLayout
-	Macs struct {
-		_   structs.HostLayout
-		Dst [6]uint8
-		Src [6]uint8
-	}
-	Ifindex  uint32
-	Mark     uint32
-	Priority uint32
-	Ttl      uint8
-	Dscp     uint8
-	Family   uint8
-	Zero     uint8
+type bpfYoung struct {
+	_          structs.HostLayout
+	Tag        uint64
+	Opened     uint64
+	To         bpfTuple
+	Limit      uint32
+	_          [4]byte
+	Peer       uint64
+	Action     bpfAction
+	End        uint32
+	Ack        uint32
+	ShownEnd   uint32
+	ShownAck   uint32
+	FromClient bool
+	Finished   bool
+	HidFin     bool
+	Zero       uint8
+	Key        bpfFlowKey
 }
+
+type bpfYoungState uint32
+
+const (
+	bpfYoungStateYOUNG_FREE        bpfYoungState = 0
+	bpfYoungStateYOUNG_QUERY       bpfYoungState = 1
+	bpfYoungStateYOUNG_HANDSHAKE   bpfYoungState = 2
+	bpfYoungStateYOUNG_CLOSED      bpfYoungState = 3
+	bpfYoungStateYOUNG_OPEN        bpfYoungState = 4
+	bpfYoungStateYOUNG_CATCHING_UP bpfYoungState = 5
+	bpfYoungStateYOUNG_STATE_MASK  bpfYoungState = 7
+)
 
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapFlows         = "flows"
-	bpfMapPods          = "pods"
-	bpfMapProbes        = "probes"
-	bpfMapRequests      = "requests"
-	bpfMapTotals        = "totals"
-	bpfMapWrappings     = "wrappings"
-	bpfProgFromPod      = "from_pod"
-	bpfProgFromTunnel   = "from_tunnel"
-	bpfProgFromUnderlay = "from_underlay"
-	bpfProgToPod        = "to_pod"
-	bpfProgToTunnel     = "to_tunnel"
-	bpfProgToUnderlay   = "to_underlay"
-	bpfVarEpoch         = "epoch"
-	bpfVarNetworks      = "networks"
-	bpfVarOpenUntil     = "open_until"
-	bpfVarProbesIssued  = "probes_issued"
+	bpfMapAnswers        = "answers"
+	bpfMapFlows          = "flows"
+	bpfMapPods           = "pods"
+	bpfMapProbes         = "probes"
+	bpfMapRequests       = "requests"
+	bpfMapSightings      = "sightings"
+	bpfMapTotals         = "totals"
+	bpfMapWrappings      = "wrappings"
+	bpfMapYoungs         = "youngs"
+	bpfProgFromPod       = "from_pod"
+	bpfProgFromTunnel    = "from_tunnel"
+	bpfProgFromUnderlay  = "from_underlay"
+	bpfProgToPod         = "to_pod"
+	bpfProgToTunnel      = "to_tunnel"
+	bpfProgToUnderlay    = "to_underlay"
+	bpfVarFlowsUntil     = "flows_until"
+	bpfVarLastOpened     = "last_opened"
+	bpfVarLastPacket     = "last_packet"
+	bpfVarNetworks       = "networks"
+	bpfVarRequestType    = "request_type"
+	bpfVarSecret         = "secret"
+	bpfVarSettledBefore  = "settled_before"
+	bpfVarTunnelUntil    = "tunnel_until"
+	bpfVarUnchangedSince = "unchanged_since"
+	bpfVarValidSince     = "valid_since"
+	bpfVarYoungStateType = "young_state_type"
+	bpfVarYoungUntil     = "young_until"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -380,22 +311,33 @@ type bpfProgramSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfMapSpecs struct {
+	Answers   *ebpf.MapSpec `ebpf:"answers"`
 	Flows     *ebpf.MapSpec `ebpf:"flows"`
 	Pods      *ebpf.MapSpec `ebpf:"pods"`
 	Probes    *ebpf.MapSpec `ebpf:"probes"`
 	Requests  *ebpf.MapSpec `ebpf:"requests"`
+	Sightings *ebpf.MapSpec `ebpf:"sightings"`
 	Totals    *ebpf.MapSpec `ebpf:"totals"`
 	Wrappings *ebpf.MapSpec `ebpf:"wrappings"`
+	Youngs    *ebpf.MapSpec `ebpf:"youngs"`
 }
 
 // bpfVariableSpecs contains global variables before they are loaded into the kernel.
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
-	Epoch        *ebpf.VariableSpec `ebpf:"epoch"`
-	Networks     *ebpf.VariableSpec `ebpf:"networks"`
-	OpenUntil    *ebpf.VariableSpec `ebpf:"open_until"`
-	ProbesIssued *ebpf.VariableSpec `ebpf:"probes_issued"`
+	FlowsUntil     *ebpf.VariableSpec `ebpf:"flows_until"`
+	LastOpened     *ebpf.VariableSpec `ebpf:"last_opened"`
+	LastPacket     *ebpf.VariableSpec `ebpf:"last_packet"`
+	Networks       *ebpf.VariableSpec `ebpf:"networks"`
+	RequestType    *ebpf.VariableSpec `ebpf:"request_type"`
+	Secret         *ebpf.VariableSpec `ebpf:"secret"`
+	SettledBefore  *ebpf.VariableSpec `ebpf:"settled_before"`
+	TunnelUntil    *ebpf.VariableSpec `ebpf:"tunnel_until"`
+	UnchangedSince *ebpf.VariableSpec `ebpf:"unchanged_since"`
+	ValidSince     *ebpf.VariableSpec `ebpf:"valid_since"`
+	YoungStateType *ebpf.VariableSpec `ebpf:"young_state_type"`
+	YoungUntil     *ebpf.VariableSpec `ebpf:"young_until"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -418,22 +360,28 @@ func (o *bpfObjects) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfMaps struct {
+	Answers   *ebpf.Map `ebpf:"answers"`
 	Flows     *ebpf.Map `ebpf:"flows"`
 	Pods      *ebpf.Map `ebpf:"pods"`
 	Probes    *ebpf.Map `ebpf:"probes"`
 	Requests  *ebpf.Map `ebpf:"requests"`
+	Sightings *ebpf.Map `ebpf:"sightings"`
 	Totals    *ebpf.Map `ebpf:"totals"`
 	Wrappings *ebpf.Map `ebpf:"wrappings"`
+	Youngs    *ebpf.Map `ebpf:"youngs"`
 }
 
 func (m *bpfMaps) Close() error {
 	return _BpfClose(
+		m.Answers,
 		m.Flows,
 		m.Pods,
 		m.Probes,
 		m.Requests,
+		m.Sightings,
 		m.Totals,
 		m.Wrappings,
+		m.Youngs,
 	)
 }
 
@@ -441,10 +389,18 @@ func (m *bpfMaps) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
-	Epoch        *ebpf.Variable `ebpf:"epoch"`
-	Networks     *ebpf.Variable `ebpf:"networks"`
-	OpenUntil    *ebpf.Variable `ebpf:"open_until"`
-	ProbesIssued *ebpf.Variable `ebpf:"probes_issued"`
+	FlowsUntil     *ebpf.Variable `ebpf:"flows_until"`
+	LastOpened     *ebpf.Variable `ebpf:"last_opened"`
+	LastPacket     *ebpf.Variable `ebpf:"last_packet"`
+	Networks       *ebpf.Variable `ebpf:"networks"`
+	RequestType    *ebpf.Variable `ebpf:"request_type"`
+	Secret         *ebpf.Variable `ebpf:"secret"`
+	SettledBefore  *ebpf.Variable `ebpf:"settled_before"`
+	TunnelUntil    *ebpf.Variable `ebpf:"tunnel_until"`
+	UnchangedSince *ebpf.Variable `ebpf:"unchanged_since"`
+	ValidSince     *ebpf.Variable `ebpf:"valid_since"`
+	YoungStateType *ebpf.Variable `ebpf:"young_state_type"`
+	YoungUntil     *ebpf.Variable `ebpf:"young_until"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.

@@ -1,7 +1,10 @@
 package fastpath
 
 import (
+	"errors"
 	"testing"
+
+	"github.com/cilium/ebpf"
 
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
@@ -17,11 +20,20 @@ func TestDebiansKernelsAcceptThePrograms(t *testing.T) {
 			if vm.Rerun(t, kernel) {
 				return
 			}
-			p, err := loadPrograms()
-			if err != nil {
-				t.Fatalf("%+v", err)
-			}
-			p.Close()
+			load(t)
 		})
 	}
+}
+
+// load loads the programs, and shows the end of the verifier's log if it refuses them.
+func load(t *testing.T) *programs {
+	t.Helper()
+	p, err := loadPrograms()
+	if refusal, ok := errors.AsType[*ebpf.VerifierError](err); ok {
+		t.Fatalf("%v\n%-30v", err, refusal)
+	} else if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = p.Close() })
+	return p
 }

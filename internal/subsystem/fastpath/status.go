@@ -2,15 +2,20 @@ package fastpath
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
+	"github.com/gaissmai/bart"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/control"
+	"twill/internal/linux/conntrack"
+	"twill/internal/model"
 	"twill/internal/status"
+	"twill/subnet"
 )
 
 // Section is the fast path's part of the status.
@@ -30,6 +35,8 @@ type Status struct {
 	On bool `json:"on"`
 	// Reason says why it is not on.
 	Reason string `json:"reason,omitempty"`
+	// Limits says what a fast path that is on leaves to the slow path, and why.
+	Limits []string `json:"limits,omitempty"`
 	// Interfaces holds the underlay, the VXLAN devices, and the veths of pods that have been busy.
 	Interfaces []Interface `json:"interfaces,omitempty"`
 	// Packets and Bytes count what took the fast path, in either direction. A
@@ -38,7 +45,7 @@ type Status struct {
 	Bytes   uint64 `json:"bytes"`
 	// Wrapped counts the other packets that the programs put in the tunnel, or took out of it.
 	Wrapped uint64 `json:"wrapped"`
-	// Admitted counts the flows that were let onto it.
+	// Admitted counts the flows that were let onto it for good. Short connections need no admission.
 	Admitted uint64 `json:"admitted"`
 	// TableFull counts the times that a flow found no room.
 	TableFull uint64 `json:"tableFull"`
@@ -84,6 +91,9 @@ func (f *FastPath) Status() (status.Report, error) {
 	s := f.summary()
 	report, err := Section.Report(s)
 	report.Rows = []status.Row{{Text: "fast path\t" + s.String()}}
+	for _, limit := range s.Limits {
+		report.Rows = append(report.Rows, status.Row{Text: "\t" + limit})
+	}
 	report.Metrics = []status.Metric{
 		status.Bool("fast_path_on", "Whether the fast path is running.", s.On),
 		status.Counter("fast_path_packets", "Packets that took the fast path.", s.Packets),
@@ -99,48 +109,78 @@ func (f *FastPath) Status() (status.Report, error) {
 func (f *FastPath) summary() Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	s := Status{On: f.reason == "", Reason: f.reason, Interfaces: f.interfaces, Admitted: f.admitted.Load()}
+	reason := f.reason
+	if reason == "" && f.limits.all != "" {
+		reason = "standing aside, because " + f.limits.all
+	}
+	s := Status{On: reason == "", Reason: reason, Interfaces: f.interfaces, Admitted: f.counts.admitted.Load(), TableFull: f.counts.tableFull.Load()}
+	if s.On {
+		s.Limits = f.limits.partial()
+	}
 	if programs := f.programs.Load(); programs != nil {
 		totals := programs.totals()
-		s.Packets, s.Bytes, s.Wrapped, s.TableFull = totals.Packets, totals.Bytes, totals.Wrapped, totals.TableFull
+		s.Packets, s.Bytes, s.Wrapped = totals.Packets, totals.Bytes, totals.Wrapped
 	}
 	return s
 }
 
 // report lists the admitted flows, the largest first.
-func (f *FastPath) report() (Report, error) {
+func (f *FastPath) report(ctx context.Context, inspect func(context.Context, func(*model.Pass)) error) (Report, error) {
 	report := Report{Status: f.summary(), Flows: []Flow{}}
 	programs := f.programs.Load()
 	if programs == nil {
 		return report, nil
 	}
+	tunnels := tunnelEnds{layout: f.currentLayout()}
+	if err := inspect(ctx, tunnels.read); err != nil {
+		return report, err
+	}
 	now := uptime()
-	err := programs.eachFlow(func(key *bpfFlowKey, flow *bpfFlow) {
-		if flow.Admitted {
-			report.Flows = append(report.Flows, describe(key, flow, now))
+	err := each(programs.Flows, func(key *bpfFlowKey, flow *bpfFlow) error {
+		if flow.Action.Seal.Learned == 0 && flow.Packets == 0 {
+			return nil // Only the other direction has been seen to pass.
 		}
+		in, out := key.Tuple.decode(), flow.To.decode()
+		described := Flow{
+			Protocol: "udp",
+			In:       tunnels.leg(int(key.Ifindex), in, in.Source),
+			Out:      tunnels.leg(int(flow.ReplyIfindex), out, out.Dest),
+			Packets:  flow.Packets, Bytes: flow.Bytes, Idle: max(0, now-time.Duration(flow.Seen)),
+		}
+		if in.Protocol == unix.IPPROTO_TCP {
+			described.Protocol = "tcp"
+		}
+		report.Flows = append(report.Flows, described)
+		return nil
 	})
 	slices.SortFunc(report.Flows, func(a, b Flow) int { return cmp.Compare(b.Bytes, a.Bytes) })
 	return report, err
 }
 
-func describe(key *bpfFlowKey, flow *bpfFlow, now time.Duration) Flow {
-	raw, arrival, departure := key.Tuple, flow.Action.Arrival, flow.Action.Departure
-	in, out := raw.decode(), departure.Tuple.decode()
-	described := Flow{
-		Protocol: "udp",
-		In:       Leg{Interface: int(key.Ifindex), Source: in.Source, Destination: in.Dest},
-		Out:      Leg{Interface: int(departure.Ifindex), Source: out.Source, Destination: out.Dest},
-		Packets:  flow.Packets, Bytes: flow.Bytes, Idle: max(0, now-time.Duration(flow.Seen)),
+// tunnelEnds says where the tunnel leads. The programs' flows end at its device.
+type tunnelEnds struct {
+	layout
+	underlay [2]int
+	peers    bart.Table[netip.Addr]
+}
+
+func (t *tunnelEnds) read(pass *model.Pass) {
+	if pass == nil {
+		return
 	}
-	if in.Protocol == unix.IPPROTO_TCP {
-		described.Protocol = "tcp"
+	for family, underlay := range pass.Node.Underlay {
+		t.underlay[family] = underlay.Index
 	}
-	if arrival.Tunnelled {
-		described.In.Peer = raw.addr(arrival.OuterSrc.Bytes)
+	for key, peer := range pass.Peers {
+		endpoint := peer.Lease.Endpoints[key.Family]
+		t.peers.Insert(endpoint.Subnet, endpoint.PublicIP)
 	}
-	if departure.Envelope.Tunnelled {
-		described.Out.Peer = raw.addr(departure.Envelope.OuterDst.Bytes)
+}
+
+func (t *tunnelEnds) leg(index int, tuple conntrack.Tuple, far netip.AddrPort) Leg {
+	leg := Leg{Interface: index, Source: tuple.Source, Destination: tuple.Dest}
+	if peer, found := t.peers.Lookup(far.Addr()); found && t.hasTunnel(index) {
+		leg.Interface, leg.Peer = t.underlay[subnet.FamilyOf(far.Addr())], peer
 	}
-	return described
+	return leg
 }

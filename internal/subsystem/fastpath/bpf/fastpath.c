@@ -1,108 +1,304 @@
 // The fast path's tc programs: two each for a pod's veth, the underlay and the VXLAN device.
 // TC_ACT_UNSPEC hands a packet to the next filter, and then to the slow path.
+//
+// A flow leads from one of those interfaces to another. What lies between the VXLAN
+// device and the underlay is learned apart, in tunnel.h.
 
 #include "flow.h"
-#include "wrapping.h"
+#include "tunnel.h"
+#include "young.h"
 
-static __always_inline int forward(struct __sk_buff *skb, const enum hook hook, const bool v6)
+// The kernel offers bpf_check_mtu only to programs that declare a licence compatible with the GPL.
+char declared_license[] SEC("license") = "Dual BSD/GPL";
+
+// What is known of a packet's flow, and what to do with the packet if it is carried.
+struct plan {
+	struct young *young;
+	struct flow *flow;
+	struct action action;
+	struct tuple to;
+};
+
+// Reports whether a packet is to be carried. If not, it has changed nothing.
+static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p, struct plan *plan, const enum hook hook,
+				   const bool tunnelled, const bool v6)
 {
-	struct packet p = {};
+	const bool tcp = p->ip.protocol == IPPROTO_TCP;
+	// A batch of datagrams is cut up at its socket, which a NIC's offload flags could mislead.
+	bool fit = p->now < flows_until && !p->unusual && p->ip.ttl > 1 && (tcp || hook == FROM_POD || !skb->gso_size);
+	// A program cannot clear a large packet's tunnel offload flags. A socket ignores
+	// them, but they would mislead a NIC further on.
+	bool for_sockets_only = tunnelled && skb->gso_size;
 
-	if (!parse(skb, &p, hook, v6))
-		return pass_other(skb, hook);
+	plan->flow = NULL;
+	plan->young = find_young(p->hash);
+	if (plan->young && fit && !for_sockets_only && p->now < young_until &&
+	    (tcp ? take_segment(plan->young, p, &plan->to, &plan->action, v6) :
+		   take_answer(plan->young, p, &plan->to, &plan->action, v6)))
+		return true;
 
-	__u64 now = bpf_ktime_get_coarse_ns();
-	int verdict = carry(skb, &p, now, hook, v6);
-
-	return verdict == TC_ACT_UNSPEC && hook == FROM_UNDERLAY ? unwrap(skb, &p, now, v6) : verdict;
+	plan->flow = bpf_map_lookup_elem(&flows, &p->key);
+	if (!plan->flow || !fit || !take_flow(plan->flow, p, &plan->to, &plan->action, v6) ||
+	    (for_sockets_only && !plan->action.to_socket))
+		return false;
+	count_flow(plan->flow, p);
+	return true;
 }
 
-static __always_inline int enter(struct __sk_buff *skb, const enum hook hook)
+// Does to a plain packet, in one step, what the slow path did to an earlier one.
+static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct plan *plan, const enum hook hook, const bool v6)
 {
-	// A probe from another network namespace means nothing in this one.
-	take_probe_number(skb);
-	if (skb->protocol == bpf_htons(ETH_P_IP))
-		return forward(skb, hook, false);
-	if (skb->protocol == bpf_htons(ETH_P_IPV6))
-		return forward(skb, hook, true);
-	return pass_other(skb, hook);
+	struct counters *total = counters();
+	__u32 ifindex = plan->action.ifindex;
+	bool to_peer = plan->action.to_peer;
+
+	if (total) {
+		total->packets++;
+		total->bytes += p->ip.length;
+	}
+	if (apply(skb, p, &plan->to, &plan->action, v6))
+		return TC_ACT_SHOT;
+	// A pod's frame is addressed to the bridge or beyond, not to its veth.
+	if (hook == FROM_POD)
+		bpf_skb_change_type(skb, PACKET_HOST);
+	if (hook != FROM_TUNNEL && ifindex == networks[v6].tunnel_ifindex) {
+		int verdict = wrap(skb, p, hook, v6);
+
+		if (verdict != TC_ACT_UNSPEC)
+			return verdict;
+	}
+	if (write_macs(skb, &p->envelope.macs))
+		return TC_ACT_SHOT;
+	return to_peer ? bpf_redirect_peer(ifindex, 0) : bpf_redirect(ifindex, 0);
 }
 
-// Learns from a packet that is leaving the node with a probe.
-static __always_inline void learn(struct __sk_buff *skb, __u32 number, const enum hook hook, const bool v6)
+// Readies a plain packet for the slow path, and makes it a probe if there is something to learn.
+static __always_inline void show(struct __sk_buff *skb, const struct packet *p, const struct plan *plan, const bool of_pod,
+				 const enum hook hook, const bool v6)
 {
-	struct probe *probe = find_probe(number);
-	struct packet p = {};
+	const bool tcp = p->ip.protocol == IPPROTO_TCP, takes_young = p->now < young_until;
+	struct young *young = plan->young;
+	enum young_state state = young ? state_of(young->tag) : YOUNG_FREE;
+	enum purpose purpose;
 
-	if (!probe || probe->number != number || !parse(skb, &p, hook, v6) || !is_probe(&p, probe))
+	if (plan->flow) {
+		show_flow(skb, plan->flow, p, hook);
+		if (!(p->flags & TCP_SYN))
+			return;
+	}
+	if (p->flags & TCP_SYN) {
+		if (young)
+			move_young(young, p->hash, YOUNG_OPEN, YOUNG_CATCHING_UP);
+		if (!takes_young || p->data)
+			return;
+		if (!(p->flags & TCP_ACK)) {
+			note_syn(p);
+			return;
+		}
+		purpose = FOR_SYN_ACK;
+	} else if (young && state == YOUNG_HANDSHAKE && takes_young && !p->data && !(p->flags & (TCP_FIN | TCP_RST))) {
+		purpose = FOR_HANDSHAKE;
+	} else if (young && takes_young && is_answer(young, p)) {
+		purpose = FOR_ANSWER;
+	} else {
+		if (young && state == YOUNG_HANDSHAKE) {
+			move_young(young, p->hash, YOUNG_HANDSHAKE, YOUNG_FREE);
+		} else if (young && state > YOUNG_HANDSHAKE) {
+			show_segment(skb, young, p, v6);
+			if (young->finished)
+				return;
+		}
+		if (!of_pod || p->now >= flows_until || p->flags & (TCP_FIN | TCP_RST))
+			return;
+
+		enum sighting sighting = sight(p);
+
+		if (sighting == SEEN_BUSY)
+			purpose = FOR_ADMISSION;
+		else if (sighting == SEEN_FIRST && !tcp && !young && takes_young)
+			purpose = FOR_QUERY;
+		else
+			return;
+	}
+	start_probe(skb, p, purpose, hook);
+}
+
+static __always_inline int enter(struct __sk_buff *skb, struct packet *p, const enum hook hook, const bool v6)
+{
+	// On the underlay, a packet for a Service or for a masqueraded pod looks like one for
+	// the node. Its flow is admitted with that of the other direction.
+	const bool of_pod = hook != FROM_UNDERLAY || in_pod_network(&p->key.tuple.dst, v6);
+	struct plan plan;
+
+	p->now = bpf_ktime_get_coarse_ns();
+	p->hash = hash_key(&p->key, v6);
+	if (of_pod)
+		note_traffic(p);
+	if (decide(skb, p, &plan, hook, false, v6))
+		return carry(skb, p, &plan, hook, v6);
+	show(skb, p, &plan, of_pod, hook, v6);
+	return TC_ACT_UNSPEC;
+}
+
+// Takes a frame out of the tunnel. One that is not carried goes to the device's own hook, which shows it.
+static __always_inline int unwrap(struct __sk_buff *skb, struct packet *p, const bool v6)
+{
+	__u32 ifindex, mark, priority;
+	__u64 identity;
+
+	{
+		struct outer outer;
+		__be16 src_port;
+
+		if (!parse_tunnelled(skb, p, &outer, &src_port, v6))
+			return TC_ACT_UNSPEC;
+		identity = inbound_identity(skb, p, &outer, v6);
+	}
+	p->now = bpf_ktime_get_coarse_ns();
+	if (p->now >= tunnel_until || p->unusual)
+		return TC_ACT_UNSPEC;
+	{
+		struct tunnel_action action;
+		bool found = find_tunnel_action(&action, identity, p->now);
+
+		p->key.ifindex = networks[v6].tunnel_ifindex;
+		p->hash = hash_key(&p->key, v6);
+		if (!found) {
+			probe_tunnel(skb, p, identity, FROM_UNDERLAY);
+			return leave_to_device(p);
+		}
+		ifindex = action.ifindex, mark = action.mark, priority = action.priority;
+	}
+	note_traffic(p);
+
+	struct plan plan;
+	bool queued = could_overtake(p);
+
+	// A busy flow would never leave the device if it always waited for the queue to empty.
+	if ((!queued || p->size > SMALL_PACKET) && decide(skb, p, &plan, FROM_UNDERLAY, true, v6))
+		return strip_tunnel(skb, v6) ? leave_to_device(p) : carry(skb, p, &plan, FROM_TUNNEL, v6);
+	// The device merges a stream's segments, which saves more than this would.
+	if (queued)
+		return p->size > SMALL_PACKET ? leave_to_device(p) : TC_ACT_UNSPEC;
+	if (skb->gso_size || p->size > SMALL_PACKET || p->remarked || strip_tunnel(skb, v6))
+		return leave_to_device(p);
+	if (write_macs(skb, &p->envelope.macs))
+		return TC_ACT_SHOT;
+	skb->mark = mark;
+	skb->priority = priority;
+	return count_wrapped(bpf_redirect(ifindex, BPF_F_INGRESS));
+}
+
+// Reports whether the pod that a frame is leaving for is the one that it is addressed
+// to. A bridge floods a frame for an unknown address to all of them.
+static __always_inline bool reaches_pod(const struct packet *p, struct action *action)
+{
+	struct pod *pod = bpf_map_lookup_elem(&pods, &p->key.ifindex);
+
+	if (!pod)
+		return false;
+
+	const __u16 *behind = (void *)pod->mac, *addressed = (void *)p->envelope.macs.dst;
+
+	action->to_peer = pod->direct;
+	if (pod->direct)
+		action->mark = 0;
+	return behind[0] == addressed[0] && behind[1] == addressed[1] && behind[2] == addressed[2];
+}
+
+// Learns from a plain packet that is leaving the node as a probe.
+static __always_inline void learn(struct __sk_buff *skb, const struct packet *p, __u32 tag, const enum hook hook, const bool v6)
+{
+	struct action action = {.envelope = p->envelope, .ifindex = skb->ifindex, .mark = skb->mark, .priority = skb->priority};
+	struct probe probe;
+
+	if (skb->mark & MARK_SLOW_PATH || (hook == TO_POD && !reaches_pod(p, &action)) || !end_probe(&probe, tag, p))
 		return;
+	if (hook == TO_UNDERLAY && !in_pod_network(&probe.key.tuple.src, v6) && !in_pod_network(&p->key.tuple.dst, v6))
+		return;
+	if (probe.purpose == FOR_ADMISSION) {
+		request(REQUEST_ADMISSION, &probe.key, &p->key);
+		return;
+	}
+	if (probe.purpose == FOR_QUERY) {
+		expect_answers(&probe, p, v6);
+		return;
+	}
 
-	struct departure departure = {
-		.tuple = p.key.tuple,
-		.envelope = p.envelope,
-		.style = p.style,
-		.ifindex = p.key.ifindex,
-		.mark = hook == TO_POD ? 0 : skb->mark,
-		.priority = skb->priority,
-	};
-	bool for_wrapping = hook == FROM_TUNNEL || (hook == TO_UNDERLAY && probe->for_wrapping);
-	struct action *action = for_wrapping ? wrapping_action(probe, number, &departure, hook, v6) :
-					       flow_action(&p, probe, number, &departure, hook);
+	// A handshake has no large packet. A segment that is lost for its size is sent again too late to be young.
+	bool handshake = probe.purpose == FOR_SYN_ACK || probe.purpose == FOR_HANDSHAKE;
 
-	if (action)
-		record(action, probe, number, &departure, p.size);
+	action.seal.learned = probe.started;
+	action.seal.max_size = size_to_allow(skb, p->size, handshake ? MAX_IP_LENGTH : SMALL_PACKET, 0);
+	if (probe.purpose == FOR_FLOW)
+		learn_flow(&probe, p, &action, hook, v6);
+	else if (probe.purpose == FOR_SYN_ACK)
+		learn_syn_ack(&probe, p, &action, v6);
+	else if (probe.purpose == FOR_HANDSHAKE)
+		learn_handshake(&probe, p, &action, v6);
+	else if (probe.purpose == FOR_ANSWER)
+		learn_answers(&probe, p, &action, v6);
 }
 
-static __always_inline int leave(struct __sk_buff *skb, const enum hook hook)
+static __always_inline int ingress(struct __sk_buff *skb, const enum hook hook, const bool v6)
 {
-	__u32 number = take_probe_number(skb);
+	// On the other hooks, a tag is from another network namespace.
+	__u32 tag = take_tag(skb);
+	struct packet p = {};
 
-	if (number && skb->protocol == bpf_htons(ETH_P_IP))
-		learn(skb, number, hook, false);
-	else if (number && skb->protocol == bpf_htons(ETH_P_IPV6))
-		learn(skb, number, hook, true);
-	return TC_ACT_UNSPEC;
+	if (!parse_ip(skb, &p, v6))
+		return TC_ACT_UNSPEC;
+	if (hook == FROM_UNDERLAY && is_tunnelled(skb, &p, v6))
+		return unwrap(skb, &p, v6);
+	if ((hook == FROM_POD && !in_pod_network(&p.key.tuple.src, v6)) || !parse_transport(skb, ETH_HLEN, &p, hook, v6))
+		return TC_ACT_UNSPEC;
+	if (hook == FROM_TUNNEL && (tag & TAG_KIND) == TAG_PROBE)
+		learn_unwrapping(skb, &p, tag);
+	return enter(skb, &p, hook, v6);
 }
 
-SEC("tc")
-int from_pod(struct __sk_buff *skb)
+static __always_inline int egress(struct __sk_buff *skb, const enum hook hook, const bool v6)
 {
-	return enter(skb, FROM_POD);
+	__u32 tag = take_tag(skb);
+	bool is_probe = (tag & TAG_KIND) == TAG_PROBE;
+
+	if (tag && !is_probe)
+		undisguise(skb, tag, v6);
+	if (!is_probe && hook != TO_TUNNEL)
+		return TC_ACT_UNSPEC;
+
+	struct packet p = {};
+
+	if (!parse_ip(skb, &p, v6))
+		return TC_ACT_UNSPEC;
+	if (hook == TO_UNDERLAY && is_tunnelled(skb, &p, v6)) {
+		learn_wrapping(skb, &p, tag, v6);
+		return TC_ACT_UNSPEC;
+	}
+	if (!parse_transport(skb, ETH_HLEN, &p, hook, v6))
+		return TC_ACT_UNSPEC;
+	if (is_probe)
+		learn(skb, &p, tag, hook, v6);
+	if (hook != TO_TUNNEL)
+		return TC_ACT_UNSPEC;
+	p.now = bpf_ktime_get_coarse_ns();
+	return count_wrapped(wrap(skb, &p, hook, v6));
 }
 
-SEC("tc")
-int to_pod(struct __sk_buff *skb)
-{
-	return leave(skb, TO_POD);
-}
+#define PROGRAM(name, side, hook)                           \
+	SEC("tc")                                           \
+	int name(struct __sk_buff *skb)                     \
+	{                                                   \
+		if (skb->protocol == bpf_htons(ETH_P_IP))   \
+			return side(skb, hook, false);      \
+		if (skb->protocol == bpf_htons(ETH_P_IPV6)) \
+			return side(skb, hook, true);       \
+		return TC_ACT_UNSPEC;                       \
+	}
 
-SEC("tc")
-int from_underlay(struct __sk_buff *skb)
-{
-	return enter(skb, FROM_UNDERLAY);
-}
-
-SEC("tc")
-int to_underlay(struct __sk_buff *skb)
-{
-	return leave(skb, TO_UNDERLAY);
-}
-
-SEC("tc")
-int from_tunnel(struct __sk_buff *skb)
-{
-	struct probe *probe = skb->tc_index ? find_probe(skb->tc_index) : NULL;
-
-	// A flow's probe goes on to the pod.
-	return probe && probe->for_wrapping ? leave(skb, FROM_TUNNEL) : TC_ACT_UNSPEC;
-}
-
-SEC("tc")
-int to_tunnel(struct __sk_buff *skb)
-{
-	if (skb->protocol == bpf_htons(ETH_P_IP))
-		return wrap(skb, false);
-	if (skb->protocol == bpf_htons(ETH_P_IPV6))
-		return wrap(skb, true);
-	return TC_ACT_UNSPEC;
-}
+PROGRAM(from_pod, ingress, FROM_POD)
+PROGRAM(to_pod, egress, TO_POD)
+PROGRAM(from_underlay, ingress, FROM_UNDERLAY)
+PROGRAM(to_underlay, egress, TO_UNDERLAY)
+PROGRAM(from_tunnel, ingress, FROM_TUNNEL)
+PROGRAM(to_tunnel, egress, TO_TUNNEL)

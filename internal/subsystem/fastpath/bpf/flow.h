@@ -1,214 +1,189 @@
-// Flows: taking an established connection's packets past the whole slow path.
+// Flows that last, which the agent admits once conntrack can do without their packets.
 #pragma once
 
-#include "learn.h"
-#include "repeat.h"
+#include "action.h"
 
-// Most connections are short, and should cost neither an entry nor the agent's
-// time. A flow with an entry must show MIN_SIGHTINGS more packets, over MIN_AGE at least.
-#define MIN_SIGHTINGS 4
-#define MIN_AGE (100 * MILLISECOND)
-#define MAX_REQUEST_PAUSE (30 * SECOND)
+// A sighting is a word: part of a flow's hash, a count of its packets, and the time of
+// the first, in steps of 67 ms. The table is small, and any flow may push out another.
+#define SIGHTING_STEP 26
+enum { SIGHTING_TIME = 0x3fff, SIGHTING_ONE = 0x4000, SIGHTING_COUNT = 0xc000, SIGHTING_HASH_SHIFT = 16 };
+// In steps. A flow is busy if it has a full count after MIN_AGE, and new again after
+// MAX_AGE, which is about conntrack's timeout for UDP.
+enum { MIN_AGE = 2, PROTECTED_AGE = 30, MAX_AGE = 512 };
 
-// Conntrack refuses a reset that is 2 GiB beyond the last acknowledgement that
-// it saw, so the agent has it forget that one after every 512 MiB.
-#define REMINDER_SHIFT 29
+// How often at most the agent is asked to refresh one flow's entry.
+#define REFRESH_PAUSE (100 * MILLISECOND)
 
-#define OPENING_BITS 8
+// Apart from the other variables, which the agent maps into its memory.
+struct sightings {
+	__u32 words[1 << SIGHTING_BITS];
+};
+ARRAY(sightings, struct sightings, 1);
 
-enum { AF_INET = 2, AF_INET6 = 10 };
+static __u64 next_wake;
 
-static const struct flow new_flow;
+enum sighting { SEEN_FIRST, SEEN_AGAIN, SEEN_BUSY };
 
-// The latest SYNs. This is small enough to stay in a CPU's cache, as the table is not.
-static struct opening {
-	__u64 until;
-	__u32 tag;
-} openings[1 << OPENING_BITS];
-
-// Reports whether a packet follows a recent SYN, which left its flow without an
-// entry. A wrong yes only sends a packet down the slow path.
-static __always_inline bool is_young(const struct packet *p, __u64 now)
+static __always_inline enum sighting sight(const struct packet *p)
 {
-	const __u32 golden_ratio = 0x9e3779b9;
-	__u32 tag = p->key.tuple.ports ^ p->key.ifindex;
-	struct opening *opening = &openings[tag * golden_ratio >> (32 - OPENING_BITS)];
+	__u32 only = 0;
+	struct sightings *table = bpf_map_lookup_elem(&sightings, &only);
 
-	if (!p->opens)
-		return opening->tag == tag && now < opening->until;
-	opening->tag = tag;
-	opening->until = now + MIN_AGE;
-	return false;
-}
+	if (!table)
+		return SEEN_AGAIN;
 
-static __always_inline void request(struct flow_key *key)
-{
-	bpf_ringbuf_output(&requests, key, sizeof(*key), 0);
-}
+	__u32 *word = &table->words[mix(p->hash) >> (64 - SIGHTING_BITS)], known = *word;
+	__u32 step = p->now >> SIGHTING_STEP, age = (step - known) & SIGHTING_TIME;
+	__u32 first = (__u32)(p->hash >> 24) << SIGHTING_HASH_SHIFT | SIGHTING_ONE | (step & SIGHTING_TIME);
 
-static __always_inline void sample(const struct flow_key *key)
-{
-	if (!is_sampled() || !bpf_map_update_elem(&flows, key, &new_flow, BPF_NOEXIST))
-		return;
-
-	struct counters *total = counters();
-
-	if (total && !bpf_map_lookup_elem(&flows, key))
-		total->table_full++;
-}
-
-// Asks the agent to admit a flow, less often the longer it has refused.
-static __always_inline void request_admission(struct flow_key *key, struct flow *flow, __u64 now)
-{
-	__u64 age = now - flow->born;
-
-	if (flow->sightings < MIN_SIGHTINGS) {
-		flow->sightings++;
-	} else if (age >= MIN_AGE && now >= flow->next_request) {
-		flow->next_request = now + (age < MAX_REQUEST_PAUSE ? age : MAX_REQUEST_PAUSE);
-		request(key);
+	if ((known ^ first) >> SIGHTING_HASH_SHIFT || age > MAX_AGE) {
+		// Or flows that take turns would push each other out for ever.
+		if (age > PROTECTED_AGE || !(bpf_get_prandom_u32() % 8))
+			*word = first;
+		return SEEN_FIRST;
 	}
+	if ((known & SIGHTING_COUNT) != SIGHTING_COUNT) {
+		*word = known + SIGHTING_ONE;
+		return SEEN_AGAIN;
+	}
+	if (age < MIN_AGE)
+		return SEEN_AGAIN;
+	*word = first;
+	return SEEN_BUSY;
+}
+
+// The agent reads requests when it renews the lease, so only REQUEST_WAKE wakes it.
+static __always_inline void request(enum request_kind kind, const struct flow_key *in, const struct flow_key *out)
+{
+	struct request *r = bpf_ringbuf_reserve(&requests, sizeof(*r), 0);
+
+	if (!r)
+		return;
+	r->kind = kind;
+	copy(&r->in, in);
+	copy(&r->out, out);
+	bpf_ringbuf_submit(r, kind == REQUEST_WAKE ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+// Tells the agent that pods have traffic. It renews the lease only then.
+static __always_inline void note_traffic(const struct packet *p)
+{
+	if (last_packet == p->now)
+		return;
+	last_packet = p->now;
+	if (p->now >= flows_until && p->now >= next_wake) {
+		next_wake = p->now + SECOND;
+		request(REQUEST_WAKE, &p->key, &p->key);
+	}
+}
+
+static __always_inline void reply_key(struct flow_key *key, const struct flow *flow)
+{
+	reverse(&key->tuple, &flow->to);
+	key->ifindex = flow->reply_ifindex;
+}
+
+static __always_inline struct flow *find_reply(const struct flow *flow)
+{
+	struct flow_key key;
+
+	reply_key(&key, flow);
+	return bpf_map_lookup_elem(&flows, &key);
 }
 
 // Forgets both directions, so that conntrack sees all of an opening or a close.
 static __always_inline void forget(const struct flow_key *key, const struct flow *flow)
 {
-	struct flow_key reply = reply_key(&flow->action.departure.tuple, flow->action.departure.ifindex);
+	struct flow_key reply;
 
+	reply_key(&reply, flow);
 	bpf_map_delete_elem(&flows, key);
 	bpf_map_delete_elem(&flows, &reply);
 }
 
-static __always_inline void count(struct packet *p, struct flow *flow)
+// Keeps what the agent needs to tell an idle connection from one whose data goes unanswered.
+static __always_inline void note_packet(struct flow *flow, const struct packet *p)
 {
-	struct counters *total = counters();
-	__u64 before = flow->bytes, after = before + p->ip.length;
+	flow->seen = p->now;
+	flow->ack = p->ack;
+	if (p->data && (!flow->advanced || after(p->end, flow->end))) {
+		flow->end = p->end;
+		flow->advanced = p->now;
+	}
+}
 
+static __always_inline bool take_flow(struct flow *flow, const struct packet *p, struct tuple *to, struct action *action,
+				      const bool v6)
+{
+	if (p->flags & (TCP_SYN | TCP_FIN | TCP_RST))
+		return false;
+	copy(to, &flow->to);
+	if (!load_action(action, &flow->action, p->hash + hash_envelope(&p->envelope) + hash_translation(to, v6)) ||
+	    p->size > action->seal.max_size)
+		return false;
+	return is_fresh(&action->seal, p->now) ||
+	       (flow->watched && action->seal.learned >= unchanged_since && action->seal.learned >= valid_since);
+}
+
+static __always_inline void count_flow(struct flow *flow, const struct packet *p)
+{
+	note_packet(flow, p);
+	flow->hid_data |= p->data != 0;
 	flow->packets++;
-	flow->bytes = after;
-	if (before >> REMINDER_SHIFT != after >> REMINDER_SHIFT)
-		request(&p->key);
-	if (total) {
-		total->packets++;
-		total->bytes += p->ip.length;
-	}
+	flow->bytes += p->ip.length;
 }
 
-// Notes which MAC address is behind a pod's veth.
-static __always_inline void note_sender(struct __sk_buff *skb)
+// For a packet of an admitted flow that takes the slow path.
+static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, const struct packet *p, const enum hook hook)
 {
-	__u32 ifindex = skb->ifindex;
-	struct pod *pod = bpf_map_lookup_elem(&pods, &ifindex);
-
-	if (pod)
-		bpf_skb_load_bytes(skb, ETH_ALEN, pod->mac, ETH_ALEN);
-}
-
-// Lets a frame go that is of no flow. A pod that only receives still sends
-// such frames, to answer ARP or NDP.
-static __always_inline int pass_other(struct __sk_buff *skb, const enum hook hook)
-{
-	if (hook == FROM_POD)
-		note_sender(skb);
-	return TC_ACT_UNSPEC;
-}
-
-// Returns TC_ACT_UNSPEC, with the packet untouched, unless it is of an admitted flow.
-static __always_inline int carry(struct __sk_buff *skb, struct packet *p, __u64 now, const enum hook hook, const bool v6)
-{
-	const bool from_pod = hook == FROM_POD;
-
-	if (p->ip.protocol == IPPROTO_TCP && is_young(p, now))
-		return TC_ACT_UNSPEC;
-
-	struct flow *flow = bpf_map_lookup_elem(&flows, &p->key);
-
-	if (p->opens || p->closes) {
-		if (flow)
-			forget(&p->key, flow);
-		return TC_ACT_UNSPEC;
+	if (p->flags & (TCP_SYN | TCP_FIN | TCP_RST)) {
+		forget(&p->key, flow);
+		return;
 	}
-	if (now >= open_until)
-		return TC_ACT_UNSPEC;
-	if (!flow) {
-		sample(&p->key);
-		return TC_ACT_UNSPEC;
-	}
-	if (!flow->born)
-		flow->born = now;
-	flow->seen = now;
+	note_packet(flow, p);
+	if (p->now >= flows_until)
+		return;
+	if (p->ip.protocol == IPPROTO_TCP) {
+		struct flow *reply = find_reply(flow);
 
-	// A batch of datagrams is cut up at its socket, which the offload flags
-	// of a stripped tunnel would mislead.
-	if (p->unusual || p->ip.ttl <= 1 || (!from_pod && p->ip.protocol == IPPROTO_UDP && skb->gso_size))
-		return TC_ACT_UNSPEC;
-	if (!action_covers(&flow->action, p, now) || !same(&p->envelope, &flow->action.arrival)) {
-		if (start_probe(skb, p, &flow->action, now, hook) && from_pod) {
-			struct bpf_sock *sk = skb->sk;
-
-			flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
-			note_sender(skb);
+		// Once it has missed data both ways, no packet is within conntrack's window.
+		// Until then it may wait for an acknowledgement that it will not see.
+		if (!flow->hid_data || !reply || !reply->hid_data) {
+			if (p->now >= flow->shown + REFRESH_PAUSE)
+				request(REQUEST_REFRESH, &p->key, &p->key);
+			flow->shown = p->now;
 		}
-		return TC_ACT_UNSPEC;
 	}
-	if (!flow->admitted) {
-		request_admission(&p->key, flow, now);
-		return TC_ACT_UNSPEC;
+	if (p->now < flow->next_probe || !start_probe(skb, p, FOR_FLOW, hook))
+		return;
+	flow->next_probe = p->now + PROBE_TIME;
+	if (hook == FROM_POD) {
+		struct bpf_sock *sk = skb->sk;
+
+		flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
 	}
-
-	int verdict = repeat(skb, p, &flow->action.departure, from_pod, v6);
-
-	if (verdict == TC_ACT_REDIRECT)
-		count(p, flow);
-	return verdict;
 }
 
-// Returns the pod that a packet is leaving for, if later ones may be sent there.
-static __always_inline struct pod *receiving_pod(const struct packet *p, const struct probe *probe)
+static __always_inline void learn_flow(const struct probe *probe, const struct packet *p, struct action *action,
+				       const enum hook hook, const bool v6)
 {
-	struct pod *pod = bpf_map_lookup_elem(&pods, &p->key.ifindex);
-
-	if (!pod)
-		return NULL;
-
-	// A bridge floods a frame for an unknown address to pods that it is not for.
-	const __u16 *behind = (void *)pod->mac, *addressed = (void *)p->envelope.macs.dst;
-
-	if (behind[0] != addressed[0] || behind[1] != addressed[1] || behind[2] != addressed[2])
-		return NULL;
-
-	// A program cannot clear a packet's tunnel offload flags. A socket ignores
-	// them, but they would mislead a NIC if the pod forwarded the packet.
-	if (probe->arrival.tunnelled && p->ip.protocol == IPPROTO_TCP) {
-		struct flow_key key = reply_key(&p->key.tuple, p->key.ifindex);
-		struct flow *reply = bpf_map_lookup_elem(&flows, &key);
-
-		if (!reply || !reply->from_socket)
-			return NULL;
-	}
-	return pod;
-}
-
-// Returns the action that a flow's probe fills in, if any, and completes the departure.
-static __always_inline struct action *flow_action(const struct packet *p, const struct probe *probe, __u32 number,
-						  struct departure *departure, const enum hook hook)
-{
-	if (hook == TO_POD) {
-		struct pod *pod = receiving_pod(p, probe);
-
-		if (!pod)
-			return NULL;
-		departure->delivery = pod->delivery;
-	} else if (probe->hook != FROM_POD) {
-		return NULL;
-	}
-
 	struct flow *flow = bpf_map_lookup_elem(&flows, &probe->key);
 
-	if (!flow || !end_probe(&flow->action, number))
-		return NULL;
-	// Another translation means another conntrack entry.
-	if (!same(&flow->action.departure.tuple, &departure->tuple))
-		flow->admitted = false;
-	return &flow->action;
+	if (!flow)
+		return;
+	// Another translation means another conntrack entry, and another interface another way back.
+	if (!same(&flow->to, &p->key.tuple) || flow->reply_ifindex != p->key.ifindex) {
+		forget(&probe->key, flow);
+		return;
+	}
+	if (hook == TO_POD && p->ip.protocol == IPPROTO_TCP) {
+		struct flow *reply = find_reply(flow);
+
+		action->to_socket = reply && reply->from_socket;
+		// That is not known until a reply has come, so look again soon.
+		if (reply && !reply->seen)
+			action->seal.max_size = 0;
+	}
+	store_action(&flow->action, action, probe->hash + probe->envelope + hash_translation(&p->key.tuple, v6));
+	flow->next_probe = 0;
 }

@@ -6,7 +6,7 @@
 
 #include <bpf/bpf_endian.h>
 
-#include "state.h"
+#include "words.h"
 
 #define IPV4_NO_OPTIONS 0x45
 #define IPV4_DONT_FRAGMENT bpf_htonl(0x4000)
@@ -15,6 +15,7 @@
 #define IPV6_FLOW_LABEL bpf_htonl(0xfffff)
 
 enum { ECN_NONE, ECN_ECT1, ECN_ECT0, ECN_CE, ECN_MASK = 3 };
+enum { AF_INET = 2, AF_INET6 = 10 };
 enum { TCP_FIN = 0x01, TCP_SYN = 0x02, TCP_RST = 0x04, TCP_ACK = 0x10, TCP_URG = 0x20 };
 
 struct ipv4_header {
@@ -33,12 +34,13 @@ struct ipv6_header {
 	union address src, dst;
 };
 
-// As far as the checksum.
+// Without options.
 struct tcp_header {
 	__be32 ports, seq, ack;
 	__u8 data_offset, flags;
 	__be16 window;
 	__u16 checksum;
+	__be16 urgent;
 };
 
 struct udp_header {

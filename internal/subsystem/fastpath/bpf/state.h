@@ -10,10 +10,14 @@
 #define MILLISECOND 1000000ULL
 #define SECOND (1000 * MILLISECOND)
 
-#define MAX_FLOWS 32768
+#define MAX_FLOWS 131072
 #define MAX_PODS 4096
-#define MAX_WRAPPINGS 2048
 #define MAX_PROBES 1024
+// These tables are arrays, indexed by so many bits of a hash.
+#define YOUNG_BITS 13
+#define ANSWER_BITS 11
+#define WRAPPING_BITS 12
+#define SIGHTING_BITS 16
 
 // Where a packet is seen.
 enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY, FROM_TUNNEL, TO_TUNNEL };
@@ -50,103 +54,146 @@ struct macs {
 struct envelope {
 	struct macs macs;
 	__u8 ttl, dscp;
-	bool tunnelled;
-	__u8 zero;
-	// The rest is zero unless the packet is tunnelled.
-	union address outer_src, outer_dst;
-	__be32 vxlan[2];
-	struct macs inner_macs;
+	__u16 zero;
 };
 
-// The outer fields that a sender chooses and a receiver ignores.
-struct outer_style {
-	__be32 ident;
-	__be16 src_port;
-	__u8 ttl, dscp;
-};
-
-enum delivery {
-	// Through the interface's own filters and queue.
-	DELIVERY_TRANSMIT,
-	// Straight into the pod at the other end of a veth.
-	DELIVERY_PEER,
-};
-
-// A departure is how a packet left the node.
-struct departure {
-	struct tuple tuple;
-	struct envelope envelope;
-	struct outer_style style;
-	__u32 ifindex, mark, priority;
-	enum delivery delivery;
-};
-
-// Until an action expires and while its epoch lasts, a packet that arrives so,
-// and is no larger than max_size, departs so.
-struct action {
-	__u64 expires;
-	__u32 epoch, max_size;
-	struct envelope arrival;
-	struct departure departure;
-	__u64 next_probe;
-	__u32 probe; // The one that is outstanding, or zero.
-};
-
-struct flow {
-	struct action action;
-	__u64 born, seen;
-	__u64 packets, bytes; // On the fast path.
-	__u64 next_request;
-	__u8 sightings;
-	// Set by the agent, once conntrack can do without the flow's packets.
-	bool admitted;
-	// The packets come from a socket of the pod's, which does not just forward them.
-	bool from_socket;
-};
-
-// All that decides how a frame goes into the tunnel or comes out of it, but for
-// the source port. The frame's own MAC addresses name the peer.
-struct wrapping_key {
+// What a VXLAN device puts around a frame, but for the lengths and the ports.
+struct outer {
 	struct macs macs;
+	__be32 vxlan[2];
+	union address src, dst;
+	// A receiver ignores the rest.
+	__be32 ident;
+	__u8 ttl, dscp;
+	__u16 zero;
+};
+
+// Every cached action begins with a seal: see action.h.
+struct seal {
+	__u64 digest;
+	__u64 learned;
+	__u32 max_size, zero;
+};
+
+// An action is how a packet left the node, apart from its addresses and ports.
+struct action {
+	struct seal seal;
+	struct envelope envelope;
 	__u32 ifindex, mark, priority;
-	__u8 ttl, dscp, family, zero;
+	// It goes straight into the pod at the other end of a veth, past any queue.
+	bool to_peer;
+	// It goes to a socket of the pod's, which does not just forward it.
+	bool to_socket;
+	__u16 zero;
+};
+
+// A tunnel action is how a frame went into the tunnel, or came out of it.
+struct tunnel_action {
+	struct seal seal;
+	struct outer outer;
+	__u32 ifindex, mark, priority;
+};
+
+// A flow that the agent has admitted. Only the agent adds one.
+struct flow {
+	// Set by the agent: the tuple that conntrack gives it, and where its replies enter.
+	struct tuple to;
+	__u32 reply_ifindex;
+	// Set by the agent, if it would hear of the deletion of conntrack's entry.
+	bool watched;
+	// The packets come from a socket of the pod's.
+	bool from_socket;
+	// Conntrack has missed some of its TCP data.
+	bool hid_data;
+	struct action action;
+	__u64 admitted, next_probe, seen;
+	__u64 packets, bytes; // On the fast path.
+	// The end of its TCP data, when that last moved, and its latest acknowledgement.
+	__u32 end, ack;
+	__u64 advanced;
+	// When conntrack last saw a packet that it may have taken to be within the window.
+	__u64 shown;
+};
+
+enum young_state {
+	YOUNG_FREE,
+	// UDP: the replies to a first datagram.
+	YOUNG_QUERY,
+	// TCP.
+	YOUNG_HANDSHAKE,
+	YOUNG_CLOSED,
+	// In these, conntrack may be behind. The slot is kept until the agent has settled that.
+	YOUNG_OPEN,
+	YOUNG_CATCHING_UP,
+	YOUNG_STATE_MASK = 7,
+};
+
+// A flow of a connection that has just begun.
+struct young {
+	// The hash of its key, with its state in the low bits.
+	__u64 tag;
+	__u64 opened;
+	struct tuple to;
+	// TCP: how far its data may go unseen. UDP: how many more replies may.
+	__u32 limit;
+	// The rest is for TCP. Peer is the hash of the other direction's key.
+	__u64 peer;
+	struct action action;
+	// The highest sequence and acknowledgement numbers, and those that conntrack has seen.
+	__u32 end, ack, shown_end, shown_ack;
+	bool from_client, finished, hid_fin;
+	__u8 zero;
+	struct flow_key key;
 };
 
 // A wrapping is to the frames for one peer, or from it, what a flow is to a connection's packets.
 struct wrapping {
-	struct action action;
+	struct tunnel_action action;
+	__u64 next_probe;
 	// How many frames it has left to the VXLAN device since a time.
 	__u64 since;
 	__u32 frames;
 };
 
+// What a probe is to find out.
+enum purpose { FOR_FLOW, FOR_ADMISSION, FOR_SYN_ACK, FOR_HANDSHAKE, FOR_QUERY, FOR_ANSWER, FOR_WRAPPING, FOR_UNWRAPPING };
+
 // A probe describes the arrival of a packet that is on the slow path.
 struct probe {
-	__u64 issued;
-	__u32 number, epoch, fingerprint;
-	enum hook hook;
+	__u64 started;
+	// The hashes of the key and of the envelope, or for a wrapping of all that identifies it.
+	__u64 hash, envelope;
+	__u32 number, fingerprint;
+	// The kernel's hash of a frame that is to be wrapped.
+	__u32 frame_hash;
+	__u8 purpose, ttl;
+	__u16 zero;
 	struct flow_key key;
-	struct envelope arrival;
-	// The rest is set only if it is for a wrapping, and not for a flow.
-	bool for_wrapping;
-	struct wrapping_key wrapping;
-	__u32 hash;
 };
 
+enum request_kind { REQUEST_WAKE, REQUEST_ADMISSION, REQUEST_REFRESH };
+
+struct request {
+	enum request_kind kind;
+	// How the flow enters the node and, for an admission, how it leaves.
+	struct flow_key in, out;
+};
+
+// Set by the agent.
 struct pod {
-	// Set by the agent.
-	enum delivery delivery;
-	// The source of one of the pod's latest frames.
 	__u8 mac[6];
+	bool direct;
+	__u8 zero;
 };
 
 struct counters {
-	__u64 packets, bytes, wrapped, table_full;
+	__u64 packets, bytes, wrapped;
 };
 
 // The node's settings in one family.
 struct network {
-	union address subnet, mask;
+	// The pod network that holds the node's subnet.
+	union address prefix, mask;
 	__u32 tunnel_ifindex;
 	__be16 tunnel_port; // Zero without VXLAN.
 	// The range from which the VXLAN device picks its source ports.
@@ -156,11 +203,35 @@ struct network {
 };
 
 struct network networks[2];
-// The agent ends every action at once by changing the epoch.
-volatile __u32 epoch;
-// The agent keeps this ahead of the clock for as long as it manages conntrack.
-volatile __u64 open_until;
-__u32 probes_issued;
+
+// The lease, which the agent renews: until when the programs may carry flows,
+// also those of young connections, and do the tunnel's work.
+volatile __u64 flows_until, young_until, tunnel_until;
+// No action from before this time counts.
+volatile __u64 valid_since;
+// The agent has seen no change to the node since this time.
+volatile __u64 unchanged_since;
+// Conntrack needs nothing more for the young connections that opened before this time.
+volatile __u64 settled_before;
+// When the programs last saw a pod's packet, and last took on a young connection.
+volatile __u64 last_packet, last_opened;
+
+// The key of every hash, chosen by the agent.
+const volatile __u32 secret[64];
+
+#define ARRAY(name, element, size)                \
+	struct {                                  \
+		__uint(type, BPF_MAP_TYPE_ARRAY); \
+		__uint(max_entries, size);        \
+		__type(key, __u32);               \
+		__type(value, element);           \
+	} name SEC(".maps")
+
+ARRAY(youngs, struct young, 1 << YOUNG_BITS);
+// How the answers from one UDP port to one client leave the node.
+ARRAY(answers, struct action, 1 << ANSWER_BITS);
+ARRAY(wrappings, struct wrapping, 1 << WRAPPING_BITS);
+ARRAY(probes, struct probe, MAX_PROBES);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -169,20 +240,6 @@ struct {
 	__type(key, struct flow_key);
 	__type(value, struct flow);
 } flows SEC(".maps");
-
-struct {
-	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, MAX_WRAPPINGS);
-	__type(key, struct wrapping_key);
-	__type(value, struct wrapping);
-} wrappings SEC(".maps");
-
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_PROBES);
-	__type(key, __u32);
-	__type(value, struct probe);
-} probes SEC(".maps");
 
 // By the index of the pod's veth.
 struct {
@@ -193,7 +250,7 @@ struct {
 	__type(value, struct pod);
 } pods SEC(".maps");
 
-// The keys of the flows that the agent should look at.
+// Its size bounds the work that pods can give the agent between two renewals.
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 256 * 1024);
@@ -206,41 +263,9 @@ struct {
 	__type(value, struct counters);
 } totals SEC(".maps");
 
-// A word at a time, since clang would first read all of a struct onto the small stack.
-static __always_inline void copy_words(void *to, const void *from, const int size)
-{
-#pragma unroll
-	for (int i = 0; i < size / 4; i++)
-		((volatile __u32 *)to)[i] = ((const volatile __u32 *)from)[i];
-}
-
-static __always_inline bool same_words(const void *a, const void *b, const int size)
-{
-	const __u32 *x = a, *y = b;
-	__u32 difference = 0;
-
-#pragma unroll
-	for (int i = 0; i < size / 4; i++) {
-		difference |= x[i] ^ y[i];
-		// Or clang makes a branch of each word, and the verifier walks them all.
-		barrier_var(difference);
-	}
-	return !difference;
-}
-
-// Compares two structs that have no padding.
-#define same(a, b) same_words(a, b, sizeof(*(a)))
-
-static __always_inline bool in_node_subnet(const union address *address, const bool v6)
-{
-	const struct network *network = &networks[v6];
-	__u32 difference = 0;
-
-#pragma unroll
-	for (int i = 0; i < (v6 ? 4 : 1); i++)
-		difference |= (address->words[i] & network->mask.words[i]) ^ network->subnet.words[i];
-	return !difference && network->mask.words[0];
-}
+// Only for bpf2go, which finds a type through its uses.
+const struct request *const request_type __attribute__((unused));
+const enum young_state *const young_state_type __attribute__((unused));
 
 static __always_inline struct counters *counters(void)
 {
@@ -249,15 +274,13 @@ static __always_inline struct counters *counters(void)
 	return bpf_map_lookup_elem(&totals, &only);
 }
 
-// The replies to packets that depart so belong to this flow.
-static __always_inline struct flow_key reply_key(const struct tuple *departed, __u32 ifindex)
+static __always_inline bool in_pod_network(const union address *address, const bool v6)
 {
-	return (struct flow_key){
-		.tuple.src = departed->dst,
-		.tuple.dst = departed->src,
-		.tuple.port = {departed->port[1], departed->port[0]},
-		.tuple.protocol = departed->protocol,
-		.tuple.family = departed->family,
-		.ifindex = ifindex,
-	};
+	const struct network *network = &networks[v6];
+	__u32 difference = 0;
+
+#pragma unroll
+	for (int i = 0; i < (v6 ? 4 : 1); i++)
+		difference |= (address->words[i] & network->mask.words[i]) ^ network->prefix.words[i];
+	return !difference && network->mask.words[0];
 }

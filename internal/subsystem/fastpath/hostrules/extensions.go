@@ -1,0 +1,99 @@
+package hostrules
+
+import (
+	"encoding/binary"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// The matches and targets of iptables, which both its flavours share.
+
+var perPacketMatches = map[string]string{
+	"quota": "a quota", "quota2": "a quota", "nfacct": "a quota", "connbytes": "a match on a connection's size",
+	"string": "a match on content", "u32": "a match on content", "bpf": "a match on content", "length": "a match on length",
+	"statistic": "a match by chance", "rateest": "a rate limit",
+}
+
+var perPacketTargets = map[string]string{"NFQUEUE": "a queue", "QUEUE": "a queue", "TEE": "a mirror", "RATEEST": "a rate limit"}
+
+// The bit of an established connection in conntrack's state, for both iptables and nftables.
+const stateEstablished = 1 << 1
+
+const tcpSYN = 0x02
+
+func field16(data []byte, offset int) uint16 {
+	if offset+2 > len(data) {
+		return 0
+	}
+	return binary.NativeEndian.Uint16(data[offset:])
+}
+
+// matchState notes a match on conntrack's state, which takes established packets or not.
+func (r *rule) matchState(established bool) { r.opening = r.opening || !established }
+
+// addMatch reads a match's data by the layouts in linux/netfilter/xt_*.h.
+func (r *rule) addMatch(name string, revision uint8, data []byte) {
+	switch name {
+	case "comment":
+		return
+	case "conntrack":
+		const flags, inverted, states, byState = 146, 148, 150, 1
+		if revision >= 2 && field16(data, flags)&byState != 0 {
+			r.matchState(field16(data, states)&stateEstablished != 0 != (field16(data, inverted)&byState != 0))
+			r.conditional = r.conditional || field16(data, flags)&0xff != byState
+			return
+		}
+	case "state":
+		if len(data) >= 4 {
+			r.matchState(binary.NativeEndian.Uint32(data)&stateEstablished != 0)
+			return
+		}
+	case "tcp", "udp":
+		const firstPort, lastPort, wantedFlags, invertedPort, invertedFlags = 4, 6, 10, 2, 4
+		inverted := map[string]int{"tcp": 11, "udp": 8}[name]
+		if len(data) > inverted {
+			if field16(data, firstPort) == field16(data, lastPort) && data[inverted]&invertedPort == 0 {
+				r.port = field16(data, firstPort)
+			}
+			r.opening = r.opening || name == "tcp" && data[wantedFlags]&tcpSYN != 0 && data[inverted]&invertedFlags == 0
+		}
+	case "limit", "hashlimit", "recent":
+		r.limited = true
+	case "set":
+		r.unannounced = "a match on an ipset"
+	case "time":
+		r.unannounced = "a match on the time"
+	default:
+		if what := perPacketMatches[name]; what != "" {
+			r.perPacket = what
+		}
+	}
+	r.conditional = true
+}
+
+func (r *rule) addTarget(name string, data []byte) {
+	switch name {
+	case "LOG", "NFLOG", "TRACE":
+		return
+	case "CT":
+		const helperName = 12
+		r.helper = len(data) > helperName && data[helperName] != 0
+	case "REJECT":
+		r.final = true
+	default:
+		if what := perPacketTargets[name]; what != "" {
+			r.perPacket = what
+		}
+	}
+	r.acts = true
+}
+
+func cString(data []byte) string {
+	text, _, _ := strings.Cut(string(data), "\x00")
+	return text
+}
+
+func isLocalHook(hook uint32) bool {
+	return hook == unix.NF_INET_LOCAL_IN || hook == unix.NF_INET_LOCAL_OUT
+}

@@ -1,0 +1,118 @@
+package hostrules
+
+import (
+	"strings"
+	"testing"
+
+	"twill/internal/lab/sandbox"
+)
+
+func TestMain(m *testing.M) { sandbox.Main(m) }
+
+// What a case must find: the field, and then the end of its text.
+const (
+	quota     = "Forwarded a quota"
+	rateLimit = "Forwarded a rate limit"
+	content   = "Forwarded a match on content"
+	nothing   = ""
+)
+
+func want(t *testing.T, script, finding string, ignored func(*Findings)) {
+	t.Helper()
+	ns := sandbox.NewNet(t)
+	ns.Must(func() error {
+		reader, err := Open()
+		if err != nil {
+			return err
+		}
+		defer reader.Close()
+		if found, _, err := reader.Read([]uint16{8472}); err != nil || found != (Findings{}) {
+			t.Errorf("with no rules: %+v, %v", found, err)
+		}
+		ns.Sh("%s", script)
+		found, _, err := reader.Read([]uint16{8472})
+		ignored(&found)
+		var got []string
+		for _, field := range [][2]string{{"Forwarded", found.Forwarded}, {"Tunnelled", found.Tunnelled}, {"Helper", found.Helper}, {"Unannounced", found.Unannounced}} {
+			if _, what, has := strings.Cut(field[1], " has "); has {
+				got = append(got, field[0]+" "+what)
+			}
+		}
+		if strings.Join(got, ", ") != finding {
+			t.Errorf("%s\ngot %+v, want %q", script, found, finding)
+		}
+		return err
+	})
+}
+
+func TestNftablesRules(t *testing.T) {
+	t.Parallel()
+	const forward, input = "chain c { type filter hook forward priority 0; ", "chain c { type filter hook input priority 0; "
+	for rules, finding := range map[string]string{
+		forward + "quota over 30 mbytes drop; }":                                     quota,
+		"quota q { over 1 mbytes; }; " + forward + "quota name q drop; }":            quota,
+		forward + "limit rate over 10 mbytes/second drop; }":                         rateLimit,
+		forward + "ct state established,related limit rate 5/second accept; }":       rateLimit,
+		forward + "meter m { ip saddr limit rate over 9/second } drop; }":            rateLimit,
+		forward + "@th,256,32 0x47455420 drop; }":                                    content,
+		forward + "meta length > 1000 drop; }":                                       "Forwarded a match on length",
+		forward + "ct bytes > 1000 drop; }":                                          "Forwarded a match on a connection's size",
+		"chain d { drop; }; " + forward + "limit rate 5/second jump d; }":            rateLimit,
+		"chain d { quota 1 mbytes; }; " + forward + "iifname vmap { x : jump d }; }": quota,
+		forward + "ip saddr 10.0.0.1 ct state established accept; quota 1 mbytes; }": quota,
+
+		forward + "ct state new limit rate over 10/second drop; }":                            nothing,
+		forward + "ct state { new, invalid } limit rate over 10/second drop; }":               nothing,
+		forward + "ct state != established limit rate over 10/second drop; }":                 nothing,
+		forward + "tcp flags syn limit rate over 10/second drop; }":                           nothing,
+		forward + "tcp flags & (syn|ack) == syn limit rate over 10/second drop; }":            nothing,
+		forward + "limit rate 5/minute counter log group 1; }":                                nothing,
+		forward + "icmp type echo-request limit rate 5/second accept; }":                      nothing,
+		forward + "ct state established,related accept; limit rate 5/second accept; }":        nothing,
+		forward + "ct state vmap { established : accept, invalid : drop }; quota 1 mbytes; }": nothing,
+		"chain d { limit rate 5/second accept; }; " + forward + "ct state new jump d; }":      nothing,
+		"chain unused { quota 1 mbytes drop; }":                                               nothing,
+		"chain c { type nat hook prerouting priority 0; numgen random mod 2 0 redirect; }":    nothing,
+
+		input + "quota over 1 mbytes drop; }":                     "Tunnelled a quota",
+		input + "udp dport 8472 limit rate over 9/second drop; }": "Tunnelled a rate limit",
+		input + "udp dport 53 limit rate over 9/second drop; }":   nothing,
+		input + "tcp dport 22 limit rate 9/second accept; }":      nothing,
+
+		`ct helper h { type "ftp" protocol tcp; }; ` + forward + `tcp dport 21 ct helper set "h"; }`: "Helper a conntrack helper",
+		"set s { type ipv4_addr; flags timeout; }; " + forward + "ip saddr @s accept; }":             "Unannounced a set whose elements come and go by themselves",
+		forward + `meta hour "09:00"-"17:00" drop; }`:                                                "Unannounced a match on the time",
+	} {
+		want(t, "nft 'table inet host { "+rules+"; }'", finding, func(*Findings) {})
+	}
+}
+
+func TestIptablesRules(t *testing.T) {
+	t.Parallel()
+	for _, program := range []string{"iptables-nft", "iptables-legacy", "ip6tables-legacy"} {
+		for rules, finding := range map[string]string{
+			"-A FORWARD -m limit --limit 5/s -j ACCEPT":                                              rateLimit,
+			"-t mangle -A PREROUTING -j NFQUEUE":                                                     "Forwarded a queue",
+			"-N inner; -A inner -j NFQUEUE; -A FORWARD -j inner":                                     "Forwarded a queue",
+			"-A FORWARD -m conntrack --ctstate ESTABLISHED -m limit --limit 5/s -j ACCEPT":           rateLimit,
+			"-A FORWARD -i x -m conntrack --ctstate ESTABLISHED -j ACCEPT; -A FORWARD -j NFQUEUE":    "Forwarded a queue",
+			"-A INPUT -p udp --dport 8472 -m limit --limit 5/s -j ACCEPT":                            "Tunnelled a rate limit",
+			"-t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp":                              "Helper a conntrack helper",
+			"-A FORWARD -m conntrack --ctstate NEW -m limit --limit 5/s -j ACCEPT":                   nothing,
+			"-A FORWARD -m conntrack ! --ctstate ESTABLISHED -m limit --limit 5/s -j ACCEPT":         nothing,
+			"-A FORWARD -p tcp --syn -m limit --limit 5/s -j ACCEPT":                                 nothing,
+			"-A FORWARD -p 132 -m limit --limit 5/s -j ACCEPT":                                       nothing,
+			"-A INPUT -p udp --dport 53 -m limit --limit 5/s -j ACCEPT":                              nothing,
+			"-N log; -A log -j NFLOG; -A FORWARD -m limit --limit 3/min -j log":                      nothing,
+			"-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; -A FORWARD -j NFQUEUE": nothing,
+		} {
+			script := program + " " + strings.ReplaceAll(rules, "; ", "; "+program+" ")
+			want(t, script, finding, func(found *Findings) {
+				if legacy := strings.HasSuffix(program, "legacy"); legacy != (found.Unannounced != "") {
+					t.Errorf("%s: got %+v", script, found)
+				}
+				found.Unannounced = ""
+			})
+		}
+	}
+}

@@ -1,0 +1,116 @@
+package hostrules
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A scope is what is known of the packets that get to some point in a ruleset.
+type scope struct {
+	// opening says that none is a later packet of an established connection.
+	opening bool
+	// protocol and port are zero for any.
+	protocol uint8
+	port     uint16
+	// limited says that a rate limit has picked them.
+	limited bool
+}
+
+func (s scope) and(other scope) scope {
+	return scope{s.opening || other.opening, cmp.Or(other.protocol, s.protocol), cmp.Or(other.port, s.port), s.limited || other.limited}
+}
+
+// A rule is what matters here of one of nftables' or iptables'.
+type rule struct {
+	scope
+	// conditional says that it does not match every packet of an established connection.
+	conditional bool
+	// perPacket names what it has that treats one such packet unlike the next.
+	perPacket string
+	// unannounced names what it has that changes with no event.
+	unannounced string
+	helper      bool
+	// acts says that it does more than log, count, return or jump.
+	acts bool
+	// final says that what it matches goes no further in the chain.
+	final bool
+	jumps []string
+}
+
+// A table gives the rules of its chains.
+type table struct {
+	name  string
+	rules func(chain string) ([]rule, error)
+}
+
+// A search follows the chains of one table from its hooks.
+type search struct {
+	table
+	ports   []uint16
+	visited map[visit]bool
+	found   Findings
+}
+
+type visit struct {
+	chain string
+	scope
+	local bool
+}
+
+// isIgnored leaves out kube-proxy's chains, which are many and judge whole connections.
+func isIgnored(chain string) bool { return strings.HasPrefix(chain, "KUBE-") }
+
+// follow looks at a chain. Local says that its hook is input or output, where only the tunnel's packets matter.
+func (s *search) follow(chain string, within scope, local bool) error {
+	if s.visited[visit{chain, within, local}] || isIgnored(chain) {
+		return nil
+	}
+	s.visited[visit{chain, within, local}] = true
+	rules, err := s.rules(chain)
+	if err != nil {
+		return err
+	}
+	for _, r := range rules {
+		matched := within.and(r.scope)
+		s.note(chain, r, matched, local)
+		for _, target := range r.jumps {
+			if err := s.follow(target, matched, local); err != nil {
+				return err
+			}
+		}
+		// As after the usual "ct state established accept".
+		if r.final && !r.conditional && !r.limited && r.perPacket == "" && r.scope == (scope{}) {
+			within.opening = true
+		}
+	}
+	return nil
+}
+
+func (s *search) note(chain string, r rule, matched scope, local bool) {
+	has := func(what string) string { return fmt.Sprintf("chain %s of %s has %s", chain, s.name, what) }
+	if r.helper && !local {
+		s.found.Helper = cmp.Or(s.found.Helper, has("a conntrack helper"))
+	}
+	if matched.opening || matched.protocol != 0 && matched.protocol != unix.IPPROTO_TCP && matched.protocol != unix.IPPROTO_UDP {
+		return
+	}
+	perPacket := r.perPacket
+	if matched.limited && r.acts {
+		perPacket = cmp.Or(perPacket, "a rate limit")
+	}
+	switch {
+	case !local:
+		if perPacket != "" {
+			s.found.Forwarded = cmp.Or(s.found.Forwarded, has(perPacket))
+		}
+		if r.unannounced != "" {
+			s.found.Unannounced = cmp.Or(s.found.Unannounced, has(r.unannounced))
+		}
+	case perPacket != "" && len(s.ports) > 0 && matched.protocol != unix.IPPROTO_TCP && (matched.port == 0 || slices.Contains(s.ports, matched.port)):
+		s.found.Tunnelled = cmp.Or(s.found.Tunnelled, has(perPacket))
+	}
+}

@@ -1,0 +1,117 @@
+package fastpath_test
+
+import (
+	"fmt"
+	"io"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"twill/internal/lab"
+)
+
+func wantStatus(t *testing.T, n *lab.Node, text string) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		if status, _ := n.Twill("status"); !strings.Contains(status, text) {
+			return fmt.Errorf("no %q in:\n%s", text, status)
+		}
+		return nil
+	})
+}
+
+func TestAQuotaHolds(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node := p.nodes[0]
+	client, server := p.connect()
+	stop := pour(t, client, server)
+	waitFast(t, client.LocalAddr(), 2, node)
+	const quota = 1 << 20
+	node.Sh("nft insert rule inet test forward quota over %d bytes drop", quota)
+	time.Sleep(promise)
+	stop()
+
+	go func() { _, _ = client.Write(make([]byte, 8*quota)) }()
+	must(t, server.SetReadDeadline(time.Now().Add(2*time.Second)))
+	if got, _ := io.Copy(io.Discard, server); got > quota || got == 0 {
+		t.Errorf("%d bytes got through a quota of %d", got, quota)
+	}
+	node.Sh("nft flush chain inet test forward; nft insert rule inet test forward quota over 100 mbytes drop")
+	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	wantStatus(t, node, "standing aside, because chain forward of nftables table inet test has a quota")
+	node.Sh("nft flush chain inet test forward")
+	c.waitFast(node)
+}
+
+func TestLimitsOnNewConnectionsAndOnLoggingCostNothing(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	p.nodes[0].Sh(`nft add rule inet test forward ct state new limit rate over 100000/second drop
+		iptables-nft -A FORWARD -m limit --limit 1/hour -j NFLOG; iptables-nft -A INPUT -p icmp -m limit --limit 1/s -j ACCEPT`)
+	r := listen(t, p.server.Host)
+	time.Sleep(promise)
+	p.waitYoung(func() { r.connect(t, p.client.Host, r.at(lab.IPv4)) }, p.nodes[0])
+	waitAllFast(startChats(t, p.client, p.server.Echo(lab.IPv4)), p.nodes[0])
+}
+
+var byteCount = regexp.MustCompile(`bytes=(\d+)`)
+
+func TestConntracksCountsStayTrue(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node := p.nodes[0]
+	startChat(t, p.client, "udp", p.server.Echo(lab.IPv4)).waitFast(node)
+	node.Sysctl("net/netfilter/nf_conntrack_acct", "1")
+	time.Sleep(promise)
+	client, server := p.connect()
+	stop := pour(t, client, server)
+	startChat(t, p.client, "udp", p.server.Echo(lab.IPv4)).waitFast(p.nodes[1])
+	stop()
+	const size = 4 << 20
+	send(t, client, server, size)
+	line := entry(node, client.LocalAddr())
+	if counted, _ := strconv.Atoi(byteCount.FindStringSubmatch(line)[1]); counted < size {
+		t.Errorf("%d bytes were sent, and conntrack has %s", size, line)
+	}
+	wantStatus(t, node, "standing aside, because nf_conntrack_acct is on")
+}
+
+// While nothing changes, a flow needs no probe each second.
+func TestAnActionLastsUntilSomethingChanges(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node := p.nodes[0]
+	node.Agent.WaitLog("the fast path is on")
+	c := startChat(t, p.client, "udp", p.service(p.server.Echo(lab.IPv4)))
+	waitUnseen := func() {
+		c.waitFast(node)
+		lab.Eventually(t, func() error {
+			before := counter(node.Host, "forwarded")
+			time.Sleep(promise * 3 / 2)
+			if seen := counter(node.Host, "forwarded") - before; seen > 0 {
+				return fmt.Errorf("netfilter saw %d packets", seen)
+			}
+			return nil
+		})
+	}
+	// From here on only conntrack's entry leads to the server.
+	node.Sh("nft flush chain inet test services")
+	waitUnseen()
+	node.Sh("conntrack -D -p udp --dport %d", servicePort)
+	c.waitSilence()
+
+	c.stop()
+	c = startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	for _, change := range [][2]string{
+		{"ip rule add to %s prohibit", "ip rule del to %s prohibit"},
+		{"iptables-legacy -I FORWARD -d %s -j DROP", "iptables-legacy -D FORWARD -d %s -j DROP"},
+	} {
+		waitUnseen()
+		node.Sh(change[0], p.server.IP(lab.IPv4))
+		c.waitSilence()
+		node.Sh(change[1], p.server.IP(lab.IPv4))
+	}
+}
