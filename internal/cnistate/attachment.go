@@ -67,6 +67,8 @@ type Attachment struct {
 	Bridge string `json:"bridge,omitempty"`
 	// Routed says that the bridge is the pod's gateway.
 	Routed bool `json:"routed,omitempty"`
+	// FixedMTU says that the configuration gave the MTU, so it does not follow the agent's.
+	FixedMTU bool `json:"fixedMTU,omitempty"`
 	// HostIndex is the index of the link that HostVeth names.
 	HostIndex int `json:"hostIndex,omitempty"`
 	// MAC and Addresses are those of the pod's end.

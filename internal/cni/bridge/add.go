@@ -234,6 +234,7 @@ func (a *adder) record(inner netlink.Link) error {
 		Netns:     a.call.Netns,
 		Bridge:    a.bridge.Name,
 		Routed:    a.config.IsGateway,
+		FixedMTU:  !a.AgentsMTU,
 		HostIndex: a.port.Index,
 		MAC:       inner.Attrs().HardwareAddr.String(),
 		Addresses: sandbox.Prefixes(a.result.IPs),

@@ -24,6 +24,8 @@ type Plugin struct {
 	// OwnsBridge says that the bridge exists for this network alone, so that its
 	// addresses and MTU follow the configuration.
 	OwnsBridge bool
+	// AgentsMTU says that the configuration's MTU is the one in subnet.env.
+	AgentsMTU bool
 	// PodNetworks are destinations to which ipMasq does not apply, beside the
 	// pod's own subnet.
 	PodNetworks []netip.Prefix

@@ -51,13 +51,18 @@ func isFiltering(bridge *netlink.Bridge) bool {
 	return bridge.VlanFiltering != nil && *bridge.VlanFiltering
 }
 
+// setsMTU reports whether a bridge that exists takes the configuration's MTU.
+func (p Plugin) setsMTU() bool {
+	return p.OwnsBridge && (!p.AgentsMTU || !smallfile.Exists(cnistate.MTUFile))
+}
+
 // ensureBridge returns the bridge, up and as configured.
 func (p Plugin) ensureBridge(node *netlink.Handle, c *Config) (*netlink.Bridge, error) {
 	bridge, err := findBridge(node, c.Bridge)
 	if err != nil {
 		return nil, err
 	}
-	if bridge != nil && kernel.IsUp(bridge) && (!p.OwnsBridge || c.MTU == 0 || bridge.MTU == c.MTU) &&
+	if bridge != nil && kernel.IsUp(bridge) && (c.MTU == 0 || bridge.MTU == c.MTU || !p.setsMTU()) &&
 		(!c.PromiscMode || bridge.Promisc != 0) && (!c.filtering() || isFiltering(bridge)) {
 		return bridge, nil
 	}
@@ -93,7 +98,7 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 		return err
 	}
 	var errs []error
-	if c.MTU != 0 && (created || p.OwnsBridge) {
+	if c.MTU != 0 && (created || p.setsMTU()) {
 		errs = append(errs, node.LinkSetMTU(bridge, c.MTU))
 	}
 	if c.PromiscMode {

@@ -23,7 +23,7 @@ func (Plugin) Check(call *cni.Call) error {
 	}
 	s, err := cnistate.FindDelegate(c.DataDir, call.ID)
 	if err == nil {
-		err = compare(call, s)
+		err = c.compare(call, s)
 	}
 	if err == nil || c.StrictCheck || s.IsBridge() && unplugged(call) {
 		return err
@@ -43,7 +43,7 @@ func unplugged(call *cni.Call) bool {
 }
 
 // compare asks the delegate, and then looks at the host ports.
-func compare(call *cni.Call, s cnistate.Delegate) error {
+func (c *Config) compare(call *cni.Call, s cnistate.Delegate) error {
 	if s.Config == nil {
 		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.Path)
 	}
@@ -53,7 +53,7 @@ func compare(call *cni.Call, s cnistate.Delegate) error {
 	}
 	cni.Set(s.Config, "cniVersion", call.Version)
 	cni.Set(s.Config, "prevResult", previous)
-	plugin, inner := delegation(call, s.Config, nil)
+	plugin, inner := c.delegation(call, s.Config, nil)
 	if err := plugin.Check(inner); err != nil {
 		return err
 	}

@@ -62,7 +62,7 @@ func (Plugin) Validate(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	plugin, inner := delegation(call, delegate, nil)
+	plugin, inner := c.delegation(call, delegate, nil)
 	if validator, ours := plugin.(cni.Validator); ours {
 		if err := validator.Validate(inner); err != nil {
 			return fmt.Errorf("delegate: %w", err)

@@ -27,13 +27,13 @@ import (
 type Plugin struct{}
 
 // delegation returns the plugin that a delegate's configuration names, and its call.
-func delegation(call *cni.Call, delegate cni.Object, networks subnet.Networks) (cni.Plugin, *cni.Call) {
+func (c *Config) delegation(call *cni.Call, delegate cni.Object, networks subnet.Networks) (cni.Plugin, *cni.Call) {
 	inner := *call
 	inner.Config = delegate.Bytes()
 	if isBridge(delegate) {
 		// A bridge of another name may be the operator's, and carry the node's own address.
 		owned := cmp.Or(delegate.Text("bridge"), kernel.PodBridge) == kernel.PodBridge
-		return bridge.Plugin{OwnsBridge: owned, PodNetworks: networks}, &inner
+		return bridge.Plugin{OwnsBridge: owned, AgentsMTU: c.Delegate.Key("mtu") == "", PodNetworks: networks}, &inner
 	}
 	return cni.External(delegate.Text("type")), &inner
 }
@@ -72,7 +72,7 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 		}
 	}
 
-	plugin, inner := delegation(call, delegate, env.Networks)
+	plugin, inner := c.delegation(call, delegate, env.Networks)
 	inner.Previous = nil
 	inner.OnReclaim = func(ids []cnistate.ID) error { return cnistate.RemoveDelegates(c.DataDir, ids) }
 	result, err := plugin.Add(inner)
@@ -149,7 +149,7 @@ func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 		}
 	}
 	if s.Config != nil {
-		err := delDelegate(call, s.Config)
+		err := c.delDelegate(call, s.Config)
 		// No later DEL would fare better with a file that is damaged, or names a plugin that is gone.
 		if err != nil && !cni.IsConfigError(err) {
 			return err
@@ -160,20 +160,20 @@ func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 	}
 	// The present configuration is a guess, which another program may refuse for ever.
 	delegate := c.bestGuess(call)
-	if err := delDelegate(call, delegate); err != nil && isBridge(delegate) && !cni.IsConfigError(err) {
+	if err := c.delDelegate(call, delegate); err != nil && isBridge(delegate) && !cni.IsConfigError(err) {
 		return err
 	}
 	return s.Remove()
 }
 
-func delDelegate(call *cni.Call, delegate cni.Object) error {
+func (c *Config) delDelegate(call *cni.Call, delegate cni.Object) error {
 	// The bridge plugin removes the host ports itself.
 	if !isBridge(delegate) {
 		if err := podrules.Remove(call.ID, cnistate.HostPortRules); err != nil {
 			return err
 		}
 	}
-	plugin, inner := delegation(call, delegate, nil)
+	plugin, inner := c.delegation(call, delegate, nil)
 	return plugin.Del(inner)
 }
 
@@ -208,7 +208,7 @@ func (Plugin) GC(call *cni.Call) error {
 	// Files that name no interface are no use to DEL; the delegate's GC frees their addresses.
 	delegate := c.bestGuess(call)
 	cni.Set(delegate, "cni.dev/valid-attachments", call.Valid)
-	plugin, inner := delegation(call, delegate, nil)
+	plugin, inner := c.delegation(call, delegate, nil)
 	if err := errors.Join(append(errs, portmap.Plugin{}.GC(call), plugin.GC(inner))...); err != nil {
 		return err
 	}
@@ -234,6 +234,6 @@ func (Plugin) Status(call *cni.Call) error {
 	if err != nil {
 		return err
 	}
-	plugin, inner := delegation(call, delegate, nil)
+	plugin, inner := c.delegation(call, delegate, nil)
 	return plugin.Status(inner)
 }

@@ -25,16 +25,17 @@ const (
 )
 
 // podBridge repairs the plugin's bridge, but never makes it. It also moves it
-// along when the node's subnet or MTU changes: the plugin would do so for the
+// along when the node's subnet changes: the plugin would do so for the
 // next pod, but until then the old subnet's route would hide its new owner.
 type podBridge struct {
 	subsystem.Base
 	journal *journal.Journal
-	// host and mtu are as they were when the bridge was last found or put right.
-	host *kernel.Host
-	mtu  int
+	mtu     mtuFollower
+	// host is as it was when the bridge was last found or put right.
+	host   *kernel.Host
+	synced bool
 	// gateways holds, by family, what the bridge with this index is known to
-	// restoreGateway. A conflist may well ask for a bridge with no gateway.
+	// serve. A conflist may well ask for a bridge with no gateway.
 	gateways [2]netip.Prefix
 	index    int
 }
@@ -46,6 +47,7 @@ func (*podBridge) Name() string { return "pod bridge" }
 
 func (b *podBridge) Start(env subsystem.Env) (bool, error) {
 	b.journal = env.Journal
+	b.mtu.start(env)
 	return true, nil
 }
 
@@ -54,16 +56,20 @@ func (b *podBridge) Sync(pass *model.Pass) error {
 		b.host = nil // The subnet may be another node's by now, so its route is not worth repairing.
 		return nil
 	}
-	if pass.Host == b.host && !pass.Replanned && b.mtu == pass.Plan.MTU {
+	return cmp.Or(b.syncBridge(pass), b.mtu.sync(pass))
+}
+
+func (b *podBridge) syncBridge(pass *model.Pass) error {
+	if pass.Host == b.host && !pass.Replanned {
 		return nil
 	}
 	if found, exists := pass.Host.Interface(kernel.PodBridge); exists {
-		if err := cmp.Or(b.followPlan(pass, found), b.repair(pass, found)); err != nil {
+		if err := cmp.Or(b.followSubnets(pass, found), b.repair(pass, found)); err != nil {
 			b.host = nil
 			return err
 		}
 	}
-	b.host, b.mtu = pass.Host, pass.Plan.MTU
+	b.host, b.synced = pass.Host, true
 	return nil
 }
 
@@ -71,7 +77,7 @@ func (b *podBridge) Sync(pass *model.Pass) error {
 func (b *podBridge) repair(pass *model.Pass, found kernel.Interface) error {
 	// The plugin may be half-way through making a bridge, but not one that was
 	// there before the agent.
-	inherited := b.mtu == 0
+	inherited := !b.synced
 	if found.Index != b.index {
 		b.index, b.gateways = found.Index, [2]netip.Prefix{}
 	}
@@ -133,33 +139,15 @@ func restoreGateway(link netlink.Link, gateway netip.Prefix) error {
 	return node.RouteReplace(route)
 }
 
-// followPlan gives the bridge the node's present subnets and MTU.
-func (b *podBridge) followPlan(pass *model.Pass, found kernel.Interface) error {
+// followSubnets gives the bridge the node's present subnets.
+func (b *podBridge) followSubnets(pass *model.Pass, found kernel.Interface) error {
 	var stale [2][]netip.Prefix
-	servesPods := false
 	for _, address := range found.Addresses {
-		if !pass.Node.Networks.Covers(address) || address != subnet.Gateway(address.Masked()) {
+		if !isPodGateway(pass, address) {
 			continue // Not a pods' gateway, so not ours to change.
 		}
-		servesPods = true
 		if family := subnet.FamilyOf(address.Addr()); pass.Node.Subnets[family].IsValid() && !pass.Node.Subnets[family].Overlaps(address) {
 			stale[family] = append(stale[family], address)
-		}
-	}
-	// Any other MTU than the last is one that the conflist asks for.
-	resize := servesPods && found.MTU == min(b.mtu, kernel.MaxVethMTU) && b.mtu != pass.Plan.MTU
-	if !resize && len(stale[subnet.IPv4])+len(stale[subnet.IPv6]) == 0 {
-		return nil
-	}
-
-	node, err := kernel.Netlink()
-	if err != nil {
-		return err
-	}
-	defer node.Close()
-	if resize {
-		if err := node.LinkSetMTU(found.Link, min(pass.Plan.MTU, kernel.MaxVethMTU)); err != nil {
-			return fmt.Errorf("set the MTU of %s to %d: %w", found.Name, pass.Plan.MTU, err)
 		}
 	}
 	for family, old := range stale {
@@ -170,7 +158,7 @@ func (b *podBridge) followPlan(pass *model.Pass, found kernel.Interface) error {
 		if !b.journal.MayRepair("address", name) {
 			return journal.ErrBackingOff
 		}
-		if err := kernel.Readdress(node, found.Link, old, subnet.Gateway(pass.Node.Subnets[family])); err != nil {
+		if err := kernel.Readdress(new(netlink.Handle), found.Link, old, subnet.Gateway(pass.Node.Subnets[family])); err != nil {
 			return err
 		}
 		b.journal.Repaired("address", name, "in a subnet that this node no longer has; restart the pods there")

@@ -1,0 +1,87 @@
+package cni_test
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"twill/internal/lab"
+)
+
+// waitForMTU waits until both ends of each pod's veth, and their bridge, have an MTU.
+func waitForMTU(t *testing.T, want int, pods ...*lab.Pod) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		for _, p := range pods {
+			got := [3]int{linkOf(t, p.Host, "eth0").MTU, linkOf(t, p.Node.Host, p.Result.Interfaces[1].Name).MTU, linkOf(t, p.Node.Host, "cni0").MTU}
+			if got != [3]int{want, want, want} {
+				return fmt.Errorf("%s, its port and the bridge have the MTUs %d, want %d", p, got, want)
+			}
+		}
+		return nil
+	})
+}
+
+// wantLargeDatagramArrives sends one datagram of several packets, each as large as the sender may.
+func wantLargeDatagramArrives(t *testing.T, from, to *lab.Pod) {
+	t.Helper()
+	for _, ip := range to.IPs {
+		receiver := listen(t, to.Host, "udp", ":0")
+		target := &net.UDPAddr{IP: ip.AsSlice(), Port: receiver.LocalAddr().(*net.UDPAddr).Port}
+		deliver(t, listen(t, from.Host, "udp", ":0"), make([]byte, 4000), target, receiver)
+	}
+}
+
+func TestRunningPodsFollowTheMTU(t *testing.T) {
+	t.Parallel()
+	n := lab.New(t, lab.Options{Etcd: true, Families: lab.DualStack}).AddNode()
+	old, own := n.AddPod(), n.AddPod()
+	own.Sh("ip link set eth0 mtu 1300")
+	conflist := n.Sh("cat %s", lab.ConflistPath)
+	n.WriteFile(lab.ConflistPath, strings.Replace(conflist, `"hairpinMode"`, `"mtu": 1430, "hairpinMode"`, 1))
+	stated := n.AddPod()
+	n.WriteFile(lab.ConflistPath, conflist)
+
+	n.Sh("ip link set eth0 mtu 1400")
+	lab.Eventually(t, func() error {
+		if mtu := linkOf(t, old.Host, "eth0").MTU; mtu != 1330 || n.SubnetEnv()["FLANNEL_MTU"] != "1330" {
+			return fmt.Errorf("the pod has the MTU %d", mtu)
+		}
+		return nil
+	})
+	wantEqual(t, "the MTU that the conflist states", linkOf(t, stated.Host, "eth0").MTU, 1430)
+	stated.Remove()
+	fresh := n.AddPod()
+	waitForMTU(t, 1330, old, fresh)
+	wantLargeDatagramArrives(t, old, fresh)
+
+	// An agent that starts learns from subnet.env what the pods have.
+	n.Agent.Stop()
+	n.Sh("ip link set eth0 mtu 1450")
+	n.Agent.Start()
+	wantEqual(t, "the MTU once the node is ready", linkOf(t, old.Host, "eth0").MTU, 1380)
+	waitForMTU(t, 1380, old, fresh)
+	wantEqual(t, "the MTU that a pod chose", linkOf(t, own.Host, "eth0").MTU, 1300)
+	wantNoText(t, n.Agent.FullLog(), "problem")
+}
+
+func TestPodsThatCannotFollowTheMTUAreNamed(t *testing.T) {
+	t.Parallel()
+	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
+	p := n.AddPod(lab.PodOptions{Name: "cart"})
+	n.Agent.SetCapability(unix.CAP_SYS_ADMIN, false)
+	n.Agent.Stop()
+	n.Sh("ip link set eth0 mtu 1400")
+	n.Agent.Start()
+	n.Agent.WaitLog("default/cart cannot follow the new MTU")
+	wantEqual(t, "the port's MTU", linkOf(t, n.Host, p.Result.Interfaces[1].Name).MTU, 1450)
+
+	// A later agent finishes the change, although subnet.env no longer shows it.
+	n.Agent.SetCapability(unix.CAP_SYS_ADMIN, true)
+	n.Agent.Restart()
+	waitForMTU(t, 1350, p)
+}
