@@ -18,6 +18,8 @@ const (
 // The plugins' types in a configuration, which are also their file names.
 const (
 	PluginFlannel   = "flannel"
+	PluginBandwidth = "bandwidth"
+	PluginStatic    = "static"
 	PluginBridge    = "bridge"
 	PluginHostLocal = "host-local"
 	PluginLoopback  = "loopback"
@@ -30,7 +32,7 @@ const (
 
 var (
 	// SharedPluginNames are the reference plugins' too, and are left to whoever has them.
-	SharedPluginNames = []string{PluginBridge, PluginHostLocal, PluginLoopback, PluginMacvlan, PluginPortmap, PluginTuning}
+	SharedPluginNames = []string{PluginBandwidth, PluginBridge, PluginHostLocal, PluginLoopback, PluginMacvlan, PluginPortmap, PluginStatic, PluginTuning}
 	// OwnPluginNames are always twill's. The one that a conflist calls comes last.
 	OwnPluginNames = []string{PluginOwnBridge, PluginFlannel}
 )

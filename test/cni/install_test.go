@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"twill/internal/cnistate"
 	"twill/internal/lab"
 	"twill/internal/ops/install"
 )
@@ -23,7 +24,7 @@ func TestInstallLeavesOtherPluginsTheirNames(t *testing.T) {
 	n.Sh("cd %s; rm *; echo theirs >bridge; echo theirs >flannel; ln -s /absent portmap; cp %s tuning; echo older >>tuning", lab.PluginDir, lab.Binary("twill-cni"))
 	wantText(t, n.mustInstall(), "left to the plugins already there: bridge, portmap")
 	same := n.Sh("cd %s; for f in *; do cmp -s $f %s && echo $f; done | xargs", lab.PluginDir, lab.Binary("twill-cni"))
-	wantEqual(t, "twill's plugins", same, "flannel host-local loopback macvlan tuning twill-bridge\n")
+	wantEqual(t, "twill's plugins", same, "bandwidth flannel host-local loopback macvlan static tuning twill-bridge\n")
 	wantEqual(t, "the conflist", n.Sh("cat %s", lab.ConflistPath), install.DefaultConflist)
 	n.addPod(hostPort(8080)...)
 
@@ -80,7 +81,7 @@ func TestGoingBackLeavesADeadPodToTheReferencePlugins(t *testing.T) {
 	n := newNode(t)
 	n.version = referenceVersion
 	n.Sh("rm %s/*", lab.PluginDir)
-	n.useReference("bridge", "host-local", "loopback", "macvlan", "portmap", "tuning")
+	n.useReference(cnistate.SharedPluginNames...)
 	n.mustInstall()
 	p := n.addPod(hostPort(8080)...)
 	p.vanish()
@@ -88,7 +89,7 @@ func TestGoingBackLeavesADeadPodToTheReferencePlugins(t *testing.T) {
 	n.Sh("rm %s/flannel", lab.PluginDir) // Flannel's DaemonSet puts its own there.
 	n.Run(lab.Binary("twill"), "uninstall", "--to-flannel", "--force")
 	wantEqual(t, "what is left", n.Sh("ls %s | xargs; nft list ruleset; cat /proc/sys/net/ipv4/conf/cni0/route_localnet", lab.PluginDir),
-		"bridge host-local loopback macvlan portmap tuning\n0\n")
+		"bandwidth bridge host-local loopback macvlan portmap static tuning\n0\n")
 
 	saved := n.Sh("cat %[1]s/*; rm %[1]s/*", savedDir)
 	wantText(t, saved, `"type":"bridge"`)

@@ -3,7 +3,6 @@ package cni_test
 import (
 	"fmt"
 	"net"
-	"slices"
 	"strings"
 	"testing"
 

@@ -54,17 +54,17 @@ const (
 type node struct {
 	*lab.Host
 	t *testing.T
-	// version and plugins make up the conflist.
-	version string
-	plugins []string
-	log     lockedBuffer
+	// These make up the conflist.
+	network, version string
+	plugins          []string
+	log              lockedBuffer
 }
 
 func newNode(t *testing.T) *node {
 	t.Helper()
-	n := &node{Host: lab.NewHost(t, "node", sandbox.NewHost(t)), t: t, version: "1.1.0", plugins: []string{flannelWithPorts}}
+	n := &node{Host: lab.NewHost(t, "node", sandbox.NewHost(t)), t: t, network: "cbr0", version: "1.1.0", plugins: []string{flannelWithPorts}}
 	n.WriteFile(lab.SubnetEnvPath, dualStackEnv)
-	for _, name := range []string{"flannel", "twill-bridge", "bridge", "host-local", "portmap", "macvlan", "tuning", "loopback"} {
+	for _, name := range []string{"flannel", "twill-bridge", "bridge", "host-local", "portmap", "macvlan", "tuning", "loopback", "bandwidth", "static"} {
 		n.link(name, lab.Binary("twill-cni"))
 	}
 	return n
@@ -141,7 +141,7 @@ func (b *lockedBuffer) String() string {
 
 func (n *node) runtime(f func(context.Context, *libcni.CNIConfig, *libcni.NetworkConfigList) error) error {
 	list, err := libcni.NetworkConfFromBytes(fmt.Appendf(nil,
-		`{"name": "cbr0", "cniVersion": %q, "plugins": [%s]}`, n.version, strings.Join(n.plugins, ",")))
+		`{"name": %q, "cniVersion": %q, "plugins": [%s]}`, n.network, n.version, strings.Join(n.plugins, ",")))
 	if err != nil {
 		return err
 	}
@@ -210,13 +210,14 @@ func (n *node) leftovers() (found []string) {
 	return found
 }
 
+// veths lists the pods' links on the node.
 func (n *node) veths() (names []string) {
 	n.t.Helper()
 	lab.Eventually(n.t, func() error {
 		links, err := n.Netlink().LinkList()
 		names = nil
 		for _, link := range links {
-			if name := link.Attrs().Name; strings.HasPrefix(name, "veth") {
+			if name := link.Attrs().Name; strings.HasPrefix(name, "veth") || strings.HasPrefix(name, "bwp") {
 				names = append(names, name)
 			}
 		}

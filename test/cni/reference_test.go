@@ -56,7 +56,8 @@ func TestAddressesFromAnotherPlugin(t *testing.T) {
 	n := newNode(t)
 	n.version = referenceVersion
 	n.useReference("static")
-	n.use(bridgeWith(`"isDefaultGateway": true, "ipam": {"type": "static", "addresses": [{"address": "10.9.0.7/24"}]}`))
+	n.link("theirs", referenceDir+"/static")
+	n.use(bridgeWith(`"isDefaultGateway": true, "ipam": {"type": "theirs", "addresses": [{"address": "10.9.0.7/24"}]}`))
 	p := n.addPod()
 	wantText(t, p.Sh("ip route"), "default via 10.9.0.1")
 	n.WaitDial("tcp", p.Echo(lab.IPv4))

@@ -11,6 +11,7 @@ import (
 
 	"twill/internal/atomicfile"
 	"twill/internal/cni"
+	"twill/internal/cni/bandwidth"
 	"twill/internal/cni/ipam"
 	"twill/internal/cni/reference"
 	"twill/internal/cni/sandbox"
@@ -51,7 +52,7 @@ func (Plugin) Del(call *cni.Call) error {
 	rulesRemoved := make(chan error, 1)
 	go func() { rulesRemoved <- podrules.Remove(call.ID, cnistate.BridgeRules, cnistate.HostPortRules) }()
 	err := detach(call)
-	if err := errors.Join(err, <-rulesRemoved); err != nil {
+	if err := errors.Join(err, bandwidth.RemoveRequested(call), <-rulesRemoved); err != nil {
 		return err
 	}
 	// Only now does nothing lead to the addresses.

@@ -1,10 +1,13 @@
 package flannel
 
 import (
+	"cmp"
+
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/cni"
+	"twill/internal/cni/bandwidth"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/sandbox"
 	"twill/internal/cnistate"
@@ -42,7 +45,7 @@ func unplugged(call *cni.Call) bool {
 	return err == nil && (port == nil || port.Attrs().MasterIndex == 0)
 }
 
-// compare asks the delegate, and then looks at the host ports.
+// compare asks the delegate, and then looks at the host ports and the limits.
 func (c *Config) compare(call *cni.Call, s cnistate.Delegate) error {
 	if s.Config == nil {
 		return cni.Errorf(types.ErrUnknownContainer, "interface %s of container %s is not attached: %s is missing or damaged", call.IfName, call.Container, s.Path)
@@ -62,7 +65,8 @@ func (c *Config) compare(call *cni.Call, s cnistate.Delegate) error {
 	if err != nil || s.Foreign() {
 		return err
 	}
-	return ports.Check(call)
+	limits, err := bandwidth.Requested(call)
+	return cmp.Or(err, ports.Check(call), limits.Check(call))
 }
 
 // withNextHops returns the previous result with each route's gateway spelt out.

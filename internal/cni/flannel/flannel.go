@@ -1,6 +1,6 @@
 // Package flannel is the flannel plugin: it turns the agent's subnet.env into
 // the configuration of a delegate, by default the bridge plugin in this process,
-// and maps the pod's host ports.
+// and then maps the pod's host ports and limits its bandwidth.
 package flannel
 
 import (
@@ -14,6 +14,7 @@ import (
 
 	"twill/internal/atomicfile"
 	"twill/internal/cni"
+	"twill/internal/cni/bandwidth"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/portmap"
 	"twill/internal/cni/reference"
@@ -51,6 +52,10 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	if err != nil {
 		return nil, err
 	}
+	limits, err := bandwidth.Requested(call)
+	if err != nil {
+		return nil, err
+	}
 	env, err := c.readEnv(types.ErrTryAgainLater)
 	if err != nil {
 		return nil, err
@@ -65,7 +70,7 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	}
 	// A repeated ADD will fail, and must leave the live pod its file.
 	fresh := s.Config == nil
-	toSave := forSaving(call, delegate, len(ports.Mappings) > 0)
+	toSave := forSaving(call, delegate, len(ports.Mappings) > 0 || limits.EgressRate != 0)
 	if fresh {
 		if err := s.Save(toSave); err != nil {
 			return nil, err
@@ -74,7 +79,13 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 
 	plugin, inner := c.delegation(call, delegate, env.Networks)
 	inner.Previous = nil
-	inner.OnReclaim = func(ids []cnistate.ID) error { return cnistate.RemoveDelegates(c.DataDir, ids) }
+	inner.OnReclaim = func(ids []cnistate.ID) error {
+		errs := []error{cnistate.RemoveDelegates(c.DataDir, ids)}
+		for _, id := range ids {
+			errs = append(errs, bandwidth.Remove(id))
+		}
+		return errors.Join(errs...)
+	}
 	result, err := plugin.Add(inner)
 	if err != nil {
 		if fresh {
@@ -87,6 +98,9 @@ func (p Plugin) Add(call *cni.Call) (*current.Result, error) {
 	}
 	if err == nil {
 		err = ports.Map(call, result)
+	}
+	if err == nil {
+		err = limits.Apply(call, result)
 	}
 	if err != nil {
 		return nil, errors.Join(err, p.Del(call))
@@ -104,12 +118,12 @@ func undoAdd(plugin cni.Plugin, call *cni.Call, s cnistate.Delegate) error {
 
 // forSaving returns the file that DEL will read. If a rollback has put Flannel's
 // plugin in place by then, it will run whichever delegate the file names, and
-// the reference bridge would leave twill's rules behind.
-func forSaving(call *cni.Call, delegate cni.Object, hostPorts bool) cni.Object {
+// the reference bridge would leave behind twill's rules, and extras such as host ports.
+func forSaving(call *cni.Call, delegate cni.Object, extras bool) cni.Object {
 	file := maps.Clone(delegate)
 	cni.Set(file, cnistate.IfNameKey, call.IfName)
 	isSet := func(key string) bool { return string(file[file.Key(key)]) == "true" }
-	if isBridge(file) && (hostPorts || isSet("ipMasq") || isSet("macspoofchk")) {
+	if isBridge(file) && (extras || isSet("ipMasq") || isSet("macspoofchk")) {
 		if _, err := cni.External(cnistate.PluginOwnBridge).Path(); err == nil {
 			cni.Set(file, "type", cnistate.PluginOwnBridge)
 		}
@@ -167,13 +181,13 @@ func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 }
 
 func (c *Config) delDelegate(call *cni.Call, delegate cni.Object) error {
-	// The bridge plugin removes the host ports itself.
+	plugin, inner := c.delegation(call, delegate, nil)
+	// The bridge plugin removes these itself.
 	if !isBridge(delegate) {
-		if err := podrules.Remove(call.ID, cnistate.HostPortRules); err != nil {
+		if err := errors.Join(podrules.Remove(call.ID, cnistate.HostPortRules), bandwidth.RemoveRequested(inner)); err != nil {
 			return err
 		}
 	}
-	plugin, inner := c.delegation(call, delegate, nil)
 	return plugin.Del(inner)
 }
 
@@ -209,7 +223,7 @@ func (Plugin) GC(call *cni.Call) error {
 	delegate := c.bestGuess(call)
 	cni.Set(delegate, "cni.dev/valid-attachments", call.Valid)
 	plugin, inner := c.delegation(call, delegate, nil)
-	if err := errors.Join(append(errs, portmap.Plugin{}.GC(call), plugin.GC(inner))...); err != nil {
+	if err := errors.Join(append(errs, portmap.Plugin{}.GC(call), bandwidth.Plugin{}.GC(call), plugin.GC(inner))...); err != nil {
 		return err
 	}
 	for _, s := range unowned {

@@ -1,5 +1,5 @@
 // Package ipam calls the address plugin that a main plugin's configuration
-// names: host-local in this process, any other from CNI_PATH.
+// names: host-local and static in this process, any other from CNI_PATH.
 package ipam
 
 import (
@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/cni"
 	"twill/internal/cni/hostlocal"
+	"twill/internal/cni/static"
 	"twill/internal/cnistate"
 )
 
@@ -26,8 +27,10 @@ func Of(call *cni.Call, local hostlocal.Plugin) (cni.Plugin, error) {
 		return None{}, err
 	case cnistate.PluginHostLocal:
 		return local, err
+	case cnistate.PluginStatic:
+		return someAddress{static.Plugin{}, config.IPAM.Type}, err
 	default:
-		return external{cni.External(config.IPAM.Type)}, err
+		return someAddress{cni.External(config.IPAM.Type), config.IPAM.Type}, err
 	}
 }
 
@@ -43,18 +46,25 @@ func Do(command func(cni.Plugin, *cni.Call) error, call *cni.Call) error {
 // Validate judges the keys of a call's address plugin, if that is one of twill's.
 func Validate(call *cni.Call) error {
 	plugin, err := Of(call, hostlocal.Plugin{})
+	if wrapped, ok := plugin.(someAddress); ok {
+		plugin = wrapped.Plugin
+	}
 	if validator, ours := plugin.(cni.Validator); ours && err == nil {
 		return validator.Validate(call)
 	}
 	return err
 }
 
-type external struct{ cni.External }
+// someAddress is a plugin whose ADD fails unless it gives an address.
+type someAddress struct {
+	cni.Plugin
+	name string
+}
 
-func (e external) Add(call *cni.Call) (*current.Result, error) {
-	result, err := e.External.Add(call)
+func (e someAddress) Add(call *cni.Call) (*current.Result, error) {
+	result, err := e.Plugin.Add(call)
 	if err == nil && len(result.IPs) == 0 {
-		return nil, errors.Join(fmt.Errorf("the address plugin %s gave no address", e.External), e.Del(call))
+		return nil, errors.Join(fmt.Errorf("the address plugin %s gave no address", e.name), e.Del(call))
 	}
 	return result, err
 }

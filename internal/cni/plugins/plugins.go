@@ -4,12 +4,14 @@ package plugins
 
 import (
 	"twill/internal/cni"
+	"twill/internal/cni/bandwidth"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/flannel"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/loopback"
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
+	"twill/internal/cni/static"
 	"twill/internal/cni/tuning"
 	"twill/internal/cnistate"
 )
@@ -20,6 +22,8 @@ var ByName = map[string]cni.Plugin{
 	cnistate.PluginBridge:    bridge.Plugin{},
 	cnistate.PluginOwnBridge: bridge.Plugin{},
 	cnistate.PluginHostLocal: hostlocal.Plugin{},
+	cnistate.PluginStatic:    static.Plugin{},
+	cnistate.PluginBandwidth: bandwidth.Plugin{},
 	cnistate.PluginPortmap:   portmap.Plugin{},
 	cnistate.PluginMacvlan:   macvlan.Plugin{},
 	cnistate.PluginTuning:    tuning.Plugin{},

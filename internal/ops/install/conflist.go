@@ -15,11 +15,13 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 
 	"twill/internal/cni"
+	"twill/internal/cni/bandwidth"
 	"twill/internal/cni/bridge"
 	"twill/internal/cni/flannel"
 	"twill/internal/cni/hostlocal"
 	"twill/internal/cni/macvlan"
 	"twill/internal/cni/portmap"
+	"twill/internal/cni/static"
 	"twill/internal/cni/tuning"
 	"twill/internal/cnistate"
 	"twill/subnet"
@@ -32,7 +34,7 @@ const DefaultConflist = `{
   "plugins": [
     {
       "type": "flannel",
-      "capabilities": {"portMappings": true},
+      "capabilities": {"portMappings": true, "bandwidth": true},
       "delegate": {"hairpinMode": true, "isDefaultGateway": true}
     }
   ]
@@ -62,6 +64,8 @@ var unknownKeys = map[string]func(path string, text []byte) []string{
 	cnistate.PluginBridge:    cni.UnknownKeys[bridge.Config],
 	cnistate.PluginHostLocal: cni.UnknownKeys[hostlocal.Config],
 	cnistate.PluginMacvlan:   cni.UnknownKeys[macvlan.Config],
+	cnistate.PluginStatic:    cni.UnknownKeys[static.Config],
+	cnistate.PluginBandwidth: cni.UnknownKeys[bandwidth.Config],
 	cnistate.PluginPortmap:   cni.UnknownKeys[portmap.Config],
 	cnistate.PluginTuning:    cni.UnknownKeys[tuning.Config],
 }

@@ -2,13 +2,17 @@ package hostports
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/vishvananda/netlink"
+
 	"twill/internal/cnistate"
 	"twill/internal/cnistate/installed"
+	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
 	"twill/internal/podrules"
 	"twill/internal/subsystem"
@@ -45,7 +49,11 @@ func handBack(r *subsystem.Removal) error {
 	if len(pods) > 0 {
 		r.Keep(fmt.Sprintf("kept the host ports or ipMasq that twill set up for %s, in its table twill_cni; they end with those pods", strings.Join(pods, ", ")))
 	}
-	if err != nil || len(pods) > 0 || slices.ContainsFunc(kept, keepsState) {
+	limited, linkErr := hasLimitedPods()
+	if limited {
+		r.Keep("kept " + cnistate.PluginOwnBridge + ", with which Flannel's plugin deletes the bandwidth limits that twill set up")
+	}
+	if err := errors.Join(err, linkErr); err != nil || len(pods) > 0 || limited || slices.ContainsFunc(kept, keepsState) {
 		return err
 	}
 	if !r.DryRun {
@@ -55,6 +63,14 @@ func handBack(r *subsystem.Removal) error {
 	}
 	r.Files(filepath.Join(r.CNIBinDir, cnistate.PluginOwnBridge), cnistate.AttachmentDir, cnistate.ClaimDir)
 	return removeRules(r)
+}
+
+func hasLimitedPods() (bool, error) {
+	links, err := kernel.Dump(netlink.LinkList)
+	return slices.ContainsFunc(links, func(link netlink.Link) bool {
+		_, ours := cnistate.ParseIFBAlias(link.Attrs().Alias)
+		return ours
+	}), err
 }
 
 // keepsState reports whether one of twill's plugins relies on the shared tables and records.

@@ -29,7 +29,7 @@ func bridgeAndPorts() (bridge netlink.Link, ports []netlink.Link, err error) {
 	return bridge, ports, nil
 }
 
-// Remove deletes the bridge and its pods' interfaces, unless they are another plugin's.
+// Remove deletes the bridge and its pods' interfaces and queues, unless they are another plugin's.
 func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
 	if r.ToFlannel {
 		return nil
@@ -43,8 +43,14 @@ func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
 			r.Do("device "+link.Attrs().Name, func() error { return kernel.DeleteLink(new(netlink.Handle), link) })
 		}
 	}
+	links, err := kernel.Dump(netlink.LinkList)
+	for _, link := range links {
+		if _, ours := cnistate.ParseIFBAlias(link.Attrs().Alias); ours && installed.OwnsNetwork(r.CNIBinDir) {
+			r.Do("device "+link.Attrs().Name, func() error { return kernel.DeleteLink(new(netlink.Handle), link) })
+		}
+	}
 	r.Files(cnistate.AttachmentDir, cnistate.ClaimDir)
-	return nil
+	return err
 }
 
 // Refuse objects while the node has pods.
