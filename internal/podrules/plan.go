@@ -36,6 +36,7 @@ var multicast = [2]netip.Prefix{netip.MustParsePrefix("224.0.0.0/4"), netip.Must
 var (
 	boundPorts   = [2]string{"bound_ports4", "bound_ports6"}
 	openPorts    = [2]string{"ports4", "ports6"}
+	untranslated = [2]string{"untranslated4", "untranslated6"}
 	ownAddresses = [2]string{"node_addresses4", "node_addresses6"}
 	masqueraded  = [2]string{"masqueraded4", "masqueraded6"}
 )
@@ -48,6 +49,9 @@ const (
 	postrouting   = "postrouting"
 	loopbackGuard = "loopback_guard"
 )
+
+// invalidGuard is there only while some pod has ipMasq.
+const invalidGuard = "invalid_guard"
 
 const (
 	guardedLinks = "guarded_links"
@@ -105,6 +109,7 @@ func ipFrame(s settings) nft.Ruleset {
 			}
 			lookups = append(lookups, other)
 		}
+		sets[untranslated[f]] = nft.Set{Key: nft.Source(f), Verdicts: true}
 		lookups = append(lookups, nft.Rule{bound.Map(boundPorts[f])}, nft.Rule{nft.IsFamily(f), open.Map(openPorts[f])})
 		leaving = append(leaving, nft.Rule{nft.Source(f).Map(masqueraded[f])})
 	}
@@ -217,7 +222,14 @@ func (b *builder) addMasquerade(address netip.Prefix, exempt []netip.Prefix) {
 			rule = append(rule, nft.Dest(f).IsNot(nft.Prefix(network)))
 		}
 	}
-	b.addJump(masqueraded[f], nft.Key(nft.Addr(address.Addr())), "nat_", append(rule, nft.Masquerade(true)))
+	b.addJump(masqueraded[f], nft.Key(nft.Addr(address.Addr())), "nat_", append(slices.Clip(rule), nft.Masquerade(true)))
+
+	// NAT passes over a packet of no connection, such as a reset after a flush of conntrack.
+	b.addJump(untranslated[f], nft.Key(nft.Addr(address.Addr())), "nat_", append(rule, nft.Drop))
+	b.Chains[invalidGuard] = nft.Chain{Hook: nft.Filter(nft.Forward, priority.Filter), Rules: []nft.Rule{
+		{nft.CtState.Has(nft.Invalid), nft.Source(subnet.IPv4).Map(untranslated[subnet.IPv4])},
+		{nft.CtState.Has(nft.Invalid), nft.Source(subnet.IPv6).Map(untranslated[subnet.IPv6])},
+	}}
 }
 
 func setMark(bit uint32) nft.Expr {

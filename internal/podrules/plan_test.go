@@ -66,7 +66,7 @@ func TestPodsOfOneSubnetShareAMasqueradingChain(t *testing.T) {
 		{Masquerade: []netip.Prefix{netip.MustParsePrefix("10.0.1.3/24")}, Exempt: exempt},
 	}, usual)[0].String()
 	const rule = "ip daddr != 10.0.1.0/24 ip daddr != 224.0.0.0/4 ip daddr != 10.0.0.0/16 masquerade"
-	if strings.Count(text, rule) != 1 || strings.Count(text, "goto nat_") != 2 {
-		t.Errorf("want two elements and one %q in\n%s", rule, text)
+	if strings.Count(text, rule) != 1 || strings.Count(text, "goto nat_") != 4 {
+		t.Errorf("want two elements a pod and one %q in\n%s", rule, text)
 	}
 }

@@ -37,6 +37,8 @@ func TestHostPortFromEverywhere(t *testing.T) {
 			n.Sysctl("net/bridge/bridge-nf-call-ip6tables", test.brNetfilter)
 			outside := n.connect()
 			p, neighbour := n.addPod(hostPort(8080)...), n.addPod()
+			wantText(t, n.Sh("ip -d link show cni0"), "nf_call_iptables 1", "nf_call_ip6tables 1")
+			n.Sh("ip link set cni0 type bridge nf_call_iptables 0 nf_call_ip6tables 0")
 			for _, protocol := range lab.Protocols {
 				n.WaitDial(protocol, localhost(8080))
 				for i, addr := range n.IPs {
@@ -254,9 +256,25 @@ func TestIPMasqWhereTheAgentDoesNotMasquerade(t *testing.T) {
 			wantEqual(t, fmt.Sprint("the source that ", to, " sees"), p.WaitDial("tcp", at(to, lab.EchoPort)), want)
 		}
 	}
+	wantNoBareReset(t, p, outside)
 	must(t, p.check())
 	must(t, p.del())
 	wantEqual(t, "the other pod's source", neighbour.WaitDial("tcp", outside.Echo(lab.IPv4)), n.IPs[0])
 	must(t, neighbour.del())
 	wantEqual(t, "the ruleset", strings.TrimSpace(n.Sh("nft list ruleset")), "")
+}
+
+// wantNoBareReset sends a reset that belongs to no connection, as after a flush of conntrack.
+func wantNoBareReset(t *testing.T, p *pod, outside *lab.Host) {
+	t.Helper()
+	outside.Sh("nft 'table ip seen { chain in { type filter hook prerouting priority 0; ip saddr %s tcp flags rst counter; }; }'", p.IPs[0])
+	reset := []byte{0x13, 0x88, 0, 9, 0, 0, 0, 1, 0, 0, 0, 0, 0x50, 0x04, 0, 0, 0, 0, 0, 0}
+	sender := listen(t, p.Host, "ip4:tcp", "")
+	for arrived, to := range []string{"192.168.7.1", "10.244.2.2"} {
+		_, err := sender.WriteTo(reset, &net.IPAddr{IP: net.ParseIP(to)})
+		must(t, err)
+		// This exchange follows it on the same links. Toward a pod, nothing is masqueraded or dropped.
+		p.WaitDial("tcp", outside.Echo(lab.IPv4))
+		wantText(t, outside.Sh("nft list table ip seen"), fmt.Sprint("packets ", arrived, " "))
+	}
 }

@@ -101,6 +101,10 @@ func (p Plugin) setUpBridge(node *netlink.Handle, c *Config) error {
 	if c.MTU != 0 && (created || p.setsMTU()) {
 		errs = append(errs, node.LinkSetMTU(bridge, c.MTU))
 	}
+	// Services and policy must see traffic between the first pods, even with no agent running.
+	if created && p.OwnsBridge {
+		errs = append(errs, kernel.FilterBridge(bridge.Attrs().Index))
+	}
 	if c.PromiscMode {
 		errs = append(errs, node.SetPromiscOn(bridge))
 	}
