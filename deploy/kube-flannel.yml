@@ -55,7 +55,7 @@ data:
       "plugins": [
         {
           "type": "flannel",
-          "capabilities": {"portMappings": true},
+          "capabilities": {"portMappings": true, "bandwidth": true},
           "delegate": {"hairpinMode": true, "isDefaultGateway": true}
         }
       ]
@@ -197,7 +197,7 @@ spec:
       annotations:
         kubectl.kubernetes.io/default-container: kube-flannel
         # The agent reads its configuration once, so a change must restart it.
-        checksum/config: "7a2958722100607c"
+        checksum/config: "3a14f7f3042adc3c"
     spec:
       serviceAccountName: flannel
       hostNetwork: true
@@ -286,6 +286,8 @@ spec:
                 - NET_RAW
                 - BPF
                 - PERFMON
+                # Only a process inside a pod's namespace can change its MTU.
+                - SYS_ADMIN
           volumeMounts:
             - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
             - {name: run, mountPath: /run/flannel}
@@ -295,6 +297,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
             - {name: bpf, mountPath: /host/bpf}
+            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
       volumes:
         - name: flannel-cfg
           projected:
@@ -317,6 +320,8 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
 
 ---
 # Source: twill/templates/admission.yaml

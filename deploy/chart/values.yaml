@@ -42,6 +42,8 @@ twill:
     # Labels for all three, such as the one that your Prometheus selects by.
     labels: {}
 
+  # Drops SYS_ADMIN and /run/netns, with which running pods follow a change of MTU.
+  skipPodResize: false
   # Leaves out the policy that confines each agent to its own Node.
   skipAdmissionPolicy: false
   # Renders the Namespace too, for `helm template`.
@@ -91,7 +93,7 @@ flannel:
       "plugins": [
         {
           "type": "flannel",
-          "capabilities": {"portMappings": true},
+          "capabilities": {"portMappings": true, "bandwidth": true},
           "delegate": {"hairpinMode": true, "isDefaultGateway": true}
         }
       ]

@@ -84,3 +84,35 @@ func TestPodsThatCannotFollowTheMTUAreNamed(t *testing.T) {
 	n.Agent.Restart()
 	waitForMTU(t, 1350, p)
 }
+
+func TestPodSendsLessThanItTakesDuringAChangeOfBackend(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack, Backend: `{"Type": "host-gw"}`})
+	nodes := c.AddNodes(2)
+	a, b := nodes[0].AddPod(), nodes[1].AddPod()
+	change := func(n *lab.Node) {
+		n.WriteFile(lab.NetConfPath, strings.Replace(n.Sh("cat %s", lab.NetConfPath), "host-gw", "vxlan", 1))
+		n.Agent.Restart()
+	}
+	waitForLimits := func(p *lab.Pod, want int) {
+		t.Helper()
+		lab.Eventually(t, func() error {
+			if routes := p.Sh("ip route; ip -6 route"); strings.Count(routes, "mtu 1430") != want {
+				return fmt.Errorf("want %d limited routes in\n%s", want, routes)
+			}
+			return nil
+		})
+	}
+	change(nodes[0])
+	late := nodes[0].AddPod()
+	waitForMTU(t, 1500, a, late)
+	waitForLimits(a, 4)
+	waitForLimits(late, 4)
+	wantLargeDatagramArrives(t, b, late)
+
+	change(nodes[1])
+	waitForMTU(t, 1430, a, late)
+	waitForMTU(t, 1430, b)
+	waitForLimits(a, 0)
+	wantLargeDatagramArrives(t, a, b)
+}

@@ -72,7 +72,7 @@ func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	t.Parallel()
 	// Unquoted, as people write it, off reaches the chart as false.
-	manifest := render(t, "--set=twill.fastPath=false,twill.networkPolicy=off")
+	manifest := render(t, "--set=twill.fastPath=false,twill.networkPolicy=off,twill.skipPodResize=true")
 	agent := find[appsv1.DaemonSet](t, manifest, "DaemonSet").Spec.Template.Spec.Containers[0]
 	if mode := variable(agent, "FLANNELD_FAST_PATH"); mode != "off" {
 		t.Errorf("the fast path is %q", mode)
@@ -80,7 +80,7 @@ func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW"}) {
 		t.Errorf("the agent has the capabilities %s", got)
 	}
-	for _, unused := range []string{"networkpolicies", "/dev/net/tun"} {
+	for _, unused := range []string{"networkpolicies", "/dev/net/tun", "/run/netns"} {
 		if strings.Contains(manifest, unused) {
 			t.Errorf("the manifest still asks for %s", unused)
 		}

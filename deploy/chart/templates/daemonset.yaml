@@ -146,6 +146,10 @@ spec:
                 - BPF
                 - PERFMON
                 {{- end }}
+                {{- if not (.Values.twill).skipPodResize }}
+                # Only a process inside a pod's namespace can change its MTU.
+                - SYS_ADMIN
+                {{- end }}
           volumeMounts:
             - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
             - {name: run, mountPath: /run/flannel}
@@ -155,6 +159,9 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
             - {name: bpf, mountPath: /host/bpf}
+            {{- if not (.Values.twill).skipPodResize }}
+            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
+            {{- end }}
             {{- if $needsTun }}
             - {name: tun, mountPath: /dev/net/tun}
             {{- end }}
@@ -187,6 +194,10 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
+        {{- if not (.Values.twill).skipPodResize }}
+        - name: netns
+          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        {{- end }}
         {{- if $needsTun }}
         - name: tun
           hostPath: {path: /dev/net/tun, type: CharDevice}

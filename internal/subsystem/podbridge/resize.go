@@ -13,9 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cnistate"
+	"twill/internal/finding"
 	"twill/internal/linux/kernel"
 	"twill/internal/smallfile"
-	"twill/internal/status"
 )
 
 // namespaceDir is where containerd and CRI-O keep pods' network namespaces.
@@ -77,7 +77,7 @@ func (r resize) run(ctx context.Context) (missed, err error) {
 		}
 	}
 	if cause != nil {
-		missed = fmt.Errorf("%s cannot follow the new MTU (%w); restart them, or give the agent CAP_SYS_ADMIN and %s", status.Some(names), cause, namespaceDir)
+		missed = fmt.Errorf("%s cannot follow the new MTU (%w); restart them, or give the agent CAP_SYS_ADMIN and %s", finding.Some(names), cause, namespaceDir)
 	}
 	if bridgeIsFixed {
 		bridge = nil
