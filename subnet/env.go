@@ -4,8 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
-
-	"github.com/joho/godotenv"
+	"strings"
 )
 
 // DefaultEnvPath is where Flannel's users expect subnet.env.
@@ -43,12 +42,23 @@ func (e Env) Marshal() []byte {
 	return fmt.Appendf(text, "%s=%d\n%s=%t\n", envMTU, e.MTU, envMasquerade, e.Masquerade)
 }
 
+// parseVariables reads lines of KEY=value, as a shell would where no value holds a space.
+// Every pod's start pays for this, and for the set-up of any library that did it.
+func parseVariables(text string) map[string]string {
+	values := map[string]string{}
+	for line := range strings.Lines(text) {
+		line, _, _ = strings.Cut(line, "#")
+		key, value, _ := strings.Cut(line, "=")
+		if words := strings.Fields(key); len(words) > 0 {
+			values[words[len(words)-1]] = strings.Trim(value, " \t\r\n\"'") // The key may follow "export".
+		}
+	}
+	return values
+}
+
 // ParseEnv reads the content of a subnet.env.
 func ParseEnv(text []byte) (Env, error) {
-	values, err := godotenv.UnmarshalBytes(TrimByteOrderMark(text))
-	if err != nil {
-		return Env{}, fmt.Errorf("want lines of KEY=value: %w", err)
-	}
+	values := parseVariables(string(TrimByteOrderMark(text)))
 	var env Env
 	for _, family := range Families {
 		keys := envKeys[family]
@@ -72,6 +82,7 @@ func ParseEnv(text []byte) (Env, error) {
 	if len(env.Networks) == 0 {
 		return Env{}, fmt.Errorf("neither %s nor %s is set", envKeys[IPv4].subnet, envKeys[IPv6].subnet)
 	}
+	var err error
 	if env.MTU, err = strconv.Atoi(values[envMTU]); err != nil || env.MTU <= 0 {
 		return Env{}, fmt.Errorf("%s: %q is not a size in bytes", envMTU, values[envMTU])
 	}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"reflect"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -37,6 +38,9 @@ func TestEnvSurvivesARoundTripHoweverItWasSaved(t *testing.T) {
 			env.Networks, env.Gateways[family] = append(env.Networks, network), subnet.Gateway(network)
 		}
 		text := strings.ReplaceAll(string(env.Marshal()), "\n", rapid.SampledFrom([]string{"\n", "\r\n", "\n\n", " \n# note\n"}).Draw(t, "line end"))
+		if rapid.Bool().Draw(t, "as for a shell") {
+			text = regexp.MustCompile(`(FLANNEL\w+)=(\S+)`).ReplaceAllString(text, `export $1="$2"`)
+		}
 		got, err := subnet.ParseEnv([]byte(rapid.SampledFrom([]string{"", "\uFEFF"}).Draw(t, "mark") + text))
 		if err != nil || !reflect.DeepEqual(got, env) {
 			t.Fatalf("%q reads as %+v, %v", text, got, err)

@@ -24,6 +24,8 @@ func TestImportsNothingHeavy(t *testing.T) {
 	banned := []string{
 		"k8s.io/", "sigs.k8s.io/", "go.etcd.io/", "google.golang.org/", "github.com/osrg/", "github.com/cilium/",
 		"github.com/prometheus/", "go.opentelemetry.io/", "net/http", "crypto/tls",
+		// These compile regular expressions as they start.
+		"github.com/joho/godotenv", "github.com/containernetworking/cni/pkg/utils",
 	}
 	packages := goCommand(t, "list", "-deps", ".")
 	if !strings.Contains(packages, "twill/internal/cni/bridge\n") {

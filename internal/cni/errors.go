@@ -52,12 +52,8 @@ func decodingError(path string, err error) error {
 	return Errorf(types.ErrDecodingFailure, "%s: %v", path, err)
 }
 
-// withCode gives an error its code, and keeps all of its text: skel would
-// report only the innermost error that has a code.
-func withCode(err error) error {
-	if err == nil {
-		return nil
-	}
+// withCode gives an error its code, and keeps all of its text.
+func withCode(err error) *types.Error {
 	code := types.ErrInternal
 	if coded, ok := errors.AsType[*types.Error](err); ok {
 		code = coded.Code

@@ -21,7 +21,7 @@ import (
 // locked runs work under the lock, and closes the connection only after
 // releasing it: closing waits for the kernel to free whatever was deleted.
 func locked(work func(*nft.Conn) error) error {
-	conn, err := nft.Open()
+	conn, err := nft.OpenUnwatched()
 	if err != nil {
 		return err
 	}

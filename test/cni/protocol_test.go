@@ -258,3 +258,23 @@ func TestMisspeltKeysWarnAndWork(t *testing.T) {
 	must(t, p.del())
 	n.wantClean()
 }
+
+func TestBadInvocationGetsTheSpecificationsCode(t *testing.T) {
+	t.Parallel()
+	n := newNode(t)
+	for _, test := range []struct {
+		command, version, ifName string
+		code                     uint
+	}{
+		{"ADD", "9.0.0", "eth0", types.ErrIncompatibleCNIVersion},
+		{"CHECK", "0.3.1", "eth0", types.ErrIncompatibleCNIVersion},
+		{"GC", "1.0.0", "eth0", types.ErrIncompatibleCNIVersion},
+		{"STATUS", "1.0.0", "eth0", types.ErrIncompatibleCNIVersion},
+		{"ADD", "1.0.0", "", types.ErrInvalidEnvironmentVariables},
+		{"add", "1.0.0", "eth0", types.ErrInvalidEnvironmentVariables},
+	} {
+		_, err := n.newPod().withInterface(test.ifName).call("flannel", test.command, fmt.Sprintf(`{"cniVersion": %q, "name": "cbr0"}`, test.version))
+		wantError(t, err, test.code)
+	}
+	n.wantClean()
+}

@@ -82,8 +82,10 @@ func (p Plugin) Add(call *cni.Call) (result *current.Result, err error) {
 // attach takes the steps in an order such that, wherever it is killed, the
 // records lead GC to all that was made.
 func (a *adder) attach() error {
-	if err := cnistate.SaveAttachment(cnistate.Attachment{ID: a.call.ID}); err != nil {
-		return err
+	if !a.Recorded {
+		if err := cnistate.SaveAttachment(cnistate.Attachment{ID: a.call.ID}); err != nil {
+			return err
+		}
 	}
 	if err := a.createPort(); err != nil {
 		return fmt.Errorf("attach %s to bridge %s: %w", a.call.HostVeth(), a.bridge.Name, err)

@@ -27,6 +27,8 @@ type Plugin struct {
 	OwnsBridge bool
 	// AgentsMTU says that the configuration's MTU is the one in subnet.env.
 	AgentsMTU bool
+	// Recorded says that the caller has a record that leads GC to the attachment.
+	Recorded bool
 	// PodNetworks are destinations to which ipMasq does not apply, beside the
 	// pod's own subnet.
 	PodNetworks []netip.Prefix

@@ -6,7 +6,6 @@ import (
 	"net"
 
 	"github.com/containernetworking/cni/pkg/types"
-	"github.com/containernetworking/cni/pkg/utils"
 
 	"twill/internal/cni"
 	"twill/internal/cni/ipam"
@@ -62,8 +61,8 @@ func readConfig(call *cni.Call) (*Config, error) {
 }
 
 func (c *Config) validate() error {
-	if err := utils.ValidateInterfaceName(c.Bridge); err != nil {
-		return cni.Invalid("bridge", "%q: %v", c.Bridge, err)
+	if !cni.IsInterfaceName(c.Bridge) {
+		return cni.Invalid("bridge", "%q: %s", c.Bridge, cni.InterfaceNameRule)
 	}
 	switch {
 	case c.MTU != 0 && (c.MTU < minMTU || c.MTU > kernel.MaxVethMTU):

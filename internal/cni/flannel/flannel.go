@@ -34,7 +34,7 @@ func (c *Config) delegation(call *cni.Call, delegate cni.Object, networks subnet
 	if isBridge(delegate) {
 		// A bridge of another name may be the operator's, and carry the node's own address.
 		owned := cmp.Or(delegate.Text("bridge"), kernel.PodBridge) == kernel.PodBridge
-		return bridge.Plugin{OwnsBridge: owned, AgentsMTU: c.Delegate.Key("mtu") == "", PodNetworks: networks}, &inner
+		return bridge.Plugin{Recorded: true, OwnsBridge: owned, AgentsMTU: c.Delegate.Key("mtu") == "", PodNetworks: networks}, &inner
 	}
 	return cni.External(delegate.Text("type")), &inner
 }

@@ -33,6 +33,9 @@ type Conn struct {
 // Open connects to nftables. Changes by others are noticed while Run runs.
 func Open() (*Conn, error) { return dial(&watcher{}) }
 
+// OpenUnwatched is Open for a process that only writes and reads, and never calls Run.
+func OpenUnwatched() (*Conn, error) { return dial(nil) }
+
 // Dedicated returns a Conn with a socket of its own, for transactions that others
 // should not wait for. It shares c's events, and is closed with c.
 func (c *Conn) Dedicated() (*Conn, error) {
@@ -53,7 +56,7 @@ func dial(events *watcher) (*Conn, error) {
 		c.socket = socket
 		return errors.Join(socket.SetReadBuffer(requestBuffer), socket.SetWriteBuffer(requestBuffer), socket.SetOption(netlink.CapAcknowledge, true))
 	}))
-	if err == nil {
+	if err == nil && events != nil {
 		if err = c.listen(c.socket); err != nil {
 			err = errors.Join(err, c.socket.Close())
 		}
@@ -68,7 +71,10 @@ func dial(events *watcher) (*Conn, error) {
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err := errors.Join(c.events.Close(), c.requests.CloseLasting())
+	err := c.requests.CloseLasting()
+	if c.watcher != nil {
+		err = errors.Join(err, c.events.Close())
+	}
 	for _, dedicated := range c.dedicated {
 		err = errors.Join(err, dedicated.requests.CloseLasting())
 	}

@@ -11,7 +11,6 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
-	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 
 	"twill/internal/cni"
@@ -88,7 +87,7 @@ func ParseConflist(text []byte) (Conflist, error) {
 			c.text = list.Bytes()
 		}
 	}
-	if name := list.Text("name"); utils.ValidateNetworkName(name) != nil {
+	if name := list.Text("name"); !cni.IsName(name) {
 		return c, fmt.Errorf(`name: %q is not a network's name; use letters, digits, "_", "." and "-", as in "cbr0"`, name)
 	}
 	switch given, known := list.Text("cniVersion"), version.All.SupportedVersions(); {
