@@ -70,7 +70,7 @@ func TestRunningPodsFollowTheMTU(t *testing.T) {
 
 func TestPodsThatCannotFollowTheMTUAreNamed(t *testing.T) {
 	t.Parallel()
-	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
+	n := lab.New(t).AddNode()
 	p := n.AddPod(lab.PodOptions{Name: "cart"})
 	n.Agent.SetCapability(unix.CAP_SYS_ADMIN, false)
 	n.Agent.Stop()
