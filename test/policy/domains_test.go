@@ -303,7 +303,7 @@ func TestAnAddressExpiresButItsConnectionGoesOn(t *testing.T) {
 
 func TestDomainNamesThroughRestartsAndFlushes(t *testing.T) {
 	t.Parallel()
-	s := newDNSSite(t, 2, lab.Options{Flags: []string{"--fast-path=off"}})
+	s := newDNSSite(t, 2, lab.Options{})
 	node, pod := s.nodes[0], s.addBuild(0)
 	ask := func(pod *lab.Pod, n int) {
 		s.lookUp(pod, "udp", s.resolver[0], fmt.Sprintf("h%d.packages.example.com.", n), lab.IPv4)

@@ -22,7 +22,9 @@ func TestAPolicyPastTheLimitIsolatesOnlyItsPods(t *testing.T) {
 	s.putPolicy("huge", `{podSelector: {matchExpressions: [{key: role, operator: In, values: [db, jailed]}]}, ingress: [`+strings.Repeat("{},", policy.MaxEntries+1)+`]}`)
 	lab.Eventually(t, func() error {
 		events, err := s.Kube.CoreV1().Events("").List(t.Context(), metav1.ListOptions{FieldSelector: "source=twill"})
-		if err == nil && !slices.ContainsFunc(events.Items, func(e corev1.Event) bool { return strings.Contains(e.Message, "policy default/huge has 50001 rules") }) {
+		if err == nil && !slices.ContainsFunc(events.Items, func(e corev1.Event) bool {
+			return strings.Contains(e.Message, "policy default/huge: it has 50001 rules")
+		}) {
 			err = fmt.Errorf("no Event names the policy: %v", events.Items)
 		}
 		return err

@@ -92,7 +92,7 @@ func (p *Plan) Faults() map[string]error {
 	for _, policies := range p.Policies {
 		for policy := range policies {
 			if policy.Fault != "" {
-				faults[policy.Title()] = fmt.Errorf("%s %s", policy.Title(), policy.Fault)
+				faults[policy.Title()] = fmt.Errorf("it %s", policy.Fault)
 			}
 		}
 	}

@@ -2,7 +2,6 @@ package domains
 
 import (
 	"encoding/binary"
-	"slices"
 )
 
 // A stream cuts one direction of a TCP connection into DNS messages. One that was
@@ -30,14 +29,15 @@ func (s *stream) receive(segment segment, yield func(message []byte)) (inTurn bo
 		return seen >= 0 || len(segment.payload) == 0
 	}
 	s.next += uint32(len(segment.payload) - seen)
-	rest := append(s.partial, segment.payload[seen:]...)
+	s.partial = append(s.partial, segment.payload[seen:]...)
+	rest := s.partial
 	for len(rest) >= 2 && len(rest) >= 2+int(binary.BigEndian.Uint16(rest)) {
 		end := 2 + int(binary.BigEndian.Uint16(rest))
 		yield(rest[2:end])
 		rest = rest[end:]
 	}
-	if s.partial = nil; len(rest) > 0 {
-		s.partial = slices.Clone(rest)
+	if len(rest) < len(s.partial) {
+		s.partial = append([]byte(nil), rest...) // It lets go of the messages that were read.
 	}
 	return true
 }

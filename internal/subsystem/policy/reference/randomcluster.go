@@ -9,14 +9,13 @@ import (
 
 // ClusterPolicy returns a valid ClusterNetworkPolicy.
 func (g *Generator) ClusterPolicy(name string) *v1beta1.ClusterNetworkPolicy {
-	subject := g.podPeer()
 	return &v1beta1.ClusterNetworkPolicy{
 		TypeMeta:   metav1.TypeMeta{APIVersion: v1beta1.GroupVersion.String(), Kind: "ClusterNetworkPolicy"},
 		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Spec: v1beta1.ClusterNetworkPolicySpec{
 			Tier:     Pick(g, []v1beta1.Tier{v1beta1.AdminTier, v1beta1.BaselineTier}),
 			Priority: g.Int32N(3),
-			Subject:  v1beta1.ClusterNetworkPolicySubject{Namespaces: subject.Namespaces, Pods: subject.Pods},
+			Subject:  v1beta1.ClusterNetworkPolicySubject(g.podPeer()),
 			Ingress: some(g, 3, func() v1beta1.ClusterNetworkPolicyIngressRule {
 				return v1beta1.ClusterNetworkPolicyIngressRule{Action: g.action(), From: append(some(g, 2, g.podPeer), g.podPeer()), Protocols: g.clusterProtocols(true)}
 			}),
