@@ -36,7 +36,7 @@ func main() {
 func rootCommand() *cobra.Command {
 	root := agentCommand()
 	root.AddCommand(
-		everywhere(statusCommand()), everywhere(doctorCommand()), everywhere(policyCommand()), fastPathCommand(),
+		everywhere(statusCommand()), everywhere(doctorCommand()), everywhere(policyCommand()), connectionsCommand(), fastPathCommand(),
 		withClusterInstall(installCommand()), migrateCommand(), uninstallCommand(), dockerOptsCommand(), cli.VersionCommand(version),
 	)
 	root.AddCommand(jobCommands()...)

@@ -31,7 +31,7 @@ func policyCommand() *cobra.Command {
 			}
 			return cli.Print(command.OutOrStdout(), status, asJSON, printPolicyStatus)
 		},
-	})
+	}, suggestCommand())
 	return command
 }
 

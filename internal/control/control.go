@@ -72,35 +72,44 @@ func (e Endpoint[Request, Response]) Handle(mux *http.ServeMux, answer func(cont
 }
 
 // Call asks the running agent.
-func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) (Response, error) {
-	var response Response
+func (e Endpoint[Request, Response]) Call(ctx context.Context, request Request) (response Response, err error) {
+	body, err := post(ctx, string(e), request, patience)
+	if err != nil {
+		return response, err
+	}
+	defer body.Close()
+	err = json.NewDecoder(body).Decode(&response)
+	return response, err
+}
+
+// post returns the body of the agent's answer. A timeout of zero is none.
+func post[Request any](ctx context.Context, path string, request Request, timeout time.Duration) (io.ReadCloser, error) {
 	body, err := json.Marshal(request)
 	if err != nil {
-		return response, err
+		return nil, err
 	}
-	question, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://agent"+string(e), bytes.NewReader(body))
+	question, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://agent"+path, bytes.NewReader(body))
 	if err != nil {
-		return response, err
+		return nil, err
 	}
-	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+	client := http.Client{Timeout: timeout, Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", SocketPath())
 	}}}
 	answer, err := client.Do(question)
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ECONNREFUSED):
-		return response, ErrNoAgent
+		return nil, ErrNoAgent
 	case errors.Is(err, context.DeadlineExceeded):
-		return response, ErrStuck
+		return nil, ErrStuck
 	case errors.Is(err, fs.ErrPermission):
-		return response, errors.New("only root may ask the agent; use sudo")
+		return nil, errors.New("only root may ask the agent; use sudo")
 	case err != nil:
-		return response, fmt.Errorf("asking the agent at %s: %w", SocketPath(), err)
+		return nil, fmt.Errorf("asking the agent at %s: %w", SocketPath(), err)
 	}
-	defer answer.Body.Close()
 	if answer.StatusCode != http.StatusOK {
+		defer answer.Body.Close()
 		message, _ := io.ReadAll(answer.Body)
-		return response, errors.New(strings.TrimSpace(string(message)))
+		return nil, errors.New(strings.TrimSpace(string(message)))
 	}
-	err = json.NewDecoder(answer.Body).Decode(&response)
-	return response, err
+	return answer.Body, nil
 }

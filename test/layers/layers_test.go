@@ -27,7 +27,7 @@ var layers = [][]string{
 	{"internal/linux"},
 	{
 		"subnet", "deploy", "internal/atomicfile", "internal/backoff", "internal/control", "internal/job", "internal/journal",
-		"internal/finding", "internal/instance", "internal/prefixset", "internal/smallfile", "internal/suggest",
+		"internal/connections", "internal/finding", "internal/instance", "internal/prefixset", "internal/smallfile", "internal/suggest",
 	},
 }
 

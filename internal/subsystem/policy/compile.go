@@ -60,6 +60,8 @@ type Plan struct {
 	Secondary []netip.Prefix
 	// NodeOpen lets every pod reach its own node.
 	NodeOpen bool
+	// Logged sends denied packets to the agent.
+	Logged bool
 }
 
 // Compile finds the policies of a node's attachments. It changes nothing, and its

@@ -60,6 +60,7 @@ func DecodePod(object kubeapi.Object) *Pod {
 		Addresses:     decodeAddresses(status, statusPodIPs, statusIP),
 		Terminating:   object.Meta().Get(metaDeletionTimestamp) != nil,
 	}
+	pod.Workload = decodeWorkload(object, pod.Labels)
 	for key, value := range object.Annotations() {
 		if string(key) == staticPodAnnotation {
 			pod.StaticUID = string(value)

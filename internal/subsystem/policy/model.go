@@ -65,7 +65,9 @@ type Pod struct {
 	// StaticUID is the UID by which kubelet knows a static pod.
 	StaticUID string
 	Labels    Labels
-	Node      string
+	// Workload is its controller, like Deployment/web, if it has one.
+	Workload string
+	Node     string
 	// NodeAddresses and Addresses are as the pod's status has them.
 	NodeAddresses, Addresses []netip.Addr
 	Ports                    []NamedPort

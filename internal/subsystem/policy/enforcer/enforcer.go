@@ -19,6 +19,7 @@ import (
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/guard"
+	"twill/internal/subsystem/policy/recorder"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
@@ -74,12 +75,13 @@ type enforcer struct {
 	// wake asks for another sync.
 	wake func()
 
-	watches watches
-	drain   *drain
-	tables  *ruleset.Tables
-	domains *domains.Subsystem
-	guard   *guard.Guard
-	saved   saved
+	watches  watches
+	drain    *drain
+	tables   *ruleset.Tables
+	domains  *domains.Subsystem
+	guard    *guard.Guard
+	recorder *recorder.Recorder
+	saved    saved
 
 	state State
 	node  node
@@ -226,6 +228,7 @@ func (e *enforcer) removeRules() error {
 		e.Journal.Report(auditSubject, nil)
 		e.reportFaults(nil)
 		e.Journal.Report(portSubject, nil)
+		e.recorder.Stop()
 		e.tables.Clear()
 		e.state, e.identities, e.bridges = Idle, identities{}, lockedBridges{}
 		e.endpoints, e.attachments, e.hidden, e.unfiltered, e.plan = nil, nil, nil, nil, nil

@@ -38,6 +38,7 @@ func (e *enforcer) compile(cluster *policy.Cluster) {
 	cluster.SetPodNetworks(e.node.podNetworks)
 	e.plan, e.recompile = policy.Compile(cluster, e.node.subnets, e.attachments), false
 	e.plan.Secondary, e.plan.NodeOpen = e.node.secondary(e.endpoints.List), e.nodeOpen
+	e.plan.Logged = e.recorder.Start()
 	cluster.SetLocal(e.plan)
 	e.reportFaults(e.plan.Faults())
 }

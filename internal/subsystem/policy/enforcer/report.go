@@ -119,6 +119,7 @@ func (s *Subsystem) Status() (status.Report, error) {
 		status.Gauge("policies", "NetworkPolicies and ClusterNetworkPolicies in the cluster.", p.Policies),
 		status.Bool("policy_stale", "1 while the rules may be behind the API server.", p.State == Stale),
 	}
+	report.Metrics = append(report.Metrics, s.namespaceDrops.metrics(p.Pods)...)
 	for reason, packets := range map[string]uint64{"ingress": p.Drops.Ingress, "egress": p.Drops.Egress, "forged": p.Drops.Forged} {
 		report.Metrics = append(report.Metrics, status.Counter("policy_drops", "Packets denied by policy, or in audit mode only counted.", packets, "reason", reason))
 	}

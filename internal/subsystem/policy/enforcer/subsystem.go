@@ -22,6 +22,7 @@ import (
 	"twill/internal/subsystem/policy"
 	"twill/internal/subsystem/policy/domains"
 	"twill/internal/subsystem/policy/guard"
+	"twill/internal/subsystem/policy/recorder"
 	"twill/internal/subsystem/policy/ruleset"
 	"twill/subnet"
 )
@@ -45,8 +46,9 @@ type Subsystem struct {
 	mu       sync.Mutex
 	enforcer *enforcer
 
-	// module belongs to the loop.
-	module subsystem.Poll
+	// The rest belongs to the loop.
+	module         subsystem.Poll
+	namespaceDrops namespaceDrops
 }
 
 // A result is how one run of the job left the node. It never changes.
@@ -83,6 +85,7 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 		verdict, err := s.explain(query)
 		return Explanation{Verdict: verdict, Mode: string(s.mode)}, err
 	})
+	records := recorder.New(env, s, podKind, s.mode == model.Audit)
 	if s.mode == model.Off {
 		return false, nil
 	}
@@ -98,7 +101,7 @@ func (s *Subsystem) Start(env subsystem.Env) (bool, error) {
 	s.throttle.wake = s.schedule
 	s.domains.Enable(env.Nftables)
 	s.enforcer = newEnforcer(env, s.domains, s.mode == model.Audit, s.schedule)
-	s.enforcer.nodeOpen, s.guard = s.nodeOpen, s.enforcer.guard
+	s.enforcer.nodeOpen, s.enforcer.recorder, s.guard = s.nodeOpen, records, s.enforcer.guard
 	s.last.Store(&result{state: Starting})
 	// The tables have subscribed already, so they know of a change before the job runs.
 	for _, table := range []nft.ID{ruleset.InetTable, ruleset.BridgeTable} {

@@ -165,6 +165,10 @@ func (b *builder) denial(direction policy.Direction) {
 			b.Sets[dropSet(direction, family)] = nft.Set{Key: nft.Dest(family), Counters: true}
 			b.rule(chain, v.own(direction, family).In(dropSet(direction, family)))
 		}
+		// An audit lets the client's packets through, so they are there to be logged.
+		if b.plan.Logged && (v == original || b.enforcing()) {
+			b.rule(chain, nft.Jump(b.logChain(direction, v)))
+		}
 		b.rule(chain, nft.Count(dropCounter(direction)), b.deny)
 	}
 }
