@@ -14,6 +14,7 @@ import (
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
 	"twill/internal/subsystem/policy"
+	"twill/internal/subsystem/policy/guard"
 	"twill/internal/subsystem/policy/ruleset"
 )
 
@@ -27,11 +28,11 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 	if vm.Rerun(t, vm.Linux61) {
 		return
 	}
-	s, cluster := &site{t: t}, policy.NewCluster()
+	s, cluster := &site{Cluster: &lab.Cluster{Options: lab.Options{Families: lab.IPv4Only}}, t: t}, policy.NewCluster()
 	own, service := netip.MustParsePrefix("10.244.1.0/24"), netip.MustParseAddrPort("10.96.0.10:7")
 	gateway := own.Addr().Next()
 	node := lab.NewHost(t, "node", sandbox.NewNet(t), gateway)
-	node.Sh("ip link add cni0 up type bridge; ip addr add %s/24 dev cni0", gateway)
+	node.Sh("ip link add cni0 index 100 up type bridge; ip addr add %s/24 dev cni0", gateway)
 	node.Sysctl("net/ipv4/ip_forward", "1")
 	s.watch(node)
 
@@ -74,8 +75,13 @@ func TestIPVSOnAnOlderKernel(t *testing.T) {
 	tables := ruleset.NewTables(s.nftables[0], journal.New(slog.New(slog.DiscardHandler)), false)
 	tables.Describe(cluster, policy.Compile(cluster, [2]netip.Prefix{lab.IPv4: own}, attachments))
 	node.Must(tables.Commit)
+	roles := map[int]guard.Role{100: guard.Bridge, 102: guard.IsolatedPort, 103: guard.IsolatedPort, 104: guard.OpenPort}
+	node.Must(func() error { return guard.Attach(t.Context(), "/nowhere", [2]netip.Prefix{lab.IPv4: own}, roles) })
 
 	s.already(s.toAddress(stranger, service, false), s.toAddress(friend, service, true), tagged(false))
 	reach(friend, service)
 	reach(node, service)
+
+	node.Must(func() error { return s.nftables[0].Delete(ruleset.InetTable) })
+	s.already(s.toAddress(stranger, service, false), s.between(friend, stranger, false), s.between(node, db, true))
 }

@@ -78,6 +78,13 @@ func (g *Guard) Set(subnets [2]netip.Prefix, roles map[int]Role) {
 	g.job.Restart(g.attach)
 }
 
+// Attach is Set without a job, for the calling goroutine's network namespace.
+func Attach(ctx context.Context, bpfDir string, subnets [2]netip.Prefix, roles map[int]Role) error {
+	g := New(nil, bpfDir)
+	defer func() { g.programs.close() }()
+	return g.attachAll(ctx, subnets, roles, nil)
+}
+
 // Recheck looks again at the guarded ones among some links.
 func (g *Guard) Recheck(links kernel.LinkChanges) {
 	g.mu.Lock()
