@@ -91,10 +91,11 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # `twill doctor` and `twill policy explain` follow a Service, when asked.
+  # `twill doctor` and `twill policy explain` follow a Service, and `twill
+  # connections` names it. domainNames trusts the answers of kube-dns.
   - apiGroups: [""]
     resources: [services]
-    verbs: [get, list]
+    verbs: [get, list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
@@ -112,11 +113,6 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusternetworkpolicies.policy.networking.k8s.io]
-    verbs: [list, watch]
-  # Whose answers count for its domainNames.
-  - apiGroups: [""]
-    resources: [services]
-    resourceNames: [kube-dns]
     verbs: [list, watch]
 ---
 # Source: twill/templates/rbac.yaml

@@ -16,7 +16,10 @@ twill:
   # enforcing could drop traffic that passes today.
   networkPolicy: ""
   tunnelFilter: ""
-  # auto or off. Off also drops the capabilities that eBPF needs.
+  # allow lets a pod reach its own node whatever its policies say, as Flannel's
+  # policy add-on does; filter applies them. Empty keeps what is installed.
+  podToNode: ""
+  # auto or off. Off also drops the capabilities that eBPF needs, unless policy is enforced.
   fastPath: ""
 
   # Encrypts pods' traffic with WireGuard, whatever flannel.backend says. A running

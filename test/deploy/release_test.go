@@ -151,10 +151,18 @@ func TestReleases(t *testing.T) {
 		}
 	})
 
-	run("policy stays enforced where Flannel's add-on ran", func(_ *testing.T, r release) {
+	run("policy stays enforced where Flannel's add-on ran", func(t *testing.T, r release) {
 		r.install(flannelChart, "--set=netpol.enabled=true")
-		r.upgrade("--reset-values")
-		r.expect("enforce", "audit", flannelsDefault)
+		// A pod can still reach its node, until the operator says otherwise.
+		for _, step := range []struct{ flag, want string }{
+			{"--reset-values", "true"}, {"--reset-values", "true"}, {"--set=twill.podToNode=filter", ""}, {"--reset-values", ""},
+		} {
+			r.upgrade(step.flag)
+			r.expect("enforce", "audit", flannelsDefault)
+			if got := variable(r.daemonSet().Spec.Template.Spec.Containers[0], "FLANNELD_ALLOW_POD_TO_NODE"); got != step.want {
+				t.Errorf("after %s, FLANNELD_ALLOW_POD_TO_NODE is %q, want %q", step.flag, got, step.want)
+			}
+		}
 	})
 
 	run("the admission policy follows the annotation prefix", func(t *testing.T, r release) {

@@ -34,12 +34,14 @@ open keeps what is installed, and Flannel is taken to have dropped nothing.
 */}}
 {{- define "twill.modes" -}}
 {{- $policy := "enforce" }}{{ $filter := "enforce" }}
+{{- $podToNode := ternary "allow" "filter" (eq (toString (.Values.netpol).enabled) "true") }}
 {{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
-  {{- $policy = "audit" }}{{ $filter = "audit" }}
+  {{- $policy = "audit" }}{{ $filter = "audit" }}{{ $podToNode = "filter" }}
   {{- range .spec.template.spec.containers }}
-    {{- if eq .name "kube-network-policies" }}{{ $policy = "enforce" }}{{ end }}
+    {{- if eq .name "kube-network-policies" }}{{ $policy = "enforce" }}{{ $podToNode = "allow" }}{{ end }}
     {{- range .env }}
       {{- if eq .name "FLANNELD_NETWORK_POLICY" }}{{ $policy = .value }}{{ end }}
+      {{- if and (eq .name "FLANNELD_ALLOW_POD_TO_NODE") (eq (toString .value) "true") }}{{ $podToNode = "allow" }}{{ end }}
       {{- if eq .name "FLANNELD_TUNNEL_FILTER" }}{{ $filter = .value }}{{ end }}
     {{- end }}
   {{- end }}
@@ -49,6 +51,7 @@ open keeps what is installed, and Flannel is taken to have dropped nothing.
 {{- $modes := list "enforce" "audit" "off" -}}
 networkPolicy: {{ include "twill.choice" (list "networkPolicy" $twill.networkPolicy $modes) | default $policy | quote }}
 tunnelFilter: {{ include "twill.choice" (list "tunnelFilter" $twill.tunnelFilter $modes) | default $filter | quote }}
+podToNode: {{ include "twill.choice" (list "podToNode" $twill.podToNode (list "allow" "filter")) | default $podToNode | quote }}
 fastPath: {{ include "twill.choice" (list "fastPath" $twill.fastPath (list "auto" "off")) | default "auto" | quote }}
 {{- end }}
 
@@ -73,6 +76,9 @@ names of its annotations.
 FLANNELD_NETWORK_POLICY: {{ quote $modes.networkPolicy }}
 FLANNELD_TUNNEL_FILTER: {{ quote $modes.tunnelFilter }}
 FLANNELD_FAST_PATH: {{ quote $modes.fastPath }}
+{{- if eq $modes.podToNode "allow" }}
+FLANNELD_ALLOW_POD_TO_NODE: "true"
+{{- end }}
 {{- end }}
 
 {{/* twill.distribution gives, as YAML, the chosen profile of distributions.yaml. */}}

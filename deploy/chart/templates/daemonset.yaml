@@ -142,7 +142,7 @@ spec:
               add:
                 - NET_ADMIN
                 - NET_RAW
-                {{- if eq $modes.fastPath "auto" }}
+                {{- if or (eq $modes.fastPath "auto") (eq $modes.networkPolicy "enforce") }}
                 - BPF
                 - PERFMON
                 {{- end }}
