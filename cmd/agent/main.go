@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"twill/internal/ops/cli"
+	"twill/internal/subsystem/policy/recorder"
 
 	"github.com/spf13/cobra"
 )
@@ -36,7 +37,7 @@ func main() {
 func rootCommand() *cobra.Command {
 	root := agentCommand()
 	root.AddCommand(
-		everywhere(statusCommand()), everywhere(doctorCommand()), everywhere(policyCommand()), connectionsCommand(), fastPathCommand(),
+		everywhere(statusCommand()), everywhere(doctorCommand()), everywhere(policyCommand()), everywhere(cli.ConnectionsCommand(recorder.Stream.Call)), fastPathCommand(),
 		withClusterInstall(installCommand()), migrateCommand(), uninstallCommand(), dockerOptsCommand(), cli.VersionCommand(version),
 	)
 	root.AddCommand(jobCommands()...)

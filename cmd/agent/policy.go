@@ -11,6 +11,7 @@ import (
 	"twill/internal/model"
 	"twill/internal/ops/cli"
 	"twill/internal/subsystem/policy/enforcer"
+	"twill/internal/subsystem/policy/recorder"
 )
 
 func policyCommand() *cobra.Command {
@@ -31,7 +32,7 @@ func policyCommand() *cobra.Command {
 			}
 			return cli.Print(command.OutOrStdout(), status, asJSON, printPolicyStatus)
 		},
-	}, suggestCommand())
+	}, cli.SuggestCommand(recorder.Stream.Call))
 	return command
 }
 

@@ -39,14 +39,14 @@ across the nodes at both ends. The exit status is 0 only if it finds no fault.
 				}
 				return trace(command, s, args)
 			}
-			ctx, query := command.Context(), s.query(doctorTimeout, "doctor", fmt.Sprint("--peers=", peers), "--json")
+			ctx, query := command.Context(), s.query(slowTimeout, "doctor", fmt.Sprint("--peers=", peers), "--json")
 			switch err := s.connect(ctx, s.node); {
 			case err != nil:
 				return err
 			case bundlePath != "":
 				return s.client.Collect(ctx, s.nodes, query).Save(bundlePath, command.OutOrStdout())
 			case s.node != "":
-				return s.relay(command, s.nodes[0], doctorTimeout, query.Args...)
+				return s.relay(command, s.nodes[0], slowTimeout, query.Args...)
 			}
 			answers := cluster.Ask[finding.Report](ctx, s.client, s.nodes, query)
 			merged := cluster.MergeReports(answers)
@@ -64,7 +64,7 @@ func trace(command *cobra.Command, s *session, args []string) error {
 	if err != nil {
 		return err
 	}
-	report, err := s.client.Trace(command.Context(), s.nodes, plan, cmp.Or(s.timeout, doctorTimeout))
+	report, err := s.client.Trace(command.Context(), s.nodes, plan, cmp.Or(s.timeout, slowTimeout))
 	if err != nil {
 		return err
 	}

@@ -49,7 +49,7 @@ It runs twill in the agents' pods, as kubectl exec would, with your own rights.`
 	}
 	s := new(session)
 	s.bind(root.PersistentFlags())
-	root.AddCommand(statusCommand(s), doctorCommand(s), policyCommand(s), cli.VersionCommand(version))
+	root.AddCommand(statusCommand(s), doctorCommand(s), policyCommand(s), cli.ConnectionsCommand(s.connections), cli.VersionCommand(version))
 	cli.Prepare(root)
 	return root
 }

@@ -1,19 +1,22 @@
 package main
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 
 	"github.com/spf13/cobra"
 
+	"twill/internal/lookup"
 	"twill/internal/ops/cli"
 	"twill/internal/ops/cluster"
 )
 
 func policyCommand(s *session) *cobra.Command {
 	command := &cobra.Command{Use: "policy", Short: "Ask the agents about NetworkPolicies"}
-	command.AddCommand(explainCommand(s), policyStatusCommand(s))
+	command.AddCommand(explainCommand(s), policyStatusCommand(s), cli.SuggestCommand(s.connections))
 	return command
 }
 
@@ -29,6 +32,12 @@ status is 0 only if policies allow it, to every endpoint of a Service.
 		Args:    cobra.RangeArgs(2, 3),
 		RunE: func(command *cobra.Command, args []string) error {
 			plan, err := s.resolve(command.Context(), args)
+			question := []string{cluster.PlanFlag(plan)}
+			if errors.Is(err, lookup.ErrNoObject) && lookup.MayBeDomain(args[1]) {
+				// Only the source's node knows what the name resolved to.
+				plan, err = s.resolve(command.Context(), []string{args[0], args[0]})
+				question = []string{plan.Source.Addr.String(), args[1], cmp.Or(append(args, "")[2], "icmp")}
+			}
 			if err != nil {
 				return err
 			}
@@ -38,7 +47,7 @@ status is 0 only if policies allow it, to every endpoint of a Service.
 			if i < 0 {
 				return fmt.Errorf("there is no Linux node %q", s.node)
 			}
-			return s.relay(command, nodes[i], quickTimeout, "policy", "explain", cluster.PlanFlag(plan))
+			return s.relay(command, nodes[i], quickTimeout, append([]string{"policy", "explain"}, question...)...)
 		},
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"twill/internal/connections"
 	"twill/internal/lookup"
 	"twill/internal/ops/cli"
 	"twill/internal/ops/cluster"
@@ -18,7 +19,7 @@ import (
 )
 
 // How long one node gets to answer, unless --timeout says otherwise.
-const quickTimeout, doctorTimeout = 10 * time.Second, 30 * time.Second
+const quickTimeout, slowTimeout = 10 * time.Second, 30 * time.Second
 
 // A session is the flags that every command has, and the cluster that they lead to.
 type session struct {
@@ -35,7 +36,7 @@ func (s *session) bind(flags *pflag.FlagSet) {
 	flags.StringVar(&s.node, "node", "", "ask only the node with this `name`")
 	flags.Bool("cluster", true, "ask every node, which is the default here")
 	flags.StringVar(&s.agentNamespace, "agent-namespace", "", "the `namespace` of twill's pods (default: kube-flannel or kube-system)")
-	flags.DurationVar(&s.timeout, "timeout", 0, "how long to wait for one node (default 10s, and 30s for doctor)")
+	flags.DurationVar(&s.timeout, "timeout", 0, "how long to wait for one node (default 10s, and 30s for doctor and connections)")
 	cli.BindJSON(flags, &s.asJSON)
 	s.kube.Bind(flags, "the namespace of the pods and Services that are named or listed")
 }
@@ -85,6 +86,14 @@ func (s *session) relay(command *cobra.Command, node cluster.Node, timeout time.
 		return fmt.Errorf("%s: %w", node.Name, err)
 	}
 	return nil
+}
+
+// connections is a cli.Source.
+func (s *session) connections(ctx context.Context, query connections.Query, visit func(connections.Report) error) error {
+	if err := s.connect(ctx, s.node); err != nil {
+		return err
+	}
+	return s.client.Connections(ctx, s.nodes, query, cmp.Or(s.timeout, slowTimeout), visit)
 }
 
 // printAll asks every node, and prints the answers as JSON or with asText.

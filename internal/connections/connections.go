@@ -103,6 +103,20 @@ func (f Filter) Matches(c *Connection) bool {
 		(f.Port == 0 || f.Port == c.Port || strings.HasSuffix(c.Service, ":"+strconv.Itoa(int(f.Port))))
 }
 
+// A Query says which connections to report.
+type Query struct {
+	Filter
+	// Denied leaves out the allowed ones.
+	Denied bool `json:"denied,omitempty"`
+	// Follow reports new connections too: for Duration or, without one, until the asker leaves.
+	Follow   bool          `json:"follow,omitempty"`
+	Duration time.Duration `json:"duration,omitempty"`
+	// Watch says that the asker prints each report as it comes.
+	Watch bool `json:"-"`
+	// Selectors gives each pod the selector of its workload.
+	Selectors bool `json:"selectors,omitempty"`
+}
+
 // A Report is what one node saw, or several.
 type Report struct {
 	Nodes       []string     `json:"nodes"`

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os/exec"
@@ -60,7 +61,10 @@ func (n *Node) exec(w http.ResponseWriter, r *http.Request) {
 	if _, err := httpstream.Handshake(r, w, []string{remotecommand.StreamProtocolV4Name}); err != nil {
 		return
 	}
-	const streamCount = 3 // Output, errors and the exit status.
+	streamCount := 3 // Output, errors and the exit status.
+	if r.URL.Query().Has(corev1.ExecStdinParam) {
+		streamCount++
+	}
 	opened := make(chan httpstream.Stream, streamCount)
 	conn := spdy.NewResponseUpgrader().UpgradeResponse(w, r, func(stream httpstream.Stream, replySent <-chan struct{}) error {
 		go func() { <-replySent; opened <- stream }()
@@ -79,12 +83,17 @@ func (n *Node) exec(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	go func() { <-conn.CloseChan(); cancel() }()
+	// As in a container, the command outlives its caller: only its input closes.
 	err := n.Do(func() error {
-		command := exec.CommandContext(ctx, Binary("twill"), args[1:]...)
+		command := exec.Command(Binary("twill"), args[1:]...)
 		command.Stdout, command.Stderr = streams[corev1.StreamTypeStdout], streams[corev1.StreamTypeStderr]
+		if input := streams[corev1.StreamTypeStdin]; input != nil {
+			pipe, err := command.StdinPipe()
+			if err != nil {
+				return err
+			}
+			go func() { _, _ = io.Copy(pipe, input); _ = pipe.Close() }()
+		}
 		return command.Run()
 	})
 	_ = json.NewEncoder(streams[corev1.StreamTypeError]).Encode(exitStatus(err)) // It fails only if the caller left.

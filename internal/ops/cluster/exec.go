@@ -20,18 +20,22 @@ import (
 	"k8s.io/streaming/pkg/httpstream"
 )
 
-// parallelism is how many nodes are asked at once, where each answers at once.
+// parallelism is how many nodes are asked at once.
 const parallelism = 100
 
 // Run runs twill with args on a node. If it exits with a failure, the error is
 // a k8s.io/client-go/util/exec.ExitError.
 func (c *Client) Run(ctx context.Context, node Node, args []string, stdout, stderr io.Writer) error {
+	return c.run(ctx, node, args, nil, stdout, stderr)
+}
+
+func (c *Client) run(ctx context.Context, node Node, args []string, stdin io.Reader, stdout, stderr io.Writer) error {
 	if node.unavailable != "" {
 		return errors.New(node.unavailable)
 	}
 	target := c.core.RESTClient().Post().Namespace(node.namespace).Resource("pods").Name(node.pod).SubResource("exec").
 		VersionedParams(&corev1.PodExecOptions{
-			Container: node.container, Command: append([]string{"twill"}, args...), Stdout: true, Stderr: true,
+			Container: node.container, Command: append([]string{"twill"}, args...), Stdin: stdin != nil, Stdout: true, Stderr: true,
 		}, scheme.ParameterCodec).URL()
 	// As kubectl: proxies pass WebSockets, and servers before 1.30 speak only SPDY.
 	websocket, websocketErr := remotecommand.NewWebSocketExecutor(c.config, http.MethodGet, target.String())
@@ -48,7 +52,7 @@ func (c *Client) Run(ctx context.Context, node Node, args []string, stdout, stde
 	defer errs.close()
 	done := make(chan error, 1)
 	go func() {
-		done <- executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdout: out, Stderr: errs})
+		done <- executor.StreamWithContext(ctx, remotecommand.StreamOptions{Stdin: stdin, Stdout: out, Stderr: errs})
 	}()
 	select {
 	case err := <-done:
@@ -87,8 +91,6 @@ type Query struct {
 	Args []string
 	// Timeout is for each node.
 	Timeout time.Duration
-	// AllAtOnce is for a command that watches for a time.
-	AllAtOnce bool
 	// Progress, if set, is told how many nodes have answered or failed.
 	Progress func(done, all int)
 }
@@ -100,9 +102,7 @@ func Ask[T any](ctx context.Context, c *Client, nodes []Node, query Query) []Ans
 		mu    sync.Mutex
 		done  int
 	)
-	if !query.AllAtOnce {
-		group.SetLimit(parallelism)
-	}
+	group.SetLimit(parallelism)
 	answers := make([]Answer[T], len(nodes))
 	for i, node := range nodes {
 		group.Go(func() error {

@@ -17,19 +17,7 @@ import (
 
 // Stream answers with one report or, for a Query that follows, with one each second
 // whose counts are those since the last.
-const Stream = control.Stream[Query, connections.Report]("/connections")
-
-// A Query says which connections to report.
-type Query struct {
-	connections.Filter
-	// Denied leaves out the allowed ones.
-	Denied bool `json:"denied,omitempty"`
-	// Follow reports new connections too: for Duration or, without one, until the asker leaves.
-	Follow   bool          `json:"follow,omitempty"`
-	Duration time.Duration `json:"duration,omitempty"`
-	// Selectors gives each pod the selector of its workload.
-	Selectors bool `json:"selectors,omitempty"`
-}
+const Stream = control.Stream[connections.Query, connections.Report]("/connections")
 
 const (
 	reportEvery = time.Second
@@ -42,7 +30,7 @@ const (
 // An observer gathers connections for one asker.
 type observer struct {
 	*Recorder
-	query Query
+	query connections.Query
 	names *names
 	// unnamed holds the records that wait for a pod's name.
 	unnamed []record
@@ -66,7 +54,7 @@ func (o *observer) note(text string) {
 	}
 }
 
-func (r *Recorder) observe(ctx context.Context, query Query, send func(connections.Report) error) error {
+func (r *Recorder) observe(ctx context.Context, query connections.Query, send func(connections.Report) error) error {
 	o := &observer{Recorder: r, query: query, pending: newTable(maxFlows, maxSourceFlows)}
 	var err error
 	if o.names, err = openNames(ctx, r.env, r.pods, query.Selectors); err != nil {

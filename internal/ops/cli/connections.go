@@ -1,4 +1,4 @@
-package main
+package cli
 
 import (
 	"bytes"
@@ -7,48 +7,55 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"twill/internal/connections"
-	"twill/internal/ops/cli"
-	"twill/internal/subsystem/policy/recorder"
 )
 
-func connectionsCommand() *cobra.Command {
-	var query recorder.Query
-	var watch, asJSON bool
-	var graph string
+// A Source hands visit the reports of one node or of many, one at a time.
+type Source func(ctx context.Context, query connections.Query, visit func(connections.Report) error) error
+
+// ConnectionsCommand returns `twill connections`.
+func ConnectionsCommand(source Source) *cobra.Command {
+	var query connections.Query
+	var asJSON bool
+	var graph, relay string
 	command := &cobra.Command{
 		Use:   "connections",
 		Short: "List who talks to whom, and what policy denied",
 		Long: `List who talks to whom, and what policy denied.
 
-With no flags, it shows the connections that the node tracks now, and those
-that it denied in the last hour. --for and --watch also gather each new one.`,
+With no flags, it shows the connections that are tracked now, and those
+that were denied in the last hour. --for and --watch also gather each new one.`,
 		Example: `  twill connections --denied
   twill connections --for 10m --namespace shop --graph shop.svg`,
 		Args: cobra.NoArgs,
 		RunE: func(command *cobra.Command, _ []string) error {
+			if relay != "" {
+				return relayConnections(command, source, relay)
+			}
 			if namespace, name, found := strings.Cut(query.Pod, "/"); found {
 				query.Namespace, query.Pod = namespace, name
 			}
-			if query.Follow = watch || command.Flags().Changed("for"); watch {
-				return watchConnections(command, query, asJSON)
+			if query.Follow = query.Watch || command.Flags().Changed("for"); query.Watch {
+				return watchConnections(command, source, query, asJSON)
 			}
 			if graph != "" {
-				return drawConnections(command, query, graph)
+				return drawConnections(command, source, query, graph)
 			}
-			report, err := gatherConnections(command, query)
+			report, err := gatherConnections(command, source, query)
 			if report.Nodes == nil {
 				return err
 			}
 			if asJSON {
-				return errors.Join(err, cli.Print(command.OutOrStdout(), report, true, nil))
+				return errors.Join(err, Print(command.OutOrStdout(), report, true, nil))
 			}
 			defer printNotes(command, report.Notes)
 			return errors.Join(err, connections.PrintTable(command.OutOrStdout(), report))
@@ -56,21 +63,24 @@ that it denied in the last hour. --for and --watch also gather each new one.`,
 	}
 	flags := command.Flags()
 	flags.BoolVar(&query.Denied, "denied", false, "show only what policy denied, or in audit mode would have")
-	flags.BoolVarP(&watch, "watch", "w", false, "print connections as they begin")
+	flags.BoolVarP(&query.Watch, "watch", "w", false, "print connections as they begin")
 	flags.DurationVar(&query.Duration, "for", 0, "gather connections for this long, such as 10m")
 	flags.StringVarP(&query.Namespace, "namespace", "n", "", "show only connections with a pod of this namespace")
 	flags.StringVar(&query.Pod, "pod", "", "show only connections with this pod, as NAME or NAMESPACE/NAME")
 	flags.Uint16Var(&query.Port, "port", 0, "show only connections to this port, of a pod or a Service")
-	cli.BindJSON(flags, &asJSON)
+	BindJSON(flags, &asJSON)
 	flags.StringVar(&graph, "graph", "", "draw a map of workloads in this .svg or .html `file`; - prints SVG")
 	flags.BoolVar(&query.Selectors, "selectors", false, "with --json, give each pod the labels that select its workload")
+	flags.StringVar(&relay, "relay", "", "")
+	flags.Lookup("relay").Hidden = true
 	command.MarkFlagsMutuallyExclusive("graph", "json")
 	command.MarkFlagsMutuallyExclusive("graph", "watch")
 	return command
 }
 
-func suggestCommand() *cobra.Command {
-	query := recorder.Query{Follow: true, Selectors: true}
+// SuggestCommand returns `twill policy suggest`.
+func SuggestCommand(source Source) *cobra.Command {
+	query := connections.Query{Follow: true, Selectors: true}
 	command := &cobra.Command{
 		Use:   "suggest NAMESPACE",
 		Short: "Watch a namespace, and write NetworkPolicies that allow what it does",
@@ -82,11 +92,14 @@ except DNS. Ctrl-C ends the watch early, and still writes them.`,
 		Args:    cobra.ExactArgs(1),
 		RunE: func(command *cobra.Command, args []string) error {
 			query.Namespace = args[0]
-			report, err := gatherConnections(command, query)
-			if err != nil {
+			report, err := gatherConnections(command, source, query)
+			if report.Nodes == nil {
 				return err
 			}
-			return connections.Suggest(command.OutOrStdout(), query.Namespace, report)
+			if err != nil {
+				report.Notes = append(report.Notes, err.Error())
+			}
+			return errors.Join(err, connections.Suggest(command.OutOrStdout(), query.Namespace, report))
 		},
 	}
 	command.Flags().DurationVar(&query.Duration, "for", 5*time.Minute, "how long to watch")
@@ -94,21 +107,45 @@ except DNS. Ctrl-C ends the watch early, and still writes them.`,
 }
 
 // gatherConnections returns what it has so far if it is interrupted, or fails.
-func gatherConnections(command *cobra.Command, query recorder.Query) (connections.Report, error) {
+func gatherConnections(command *cobra.Command, source Source, query connections.Query) (connections.Report, error) {
 	if query.Follow && query.Duration <= 0 {
 		return connections.Report{}, errors.New("--for needs a time above zero, such as 10m")
 	}
-	var table connections.Table
+	tables := map[string]*connections.Table{}
 	announce := query.Follow
-	err := recorder.Stream.Call(command.Context(), query, func(report connections.Report) error {
+	err := source(command.Context(), query, func(report connections.Report) error {
 		if announce {
 			fmt.Fprintf(command.ErrOrStderr(), "Watching for %s. Press Ctrl-C to finish early.\n", query.Duration)
 		}
 		announce = false
-		table.Add(report)
+		node := strings.Join(report.Nodes, ",")
+		if tables[node] == nil {
+			tables[node] = new(connections.Table)
+		}
+		tables[node].Add(report)
 		return nil
 	})
-	return table.Report(), ignoreInterrupt(err)
+	var reports []connections.Report
+	for _, node := range slices.Sorted(maps.Keys(tables)) {
+		reports = append(reports, tables[node].Report())
+	}
+	return connections.Merge(reports...), ignoreInterrupt(err)
+}
+
+// relayConnections prints each report as JSON, for kubectl-twill, until its input closes.
+func relayConnections(command *cobra.Command, source Source, encoded string) error {
+	var query connections.Query
+	if err := json.Unmarshal([]byte(encoded), &query); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(command.Context())
+	defer cancel()
+	go func() {
+		_, _ = io.Copy(io.Discard, command.InOrStdin())
+		cancel()
+	}()
+	encoder := json.NewEncoder(command.OutOrStdout())
+	return ignoreInterrupt(source(ctx, query, func(report connections.Report) error { return encoder.Encode(report) }))
 }
 
 func ignoreInterrupt(err error) error {
@@ -118,13 +155,13 @@ func ignoreInterrupt(err error) error {
 	return err
 }
 
-func watchConnections(command *cobra.Command, query recorder.Query, asJSON bool) error {
+func watchConnections(command *cobra.Command, source Source, query connections.Query, asJSON bool) error {
 	write := connections.PrintRow
 	if asJSON {
 		write = func(w io.Writer, c connections.Connection) error { return json.NewEncoder(w).Encode(c) }
 	}
 	noted := map[string]bool{}
-	return ignoreInterrupt(recorder.Stream.Call(command.Context(), query, func(report connections.Report) error {
+	return ignoreInterrupt(source(command.Context(), query, func(report connections.Report) error {
 		for _, note := range report.Notes {
 			if !noted[note] {
 				printNotes(command, []string{note})
@@ -140,7 +177,7 @@ func watchConnections(command *cobra.Command, query recorder.Query, asJSON bool)
 	}))
 }
 
-func drawConnections(command *cobra.Command, query recorder.Query, path string) error {
+func drawConnections(command *cobra.Command, source Source, query connections.Query, path string) error {
 	extension := strings.ToLower(filepath.Ext(path))
 	if path != "-" && extension != ".svg" && extension != ".html" {
 		return fmt.Errorf("--graph needs a file that ends in .svg or .html, or -, and not %q", path)
@@ -156,7 +193,7 @@ func drawConnections(command *cobra.Command, query recorder.Query, path string) 
 			return err
 		}
 	}
-	report, err := gatherConnections(command, query)
+	report, err := gatherConnections(command, source, query)
 	if report.Nodes == nil {
 		return err
 	}
