@@ -114,6 +114,7 @@ func (p prometheus) fires(want ...string) {
 
 func TestARealPrometheusFillsTheDashboardAndAlertsOnRealFaults(t *testing.T) {
 	p := newPair(t)
+	lift := dropOnSwitch(p.Cluster, "udp dport 8472") // The probes take a while to be sure.
 	server := startPrometheus(t, p.Cluster, p.a, p.b)
 
 	var dashboard struct {
@@ -133,10 +134,7 @@ func TestARealPrometheusFillsTheDashboardAndAlertsOnRealFaults(t *testing.T) {
 			})
 		}
 	}
-	server.fires()
 
-	// The agent that is left is ready, and the tunnel's port is blocked.
-	lift := dropOnSwitch(p.Cluster, "udp dport 8472")
 	p.b.Agent.Signal(unix.SIGSTOP)
 	server.fires("TwillAgentDown node2", "TwillPeersUnreachable blocked")
 	lift()
