@@ -5,6 +5,7 @@ import (
 	"io"
 	"math"
 	"net"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -55,6 +56,11 @@ func TestAnnotationsLimitAPodWithTheDefaultConflist(t *testing.T) {
 	// At 16 Mbit/s, this takes 0.9 s after the burst.
 	const rate, size, least = 16_000_000, 2_000_000, 800 * time.Millisecond
 	nodes := lab.New(t, lab.Options{Etcd: true}).AddNodes(2)
+	for _, n := range nodes {
+		if !strings.Contains(os.Getenv("TWILL_AGENT_FLAGS"), "fast-path=off") {
+			n.Agent.WaitLog("the fast path is on")
+		}
+	}
 	remote, neighbour := nodes[1].AddPod(), nodes[0].AddPod()
 	wantNoText(t, nodes[0].Sh("tc qdisc; ip link"), "tbf", "bwp")
 	receiver, sender := nodes[0].NewPod(), nodes[0].NewPod()
