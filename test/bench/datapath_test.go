@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -24,20 +25,21 @@ func direct(client, server *lab.Host, family lab.Family) route {
 }
 
 // A testbed is two nodes with kube-proxy, a client pod on the first, a server pod
-// on each, and a machine outside the cluster.
+// on each, and two machines outside the cluster.
 type testbed struct {
 	name                  string
 	cluster               *lab.Cluster
 	nodes                 []*lab.Node
 	client, near, distant *lab.Pod
-	outsider              *lab.Host
+	outsider, other       *lab.Host
 	service               *lab.Service
 }
 
 func newTestbed(b *testing.B, name string, options lab.Options) testbed {
 	options.KubeProxy, options.Families = "iptables", lab.DualStack
 	bed := testbed{name: name, cluster: lab.New(b, options)}
-	bed.nodes, bed.outsider = bed.cluster.AddNodes(2), bed.cluster.Underlay.AddHost("outsider")
+	bed.nodes = bed.cluster.AddNodes(2)
+	bed.outsider, bed.other = bed.cluster.Underlay.AddHost("outsider"), bed.cluster.Underlay.AddHost("other")
 	bed.client, bed.near, bed.distant = bed.nodes[0].AddPod(), bed.nodes[0].AddPod(), bed.nodes[1].AddPod()
 	bed.service = bed.cluster.AddService(trafficPort, bed.distant)
 	// Once the later Service works, so does the earlier.
@@ -48,9 +50,19 @@ func newTestbed(b *testing.B, name string, options lab.Options) testbed {
 		}
 	}
 	// A pod gets the fast path's programs once it has been busy.
-	for start := time.Now(); name == Twill && time.Since(start) < 3*time.Second; time.Sleep(5 * time.Millisecond) {
-		bed.client.WaitDial("tcp", bed.distant.Echo(lab.IPv4))
-		bed.client.WaitDial("tcp", bed.near.Echo(lab.IPv4))
+	if name == Twill {
+		lab.Eventually(b, func() error {
+			for range 20 {
+				bed.client.WaitDial("tcp", bed.distant.Echo(lab.IPv4))
+				bed.client.WaitDial("tcp", bed.near.Echo(lab.IPv4))
+			}
+			for i, pods := range []int{2, 1} {
+				if report, _ := bed.nodes[i].Twill("flows", "--json"); strings.Count(report, `"name":"veth`) < pods {
+					return fmt.Errorf("the pods of %s lack their programs: %.500s", bed.nodes[i], report)
+				}
+			}
+			return nil
+		})
 	}
 	return bed
 }
@@ -108,7 +120,7 @@ var (
 	oneNode   = way{pods: func(bed testbed) route { return direct(bed.client.Host, bed.near.Host, lab.IPv4) }}
 	egress    = way{
 		func(bed testbed) route { return direct(bed.client.Host, bed.outsider, lab.IPv4) },
-		func(bed testbed) route { return direct(bed.nodes[0].Host, bed.outsider, lab.IPv4) },
+		func(bed testbed) route { return direct(bed.nodes[0].Host, bed.other, lab.IPv4) },
 	}
 )
 

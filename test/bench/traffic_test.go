@@ -95,11 +95,9 @@ func (w workload) subject(b *testing.B, name string, r route) Subject {
 	return Subject{name, func() Sample { return Sample{w.name: s.round()} }}
 }
 
-// warmUp gives the pods their programs and the flows their admission, which take
-// some heartbeats and some packets. Short connections need no admission, and
-// follow a long one.
+// warmUp gets the flows admitted, which takes some time and some packets. Short connections need no admission.
 func (s *session) warmUp() {
-	const leastTime, leastRounds = 2 * time.Second, 10
+	const leastTime, leastRounds = time.Second, 10
 	if s.connections == 0 {
 		return
 	}
