@@ -320,6 +320,18 @@ func TestAnswersToQueriesSkipNetfilterUntilARuleStopsThem(t *testing.T) {
 	p.wantNoBadChecksums()
 }
 
+func TestAnswersAreCarriedOnEveryWay(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{Families: lab.DualStack})
+	for _, w := range p.ways() {
+		disableOffload(w.server, "eth0")
+		for _, family := range lab.DualStack {
+			p.waitAnswersCarried(w.client, w.to(w.server.Echo(family)), w.nodes...)
+		}
+	}
+	p.wantNoBadChecksums()
+}
+
 func TestALateAnswerStillArrives(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})

@@ -153,7 +153,7 @@ func (f *FastPath) load(ctx context.Context, l layout) error {
 	if err != nil {
 		return err
 	}
-	programs, err := loadPrograms()
+	programs, err := loadPrograms([2]bool{l.networks[0].IsValid(), l.networks[1].IsValid()})
 	if err == nil {
 		if err = adopt(ctx, attacher, l); err != nil {
 			err = errors.Join(err, programs.Close())

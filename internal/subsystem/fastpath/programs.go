@@ -33,7 +33,7 @@ type unsupportedError struct{ error }
 func (e unsupportedError) Unwrap() error { return e.error }
 
 // loadPrograms is also the probe for everything that the programs need.
-func loadPrograms() (*programs, error) {
+func loadPrograms(families [2]bool) (*programs, error) {
 	if err := checkCapabilities(); err != nil {
 		return nil, err
 	}
@@ -46,7 +46,7 @@ func loadPrograms() (*programs, error) {
 	}
 	secret := make([]byte, spec.Variables[bpfVarSecret].Size())
 	_, _ = rand.Read(secret) // It never fails.
-	if err := spec.Variables[bpfVarSecret].Set(secret); err != nil {
+	if err := errors.Join(spec.Variables[bpfVarSecret].Set(secret), spec.Variables[bpfVarFamilies].Set(families)); err != nil {
 		return nil, err
 	}
 	var p programs

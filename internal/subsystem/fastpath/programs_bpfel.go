@@ -131,7 +131,7 @@ const (
 
 type bpfSightings struct {
 	_     structs.HostLayout
-	Words [65536]uint32
+	Words [131072]uint32
 }
 
 type bpfTuple struct {
@@ -243,6 +243,7 @@ const (
 	bpfProgToPod         = "to_pod"
 	bpfProgToTunnel      = "to_tunnel"
 	bpfProgToUnderlay    = "to_underlay"
+	bpfVarFamilies       = "families"
 	bpfVarFlowsUntil     = "flows_until"
 	bpfVarLastOpened     = "last_opened"
 	bpfVarLastPacket     = "last_packet"
@@ -326,6 +327,7 @@ type bpfMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
+	Families       *ebpf.VariableSpec `ebpf:"families"`
 	FlowsUntil     *ebpf.VariableSpec `ebpf:"flows_until"`
 	LastOpened     *ebpf.VariableSpec `ebpf:"last_opened"`
 	LastPacket     *ebpf.VariableSpec `ebpf:"last_packet"`
@@ -389,6 +391,7 @@ func (m *bpfMaps) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
+	Families       *ebpf.Variable `ebpf:"families"`
 	FlowsUntil     *ebpf.Variable `ebpf:"flows_until"`
 	LastOpened     *ebpf.Variable `ebpf:"last_opened"`
 	LastPacket     *ebpf.Variable `ebpf:"last_packet"`

@@ -28,7 +28,7 @@ func TestDebiansKernelsAcceptThePrograms(t *testing.T) {
 // load loads the programs, and shows the end of the verifier's log if it refuses them.
 func load(t *testing.T) *programs {
 	t.Helper()
-	p, err := loadPrograms()
+	p, err := loadPrograms([2]bool{true, true})
 	if refusal, ok := errors.AsType[*ebpf.VerifierError](err); ok {
 		t.Fatalf("%v\n%-30v", err, refusal)
 	} else if err != nil {

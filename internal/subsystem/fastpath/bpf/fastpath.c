@@ -108,7 +108,7 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 			if (young->finished)
 				return;
 		}
-		if (!of_pod || p->now >= flows_until || p->flags & (TCP_FIN | TCP_RST))
+		if ((tcp && !of_pod) || p->now >= flows_until || p->flags & (TCP_FIN | TCP_RST))
 			return;
 
 		enum sighting sighting = sight(p);
@@ -126,7 +126,7 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 static __always_inline int enter(struct __sk_buff *skb, struct packet *p, const enum hook hook, const bool v6)
 {
 	// On the underlay, a packet for a Service or for a masqueraded pod looks like one for
-	// the node. Its flow is admitted with that of the other direction.
+	// the node. A TCP flow of those is admitted with that of the other direction.
 	const bool of_pod = hook != FROM_UNDERLAY || in_pod_network(&p->key.tuple.dst, v6);
 	struct plan plan;
 
@@ -285,15 +285,15 @@ static __always_inline int egress(struct __sk_buff *skb, const enum hook hook, c
 	return count_wrapped(wrap(skb, &p, hook, v6));
 }
 
-#define PROGRAM(name, side, hook)                           \
-	SEC("tc")                                           \
-	int name(struct __sk_buff *skb)                     \
-	{                                                   \
-		if (skb->protocol == bpf_htons(ETH_P_IP))   \
-			return side(skb, hook, false);      \
-		if (skb->protocol == bpf_htons(ETH_P_IPV6)) \
-			return side(skb, hook, true);       \
-		return TC_ACT_UNSPEC;                       \
+#define PROGRAM(name, side, hook)                                          \
+	SEC("tc")                                                          \
+	int name(struct __sk_buff *skb)                                    \
+	{                                                                  \
+		if (families[0] && skb->protocol == bpf_htons(ETH_P_IP))   \
+			return side(skb, hook, false);                     \
+		if (families[1] && skb->protocol == bpf_htons(ETH_P_IPV6)) \
+			return side(skb, hook, true);                      \
+		return TC_ACT_UNSPEC;                                      \
 	}
 
 PROGRAM(from_pod, ingress, FROM_POD)

@@ -9,7 +9,7 @@
 enum { SIGHTING_TIME = 0x3fff, SIGHTING_ONE = 0x4000, SIGHTING_COUNT = 0xc000, SIGHTING_HASH_SHIFT = 16 };
 // In steps. A flow is busy if it has a full count after MIN_AGE, and new again after
 // MAX_AGE, which is about conntrack's timeout for UDP.
-enum { MIN_AGE = 2, PROTECTED_AGE = 30, MAX_AGE = 512 };
+enum { MIN_AGE = 2, MAX_AGE = 512 };
 
 // How often at most the agent is asked to refresh one flow's entry.
 #define REFRESH_PAUSE (100 * MILLISECOND)
@@ -37,8 +37,8 @@ static __always_inline enum sighting sight(const struct packet *p)
 	__u32 first = (__u32)(p->hash >> 24) << SIGHTING_HASH_SHIFT | SIGHTING_ONE | (step & SIGHTING_TIME);
 
 	if ((known ^ first) >> SIGHTING_HASH_SHIFT || age > MAX_AGE) {
-		// Or flows that take turns would push each other out for ever.
-		if (age > PROTECTED_AGE || !(bpf_get_prandom_u32() % 8))
+		// Only by chance, or flows that take turns would push each other out for ever.
+		if (!known || age > MAX_AGE || !(bpf_get_prandom_u32() & ((known & SIGHTING_COUNT) == SIGHTING_ONE ? 1 : 7)))
 			*word = first;
 		return SEEN_FIRST;
 	}
@@ -48,7 +48,8 @@ static __always_inline enum sighting sight(const struct packet *p)
 	}
 	if (age < MIN_AGE)
 		return SEEN_AGAIN;
-	*word = first;
+	// The agent may refuse the flow, or miss the request, so it soon asks again.
+	*word = first + SIGHTING_ONE;
 	return SEEN_BUSY;
 }
 

@@ -17,7 +17,7 @@
 #define YOUNG_BITS 13
 #define ANSWER_BITS 11
 #define WRAPPING_BITS 12
-#define SIGHTING_BITS 16
+#define SIGHTING_BITS 17
 
 // Where a packet is seen.
 enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY, FROM_TUNNEL, TO_TUNNEL };
@@ -215,6 +215,9 @@ volatile __u64 unchanged_since;
 volatile __u64 settled_before;
 // When the programs last saw a pod's packet, and last took on a young connection.
 volatile __u64 last_packet, last_opened;
+
+// The families that the node has. The verifier skips the code of the other, which halves the time to load.
+const volatile bool families[2];
 
 // The key of every hash, chosen by the agent.
 const volatile __u32 secret[64];

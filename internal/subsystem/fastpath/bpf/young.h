@@ -262,6 +262,9 @@ static __always_inline void undisguise(struct __sk_buff *skb, __u32 tag, const b
 	to = from;
 	to.urgent = 0;
 	if ((tag & TAG_KIND) == TAG_RESET) {
+		// During an upgrade, the tag may be from a program that meant something else by it.
+		if (from.flags != TCP_RST)
+			return;
 		to.flags = tag;
 		to.seq = bpf_htonl(bpf_ntohl(from.seq) + bpf_ntohs(from.urgent));
 	} else {

@@ -40,6 +40,10 @@ type Reader struct {
 
 	generation uint32
 	nftables   Findings
+	// hooked lists the chains that are on a hook, as of a generation, until nextListing at least.
+	hooked           []hookedChain
+	listedGeneration uint32
+	nextListing      time.Time
 
 	legacyShapes string
 	legacyRead   time.Time

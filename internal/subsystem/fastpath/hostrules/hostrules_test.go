@@ -1,8 +1,10 @@
 package hostrules
 
 import (
+	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"twill/internal/lab/sandbox"
 )
@@ -85,6 +87,27 @@ func TestNftablesRules(t *testing.T) {
 	} {
 		want(t, "nft 'table inet host { "+rules+"; }'", finding, func(*Findings) {})
 	}
+}
+
+func TestANewTableIsFoundAmongManyChains(t *testing.T) {
+	t.Parallel()
+	ns := sandbox.NewNet(t)
+	ns.Sh("(echo add table ip many; seq -f 'add chain ip many c%%g' 2000) | nft -f -")
+	ns.Must(func() error {
+		reader, err := Open()
+		if err != nil {
+			return err
+		}
+		defer reader.Close()
+		found, _, err := reader.Read(nil)
+		ns.Sh("nft 'table inet host { chain c { type filter hook forward priority 0; quota 1 mbytes; }; }'")
+		for start := time.Now(); err == nil && found.Forwarded == ""; time.Sleep(10 * time.Millisecond) {
+			if found, _, err = reader.Read(nil); time.Since(start) > time.Minute {
+				return errors.New("the quota was never found")
+			}
+		}
+		return err
+	})
 }
 
 func TestIptablesRules(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -89,14 +90,49 @@ func (r *Reader) readNftables() (changed bool, err error) {
 		return false, err
 	}
 	generation := body(answers[0]).number(unix.NFTA_GEN_ID)
-	if generation == r.generation {
+	changed = generation != r.generation
+	mustList := generation != r.listedGeneration && !time.Now().Before(r.nextListing)
+	if !changed && !mustList {
 		return false, nil
 	}
-	chains, err := r.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, unix.AF_UNSPEC)
-	if err != nil {
-		return true, err
+	if mustList {
+		if err := r.listHooked(); err != nil {
+			return true, err
+		}
+		r.listedGeneration = generation
 	}
 	var found Findings
+	for _, chain := range r.hooked {
+		s := search{ports: r.ports, visited: map[visit]bool{}, table: table{
+			name:  fmt.Sprintf("nftables table %s %s", familyNames[chain.table.family], chain.table.name),
+			rules: func(name string) ([]rule, error) { return r.readChain(chain.table, name) },
+		}}
+		if err := s.follow(chain.name, scope{}, chain.local); err != nil {
+			return true, err
+		}
+		found.merge(s.found)
+	}
+	r.generation, r.nftables = generation, found
+	return changed, nil
+}
+
+type hookedChain struct {
+	table tableID
+	name  string
+	local bool
+}
+
+// listHooked has to read every chain, and kube-proxy changes its many all the time. So
+// it pauses for a time that grows with their number: a second for 10,000.
+func (r *Reader) listHooked() error {
+	chains, err := r.ask(unix.NFT_MSG_GETCHAIN, netlink.Dump, unix.AF_UNSPEC)
+	if err != nil {
+		return err
+	}
+	const fewChains, pausePerChain = 1000, 100 * time.Microsecond
+	if r.hooked = nil; len(chains) > fewChains {
+		r.nextListing = time.Now().Add(time.Duration(len(chains)) * pausePerChain)
+	}
 	for _, message := range chains {
 		chain := body(message)
 		id := tableID{message.Data[0], chain.text(unix.NFTA_CHAIN_TABLE)}
@@ -104,20 +140,12 @@ func (r *Reader) readNftables() (changed bool, err error) {
 		if !chain.has(unix.NFTA_CHAIN_HOOK) || chain.text(unix.NFTA_CHAIN_TYPE) == "nat" || id.isKnown() {
 			continue
 		}
-		s := search{ports: r.ports, visited: map[visit]bool{}, table: table{
-			name:  fmt.Sprintf("nftables table %s %s", familyNames[id.family], id.name),
-			rules: func(chain string) ([]rule, error) { return r.readChain(id, chain) },
-		}}
 		// A bridge's input and output are on the way between a pod and the node's routing.
 		hook := chain.nested(unix.NFTA_CHAIN_HOOK).number(unix.NFTA_HOOK_HOOKNUM)
 		local := isLocalHook(hook) && id.family != unix.NFPROTO_BRIDGE && id.family != unix.NFPROTO_NETDEV
-		if err := s.follow(chain.text(unix.NFTA_CHAIN_NAME), scope{}, local); err != nil {
-			return true, err
-		}
-		found.merge(s.found)
+		r.hooked = append(r.hooked, hookedChain{id, chain.text(unix.NFTA_CHAIN_NAME), local})
 	}
-	r.generation, r.nftables = generation, found
-	return true, nil
+	return nil
 }
 
 func (r *Reader) readChain(id tableID, chain string) ([]rule, error) {
