@@ -47,7 +47,7 @@ func TestConnectionsCoverEveryNodeAndCountOnce(t *testing.T) {
 	watch := l.Process(lab.Binary("kubectl-twill"), "connections", "--watch", "--port=5432", "--kubeconfig="+l.kubeconfig)
 	watch.Start()
 	relays := func() string {
-		return nodes[0].Sh("grep -las -e '--rela[y]=.*5432' /proc/[0-9]*/cmdline || true")
+		return nodes[0].Sh("grep -las -e '-[-]relay=.*5432' /proc/[0-9]*/cmdline || true")
 	}
 	lab.Eventually(t, func() error {
 		_, _ = web.Dial("tcp", netip.AddrPortFrom(server.Addr(), 5432))

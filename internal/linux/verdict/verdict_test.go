@@ -3,6 +3,7 @@ package verdict_test
 import (
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -51,7 +52,7 @@ func TestASureVerdictIsTheKernels(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		matches, allKnown := known, rapid.Bool().Draw(t, "all known")
 		if !allKnown {
-			matches = append(unknown[:len(unknown):len(unknown)], known...)
+			matches = slices.Concat(unknown, known)
 		}
 		policy := rapid.SampledFrom([]string{"accept", "drop"}).Draw(t, "policy")
 		script := "flush ruleset; add table ip t; add chain ip t inner; add chain ip t OUTPUT { type filter hook output priority 0; policy " + policy + "; }; "

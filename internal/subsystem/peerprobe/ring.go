@@ -56,7 +56,7 @@ func (r *ring) has(key model.PeerKey) bool {
 }
 
 func (r *ring) add(key model.PeerKey) {
-	next := append(r.next[key.Family], successor{key, position(key.Name) - r.self})
+	next := slices.Concat(r.next[key.Family], []successor{{key, position(key.Name) - r.self}})
 	slices.SortFunc(next, func(a, b successor) int { return cmp.Compare(a.distance, b.distance) })
 	r.next[key.Family] = next[:min(len(next), successors)]
 }
