@@ -83,7 +83,7 @@ flannel:
   # tunnelMode: separate    # wireguard
   # keepaliveInterval: 0    # wireguard
 
-  # twill always uses nftables. The key is kept for a return to Flannel.
+  # If true, no rule in iptables exempts traffic from masquerading.
   enableNFTables: false
 
   cniBinDir: /opt/cni/bin
