@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -41,6 +40,12 @@ func newRollout(t *testing.T, options lab.Options, count int) *rollout {
 	return r
 }
 
+// step logs with the time, to hold against that of a loss.
+func (r *rollout) step(what string) {
+	r.Helper()
+	r.Log(time.Now().Format(time.StampMilli), what)
+}
+
 func pace() time.Duration {
 	if vm.Inside() {
 		return 50 * time.Millisecond
@@ -69,19 +74,17 @@ func (r *rollout) stopTraffic() {
 		loss := stream.Stop()
 		if sent += loss.Sent; loss.Lost > 0 {
 			r.Errorf("between %s: %+v", name, loss)
-			for _, node := range r.nodes {
-				near := regexp.MustCompile(loss.First.Format("15:04:05") + ".*")
-				r.Log(node, "logged in that second:", strings.Join(near.FindAllString(node.Agent.FullLog(), -1), "\n"))
-			}
 		}
 	}
 	r.Logf("%d datagrams were sent", sent)
-	clear(r.streams)
+	if clear(r.streams); r.Failed() {
+		r.FailNow() // The agents' logs then end where the loss is.
+	}
 }
 
 // configure changes the cluster's configuration. An agent reads it when it starts.
 func (r *rollout) configure(backend string) {
-	r.Log(time.Now().Format(time.StampMilli), "the backend is now", backend)
+	r.step("the backend is now " + backend)
 	r.cluster.Options.Backend = backend
 	if r.cluster.Options.Etcd {
 		if _, err := r.cluster.Etcd.Client.Put(r.Context(), lab.EtcdPrefix+"/config", r.cluster.NetConf()); err != nil {
@@ -97,6 +100,7 @@ func (r *rollout) configure(backend string) {
 func (r *rollout) restart(nodes ...*lab.Node) {
 	for _, node := range nodes {
 		node.Agent.Restart()
+		r.step(node.Name + " has restarted")
 	}
 }
 

@@ -57,6 +57,7 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 		return nil
 	})
 	b.Run("nft", "delete table inet block")
+	r.step("the port is open")
 	if change := r.awaitProgress(a, 1, c); !change.Waiting[len(change.Waiting)-1].Clear {
 		t.Errorf("%s does not report %s as in clear: %+v", a, c, change)
 	}
