@@ -104,6 +104,19 @@ func (r *rollout) restart(nodes ...*lab.Node) {
 	}
 }
 
+// startFromDisk kills a node's agent, and has the next one come up before the API server answers.
+func (r *rollout) startFromDisk(node *lab.Node) {
+	if node.Agent.Running() {
+		node.Agent.Kill()
+	}
+	r.cluster.API.Cut()
+	node.Agent.Launch()
+	node.Agent.WaitLog("leased")
+	r.cluster.API.Restore()
+	node.Agent.WaitReady()
+	r.step(node.Name + " has started from its disk")
+}
+
 // changeTo takes the whole cluster to a backend, which has these devices.
 func (r *rollout) changeTo(backend string, devices ...string) {
 	r.Helper()
@@ -250,7 +263,8 @@ func TestChangeHalfwaySurvivesAndTurnsBack(t *testing.T) {
 	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
 	r.startTraffic()
 	r.configure(vni2)
-	r.restart(a, b)
+	r.startFromDisk(a)
+	r.restart(b)
 	r.awaitProgress(a, 1, c)
 	r.wantRoute(r.pods[0], r.pods[1], "flannel.2")
 	r.wantRoute(r.pods[0], r.pods[2], "flannel.1")
@@ -260,18 +274,13 @@ func TestChangeHalfwaySurvivesAndTurnsBack(t *testing.T) {
 	}
 
 	t.Log("an agent is killed")
-	a.Agent.Kill()
-	a.Agent.Start()
+	r.startFromDisk(a)
 	r.awaitProgress(a, 1, c)
 	r.stopTraffic()
 
 	t.Log("a node reboots without the API server, and a new one joins")
 	r.reboot(a)
-	r.cluster.API.Cut()
-	a.Agent.Launch()
-	a.Agent.WaitLog("leased")
-	r.cluster.API.Restore()
-	a.Agent.WaitReady()
+	r.startFromDisk(a)
 	d := r.cluster.AddNode()
 	r.nodes, r.pods = append(r.nodes, d), append(r.pods, d.AddPod())
 	r.startTraffic()
