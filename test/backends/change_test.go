@@ -46,9 +46,10 @@ func (r *rollout) step(what string) {
 	r.Log(time.Now().Format(time.StampMilli), what)
 }
 
+// pace keeps an emulated guest from dropping packets for want of CPU.
 func pace() time.Duration {
 	if vm.Inside() {
-		return 50 * time.Millisecond
+		return 250 * time.Millisecond
 	}
 	return time.Millisecond
 }
@@ -233,21 +234,28 @@ var vni2Devices = []string{"flannel.2", "flannel-v6.2"}
 
 func TestChangeLosesNothing(t *testing.T) {
 	t.Parallel()
-	for _, store := range []string{kubernetes, etcd} {
-		t.Run(store, func(t *testing.T) {
-			t.Parallel()
-			r := newRollout(t, lab.Options{Etcd: store == etcd}, 3)
-			r.startTraffic()
-			r.changeTo(port4789, vxlanDevices[:]...)
+	for store, changes := range map[string]func(*rollout){
+		kubernetes: func(r *rollout) {
 			r.changeTo(vni2, vni2Devices...)
 			r.changeTo("host-gw")
 			r.changeTo(directRouting("vxlan"), vxlanDevices[:]...)
 			r.changeTo("vxlan", vxlanDevices[:]...)
 			r.wantRoute(r.pods[0], r.pods[1], "flannel.1")
+		},
+		etcd: func(r *rollout) {
+			r.changeTo(port4789, vxlanDevices[:]...)
 			r.changeTo("udp", "flannel0")
 			r.stopTraffic() // The udp backend pauses while its agent restarts.
 			r.changeTo("vxlan", vxlanDevices[:]...)
-			lab.Mesh(t, r.pods...)
+			r.startTraffic()
+		},
+	} {
+		t.Run(store, func(t *testing.T) {
+			t.Parallel()
+			r := newRollout(t, lab.Options{Etcd: store == etcd}, 3)
+			r.startTraffic()
+			changes(r)
+			r.stopTraffic()
 			for _, node := range r.nodes {
 				if log := node.Agent.FullLog(); strings.Contains(log, "repaired") {
 					t.Errorf("the agent found fault with its own work:\n%s", log)

@@ -41,7 +41,7 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	if lab.RerunFor(t, "wireguard") {
 		return
 	}
-	r := newRollout(t, lab.Options{Flags: noFastPath}, 3)
+	r := newRollout(t, lab.Options{Flags: []string{"--fast-path=off", "--network-policy=off"}}, 3)
 	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
 	inClear := watchClear(a, b)
 	r.startTraffic()
