@@ -103,7 +103,7 @@ func takeoverAndReturn(c *cluster) {
 	lab.Mesh(c.T, doomed, b)
 
 	c.withoutLoss(a, b, func() {
-		c.succeeds("migrate --back", "[2/2] node2: Flannel is ready", "kept twill's loopback", "Every node runs Flannel")
+		c.succeeds("migrate --back", "[2/2] node2: Flannel is ready", "kept twill's bandwidth, loopback", "Every node runs Flannel")
 	})
 	if diff := cmp.Diff(flannel, c.daemonSet().Spec); diff != "" {
 		c.Errorf("the DaemonSet is not as it was (-before +after):\n%s", diff)
