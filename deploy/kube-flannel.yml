@@ -231,9 +231,8 @@ spec:
         - name: kube-flannel
           image: "localhost/twill:v0.1.0"
           imagePullPolicy: IfNotPresent
-          # Put further flags under `args`, which applying this manifest again leaves alone.
-          command:
-            - /opt/bin/flanneld
+          command: [/opt/bin/flanneld]
+          args:
             - "--ip-masq"
             - "--kube-subnet-mgr"
             - "--healthz-port=8081"

@@ -44,7 +44,7 @@ func (n *Node) InstallAgent(software Software) {
 	if n.c.Kube == nil {
 		agent.Args = []string{"--ip-masq", "--healthz-port=8081", "--etcd-endpoints=http://" + n.c.controlAddr(etcdPort)}
 	} else {
-		agent.Args = slices.Concat(manifest.container().Command[1:], []string{"--kubeconfig-file=" + n.Kubeconfig})
+		agent.Args = slices.Concat(manifest.container().Args, []string{"--kubeconfig-file=" + n.Kubeconfig})
 	}
 
 	switch software {

@@ -221,7 +221,7 @@ func TestTheManifestLosesNoSetting(t *testing.T) {
 		c.apply(deploy.Manifest)
 		c.kubectl("create", "configmap", "--namespace="+namespace, "kube-flannel-cfg", `--from-literal=net-conf.json={"Network": "10.240.0.0/12"}`)
 		c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--patch", `{"spec": {"template": {"spec": {"containers": [
-			{"name": "kube-flannel", "args": ["--subnet-file=/run/flannel/other.env"], "env": [{"name": "FLANNELD_NETWORK_POLICY", "value": "audit"}]}]}}}}`)
+			{"name": "kube-flannel", "env": [{"name": "FLANNELD_SUBNET_FILE", "value": "/run/flannel/other.env"}, {"name": "FLANNELD_NETWORK_POLICY", "value": "audit"}]}]}}}}`)
 		c.apply(bytes.ReplaceAll(deploy.Manifest, []byte(twillImage), []byte(newerImage)))
 		nodes := c.addNodes(1)
 		c.wantTwill(nodes, "audit")

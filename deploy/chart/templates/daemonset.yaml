@@ -72,14 +72,8 @@ spec:
       containers:
         - name: kube-flannel
           {{- include "twill.image" . | nindent 10 }}
-          {{- if $manifest }}
-          # Put further flags under `args`, which applying this manifest again leaves alone.
-          command:
-            - /opt/bin/flanneld
-          {{- else }}
           command: [/opt/bin/flanneld]
           args:
-          {{- end }}
             {{- range $flannel.args }}
             - {{ quote . }}
             {{- end }}
