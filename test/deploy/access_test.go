@@ -124,7 +124,7 @@ func TestAgentHasNoSpareRights(t *testing.T) {
 	agent := asAgent(t, lab.New(t), "")
 	for request, want := range map[authorizationv1.ResourceAttributes]bool{
 		{Verb: "get", Resource: "configmaps", Namespace: "kube-system", Name: "kubeadm-config"}: true,
-		{Verb: "get", Resource: "configmaps", Namespace: "kube-system", Name: "coredns"}:     false,
+		{Verb: "get", Resource: "configmaps", Namespace: "kube-system", Name: "coredns"}:        false,
 		{Verb: "get", Resource: "secrets", Namespace: namespace}:                                false,
 		{Verb: "get", Resource: "nodes", Subresource: "proxy"}:                                  false,
 		{Verb: "patch", Resource: "nodes"}:                                                      false,
