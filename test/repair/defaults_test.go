@@ -45,7 +45,10 @@ func TestTrafficForAbsentPodsNeverTakesTheDefaultRoute(t *testing.T) {
 	p.Outside.Sh(`nft -f - <<EOF
 table inet watch {
 	counter leaked {}
-	chain seen { type filter hook prerouting priority -400; ip daddr %s counter name leaked; ip6 daddr %s counter name leaked; }
+	chain seen { type filter hook prerouting priority -400
+		icmp type { echo-request, echo-reply } accept comment "the agents' probes are the nodes' own traffic"
+		icmpv6 type { echo-request, echo-reply } accept
+		ip daddr %s counter name leaked; ip6 daddr %s counter name leaked; }
 }
 EOF`, p.Network(lab.IPv4), p.Network(lab.IPv6))
 	leaks := func() bool {
