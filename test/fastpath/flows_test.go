@@ -132,7 +132,7 @@ table inet special {
 	chain helpers {
 		type filter hook prerouting priority filter
 		tcp dport %[2]d ct helper set "ftp"
-		meta l4proto tcp ct original proto-dst %[3]d meta mark set 0x2000
+		meta l4proto tcp ct original proto-dst %[3]d meta mark set 0x400
 	}
 }
 END`, untracked, helped, marked)

@@ -15,7 +15,8 @@
 #define SMALL_PACKET 1280
 
 // A firewall rule sets this bit of the mark on packets that it must go on seeing.
-#define MARK_SLOW_PATH 0x2000
+// Policy has the next two bits, and host ports and kube-proxy the three after those.
+#define MARK_SLOW_PATH 0x400
 
 // A tag rides in tc_index, which lasts as long as the packet and, unlike the
 // mark, means nothing to routing or to netfilter. Its low bits are an argument.

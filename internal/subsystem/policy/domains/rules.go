@@ -19,7 +19,7 @@ const (
 	queueNumber = 0x7477
 	dnsPort     = 53
 	// markSlowPath keeps a packet's connection off the fast path, which would bypass the queue.
-	markSlowPath = 0x2000
+	markSlowPath = 0x400
 )
 
 // nodeLocalAddress is where NodeLocal DNSCache's own manifest has it listen.
