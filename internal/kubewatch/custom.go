@@ -12,18 +12,23 @@ import (
 const definitionsPath = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 // runWhileDefined watches a custom resource's definition, and runs the mirror
-// only while that is established. At other times the collection is empty.
+// only while that is served. At other times the collection is empty.
 func runWhileDefined[T any](ctx context.Context, client *kubeapi.Client, mirror kubeapi.Mirror[T]) {
 	// The path is /apis/<group>/<version>/<plural>.
-	name := path.Base(mirror.Path) + "." + path.Base(path.Dir(path.Dir(mirror.Path)))
+	groupPath, version, plural := path.Dir(path.Dir(mirror.Path)), path.Base(path.Dir(mirror.Path)), path.Base(mirror.Path)
+	name := plural + "." + path.Base(groupPath)
 	c := customWatch[T]{client: client, mirror: mirror, keys: map[string]bool{}}
 	defer c.stopMirror()
-	var definition *string
-	kind := Kind[string]{Path: definitionsPath, FieldSelector: "metadata.name=" + name, Decode: establishedUID}
-	kind.mirror(func(update kubeapi.Update[string]) {
-		if uid, changed := update.Changed[name]; changed {
+	var definition *served
+	kind := Kind[served]{
+		Path: definitionsPath, FieldSelector: "metadata.name=" + name,
+		Decode: func(object kubeapi.Object) *served { return decodeDefinition(object, version) },
+	}
+	kind.mirror(func(update kubeapi.Update[served]) {
+		if next, changed := update.Changed[name]; changed {
 			c.stopMirror()
-			if definition = uid; definition != nil {
+			if definition = next; definition != nil {
+				c.mirror.Path = path.Join(groupPath, definition.version, plural)
 				c.startMirror(ctx)
 			}
 		}
@@ -39,15 +44,26 @@ func runWhileDefined[T any](ctx context.Context, client *kubeapi.Client, mirror 
 	}).Run(ctx, client)
 }
 
-// establishedUID returns the UID of a definition whose resource is served.
-func establishedUID(definition kubeapi.Object) *string {
+// served is a definition whose objects can be read, and the version to read them in.
+type served struct{ uid, version string }
+
+// decodeDefinition prefers one version. Without it any other will do, since all show the same objects.
+func decodeDefinition(definition kubeapi.Object, preferred string) *served {
 	const statusConditions, conditionType, conditionStatus = 1, 1, 2
+	const specVersions, versionName, versionServed = 7, 1, 2
+	established, chosen := false, ""
 	for condition := range definition.Status().All(statusConditions) {
-		if condition.Is(conditionType, "Established") && condition.Is(conditionStatus, "True") {
-			return new(definition.UID())
+		established = established || condition.Is(conditionType, "Established") && condition.Is(conditionStatus, "True")
+	}
+	for version := range definition.Spec().All(specVersions) {
+		if version.Int(versionServed) != 0 && chosen != preferred {
+			chosen = version.Text(versionName)
 		}
 	}
-	return nil
+	if !established || chosen == "" {
+		return nil
+	}
+	return &served{definition.UID(), chosen}
 }
 
 // A customWatch joins the runs of a mirror into one series of updates. The

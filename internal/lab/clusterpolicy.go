@@ -12,8 +12,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 )
+
+const clusterPolicyResource = "clusternetworkpolicies.policy.networking.k8s.io"
 
 // clusterPolicyDefinition is upstream's, with the experimental fields, from the module that the agent is built with.
 var clusterPolicyDefinition = sync.OnceValues(func() ([]byte, error) {
@@ -28,6 +31,10 @@ func (a *API) resource(group, version, plural string) dynamic.ResourceInterface 
 	client, err := dynamic.NewForConfig(a.Config)
 	must(a.c.t, err)
 	return client.Resource(schema.GroupVersionResource{Group: group, Version: version, Resource: plural})
+}
+
+func (a *API) definitions() dynamic.ResourceInterface {
+	return a.resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")
 }
 
 // ClusterPolicies is a client for ClusterNetworkPolicies.
@@ -47,14 +54,26 @@ func (a *API) DefineClusterPolicies() {
 	})
 }
 
+// StopServingClusterPolicies turns off the version that ClusterPolicies uses, and leaves the definition's older one.
+func (a *API) StopServingClusterPolicies() {
+	a.c.t.Helper()
+	patch := `[{"op": "test", "path": "/spec/versions/1/name", "value": "v1beta1"}, {"op": "replace", "path": "/spec/versions/1/served", "value": false}]`
+	_, err := a.definitions().Patch(context.Background(), clusterPolicyResource, types.JSONPatchType, []byte(patch), metav1.PatchOptions{})
+	must(a.c.t, err)
+	Eventually(a.c.t, func() error {
+		if _, err := a.ClusterPolicies().List(context.Background(), metav1.ListOptions{}); !apierrors.IsNotFound(err) {
+			return fmt.Errorf("the version is still served, or: %w", err)
+		}
+		return nil
+	})
+}
+
 // UndefineClusterPolicies removes the definition, and with it every ClusterNetworkPolicy.
 func (a *API) UndefineClusterPolicies() {
 	a.c.t.Helper()
-	const name = "clusternetworkpolicies.policy.networking.k8s.io"
-	definitions := a.resource("apiextensions.k8s.io", "v1", "customresourcedefinitions")
-	must(a.c.t, definitions.Delete(context.Background(), name, metav1.DeleteOptions{}))
+	must(a.c.t, a.definitions().Delete(context.Background(), clusterPolicyResource, metav1.DeleteOptions{}))
 	Eventually(a.c.t, func() error {
-		if _, err := definitions.Get(context.Background(), name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+		if _, err := a.definitions().Get(context.Background(), clusterPolicyResource, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 			return fmt.Errorf("the definition is still there, or: %w", err)
 		}
 		return nil
