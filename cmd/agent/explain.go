@@ -64,6 +64,10 @@ may also be a domain name, if SOURCE is NAMESPACE/NAME or an address.
 }
 
 func explainQuery(ctx context.Context, query lookup.Query) (e explanation, err error) {
+	// The lookup refuses capitals and a final dot, which a domain name may have.
+	if name, valid := policy.CanonicalName(query.Dest); valid && lookup.MayBeDomain(name) {
+		query.Dest = name
+	}
 	plan, lookupErr := status.LookupEndpoint.Call(ctx, query)
 	if lookupErr == nil {
 		return explainPlan(ctx, plan)

@@ -161,11 +161,11 @@ func TestTheManualsMirrorExample(t *testing.T) {
 	for destination, want := range map[string]string{
 		"mirror.example.com":      fmt.Sprintf("allowed: default/%s (%s) -> mirror.example.com (198.18.0.1) 443/TCP", neighbour.Name, neighbour.IPs[0]),
 		"198.18.0.1":              `-> mirror.example.com (198.18.0.1) 443/TCP`,
-		"a.packages.example.com.": `allowed  Admin policy package-mirror, rule spec.egress[1] "mirror"`,
+		"A.packages.example.com.": `allowed  Admin policy package-mirror, rule spec.egress[1] "mirror"`,
 		"packages.example.com":    `denied   Admin policy package-mirror, rule spec.egress[2]`,
 	} {
-		if text, _ := node.Exec(lab.Binary("twill"), "policy", "explain", "default/"+neighbour.Name, destination, "443"); !strings.Contains(text, want) {
-			t.Errorf("no %q in:\n%s", want, text)
+		if text, _ := node.Exec(lab.Binary("twill"), "policy", "explain", "default/"+neighbour.Name, destination, "443"); !strings.Contains(text, want) || strings.Contains(text, "lookup failed") {
+			t.Errorf("want %q, and no failed lookup, in:\n%s", want, text)
 		}
 	}
 	lab.Eventually(t, func() error {
