@@ -120,6 +120,21 @@ func (k *Kernel) readRoutes(countAsRepair bool) error {
 	return nil
 }
 
+// ReadOwnRoutes asks the kernel for the routes of twill's that lead out of a host's interfaces.
+func ReadOwnRoutes(host *Host) ([]Route, error) {
+	return Dump(func() (routes []Route, err error) {
+		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Protocol: OwnProtocol()}, netlink.RT_FILTER_PROTOCOL, func(found netlink.Route) bool {
+			r := routeFrom(&found)
+			if link, known := host.byIndex(r.linkIndex); known {
+				r.Link = link.Name
+				routes = append(routes, r.Route)
+			}
+			return true
+		})
+		return routes, err
+	})
+}
+
 func (k *Kernel) netlinkRoute(r Route) (*netlink.Route, error) {
 	request := &netlink.Route{Dst: IPNet(r.Dst), Type: routeTypes[r.Type], Priority: r.Metric, Protocol: OwnProtocol()}
 	if r.foreign {
@@ -184,7 +199,7 @@ func (k *Kernel) removeRoute(r Route) error {
 }
 
 // RouteTo asks the kernel which interface and source address it would use to
-// affectedBy dst. It sends nothing.
+// reach dst. It sends nothing.
 func (k *Kernel) RouteTo(dst netip.Addr) (link string, source netip.Addr, err error) {
 	routes, err := k.netlink.RouteGet(dst.AsSlice())
 	if err != nil {

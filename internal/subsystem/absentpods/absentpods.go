@@ -5,6 +5,7 @@
 package absentpods
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -39,7 +40,9 @@ type absentPods struct {
 	direct prefixset.Set
 	// machines holds the peers whose own address is in a pod network.
 	machines map[model.PeerKey]netip.Addr
-	host     *kernel.Host
+	// host is the reading that the plan is from, or nil if a new plan is due.
+	host   *kernel.Host
+	listed bool
 }
 
 // A plan is all that the rules depend on, besides the direct peers.
@@ -47,7 +50,7 @@ type plan struct {
 	subnets [2]netip.Prefix
 	// closed holds the pod networks that the rules cover.
 	closed subnet.Networks
-	// routes holds the default routes, and others' routes into the pod networks.
+	// routes holds the default routes, and others' and inherited routes into the pod networks.
 	routes []kernel.Route
 }
 
@@ -64,11 +67,14 @@ func (a *absentPods) Start(subsystem.Env) (bool, error) {
 }
 
 func (a *absentPods) Sync(pass *model.Pass) error {
-	machines := len(a.machines)
 	for _, change := range pass.Changed {
+		before := a.machines[change.PeerKey]
 		delete(a.machines, change.PeerKey)
 		if change.New != nil && pass.Node.Networks.Contains(change.New.Lease.Endpoints[change.Family].PublicIP) {
 			a.machines[change.PeerKey] = change.New.Lease.Endpoints[change.Family].PublicIP
+		}
+		if a.machines[change.PeerKey] != before {
+			a.host = nil
 		}
 	}
 	pass.FollowSubnets(&a.direct, func(peer *model.Peer) bool {
@@ -76,13 +82,18 @@ func (a *absentPods) Sync(pass *model.Pass) error {
 		return pass.Plan.Changing() || slices.ContainsFunc(peer.Plan.Routes, func(r kernel.Route) bool { return !kernel.IsOverlay(r.Link) })
 	})
 	added, removed := a.direct.Take()
-	// Until the list is complete, a peer's subnet would pass for an absent one.
-	if !pass.Listed {
-		return nil
-	}
-	if pass.Replanned || pass.Host != a.host || machines != len(a.machines) {
-		a.host = pass.Host
-		if next := a.planFor(pass); next.subnets != a.plan.subnets || !slices.Equal(next.closed, a.plan.closed) || !slices.Equal(next.routes, a.plan.routes) {
+	if pass.Replanned || pass.Host != a.host || pass.Listed != a.listed {
+		// Until the peers are listed, the routes that an earlier agent left stand for them.
+		var inherited []kernel.Route
+		if a.host = nil; !pass.Listed {
+			var err error
+			if inherited, err = kernel.ReadOwnRoutes(pass.Host); err != nil {
+				a.table.Changed() // So that the direct peers that were just taken are not lost.
+				return subsystem.HoldPods(fmt.Errorf("reading the routes to peers: %w", err))
+			}
+		}
+		a.host, a.listed = pass.Host, pass.Listed
+		if next := a.planFor(pass, inherited); next.subnets != a.plan.subnets || !slices.Equal(next.closed, a.plan.closed) || !slices.Equal(next.routes, a.plan.routes) {
 			a.plan = next
 			a.table.Changed()
 		}
@@ -102,14 +113,14 @@ func elements(ranges subnet.Networks, family subnet.Family) (keys []nft.Element)
 	return keys
 }
 
-func (a *absentPods) planFor(pass *model.Pass) plan {
+func (a *absentPods) planFor(pass *model.Pass, inherited []kernel.Route) plan {
 	p := plan{subnets: pass.Node.Subnets}
 	// Pods must reach the nodes, wherever those have their addresses.
 	machines := slices.Collect(maps.Values(a.machines))
 	for _, underlay := range pass.Node.Underlay {
 		machines = append(machines, underlay.Address)
 	}
-	for _, route := range pass.Host.Routes {
+	for _, route := range slices.Concat(pass.Host.Routes, inherited) {
 		if !kernel.IsOverlay(route.Link) && (route.Dst.Bits() == 0 || pass.Node.Networks.Covers(route.Dst)) {
 			p.routes, machines = append(p.routes, route), append(machines, route.Via)
 		}
