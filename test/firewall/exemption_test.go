@@ -118,3 +118,21 @@ func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
 		})
 	}
 }
+
+// Flannel's image uses the flavour that the kubelet does, so exemptions are written there.
+func TestOfTwoFlavorsTheKubeletsExempts(t *testing.T) {
+	t.Parallel()
+	for kubelets, other := range map[string]string{"nft": "legacy", "legacy": "nft"} {
+		t.Run(kubelets, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t)
+			node := c.AddNode(lab.NodeOptions{Stopped: true})
+			node.Sh("iptables-%s -w -t mangle -N KUBE-IPTABLES-HINT; iptables-%s -w -t nat -A POSTROUTING -o wg0 -j ACCEPT", kubelets, other)
+			node.Agent.Start()
+			pod, vpn := node.AddPod(), exemptHost(c, node)
+			node.Sh("iptables-%s -w -t nat -I POSTROUTING -d %s -j ACCEPT", kubelets, vpn.IP(lab.IPv4))
+			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), pod.IP(lab.IPv4))
+			wantEgress(t, c, pod)
+		})
+	}
+}

@@ -107,6 +107,16 @@ func (f Flavor) findProgram() (string, error) {
 	return "", fmt.Errorf("%s %w", f, ErrNoProgram)
 }
 
+// IsKubelets reports whether the kubelet has marked this flavour as the one that it uses.
+func (p *Program) IsKubelets(conn *nft.Conn) bool {
+	const table, hint = "mangle", "KUBE-IPTABLES-HINT"
+	marked, _ := p.Has(conn, table, hint) // What cannot be read gives no hint.
+	if marked && p.Legacy {
+		marked, _ = p.ChainExists(table, hint)
+	}
+	return marked
+}
+
 // Read lists a chain.
 func (p *Program) Read(table, chain string) (Chain, error) {
 	lines, err := p.List(table, chain)

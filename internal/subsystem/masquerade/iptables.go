@@ -155,7 +155,7 @@ func (i *iptables) run(p plan, allowed, covered [2]bool, isRepair bool) error {
 		}
 		next.masquerades[family], next.hasOwn[family] = false, false
 		intact, others := slices.ContainsFunc(tables[family], natTable.hasJump), tables[family]
-		if n := choose(others, p.node.Networks.Of(family)); n >= 0 && allowed[family] {
+		if n := choose(i.conn, others, p.node.Networks.Of(family)); n >= 0 && allowed[family] {
 			chosen := others[n]
 			others = slices.Delete(others, n, n+1)
 			wrote, err := chosen.ensureOwn(p)

@@ -95,8 +95,12 @@ func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
 			found, err := readNAT(program, instance.Name(ownChain))
+			remove := found.removeOwn
+			if removal.ToFlannel && len(found.flannels) > 0 {
+				remove = found.handBack
+			}
 			if found.hasOwn {
-				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, found.name), found.removeOwn)
+				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, found.name), remove)
 			}
 			return err
 		})

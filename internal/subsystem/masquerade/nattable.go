@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"twill/internal/flannel"
+	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
@@ -55,19 +56,35 @@ func (t natTable) isJump(rule xtables.Rule) bool { return rule.Target() == t.nam
 func (t natTable) hasJump() bool { return slices.ContainsFunc(t.postrouting, t.isJump) }
 
 // choose returns the index of the table in which to masquerade, or -1 if none
-// exempts anything. Two cannot both be obeyed, so the one in use is preferred.
-func choose(tables []natTable, networks subnet.Networks) int {
+// exempts anything. Two cannot both be obeyed, so Flannel's choice is preferred.
+func choose(conn *nft.Conn, tables []natTable, networks subnet.Networks) int {
 	chosen := -1
 	for n, t := range tables {
-		if t.exempts(networks) && (chosen < 0 || t.hasJump() || t.flannelsPlace(networks) >= 0) {
+		if t.exempts(networks) && (chosen < 0 || t.rank(conn, networks) > tables[chosen].rank(conn, networks)) {
 			chosen = n
 		}
 	}
 	return chosen
 }
 
+// rank says how sure it is that Flannel would masquerade in this flavour.
+func (t natTable) rank(conn *nft.Conn, networks subnet.Networks) int {
+	switch {
+	case t.flannelsPlace(networks) >= 0 || len(t.addedToOwn()) > 0:
+		return 3
+	case t.program.IsKubelets(conn): // Flannel's image goes by that.
+		return 2
+	case t.hasJump():
+		return 1
+	}
+	return 0
+}
+
+// addedToOwn returns an operator's rules in twill's chain, such as those copied from Flannel's.
+func (t natTable) addedToOwn() []xtables.Rule { return slices.DeleteFunc(slices.Clone(t.own), isOwn) }
+
 func (t natTable) exempts(networks subnet.Networks) bool {
-	return len(t.addedToFlannels()) > 0 || slices.ContainsFunc(t.own, func(rule xtables.Rule) bool { return !isOwn(rule) }) ||
+	return len(t.addedToFlannels()) > 0 || len(t.addedToOwn()) > 0 ||
 		slices.ContainsFunc(t.postrouting, func(rule xtables.Rule) bool { return mayExempt(rule, networks) })
 }
 
@@ -163,6 +180,16 @@ func (t natTable) ensureOwn(p plan) (wrote bool, err error) {
 		write(func() error { return t.program.Append("nat", "POSTROUTING", jump...) })
 	}
 	return wrote, err
+}
+
+// handBack is removeOwn, once an operator's rules are in Flannel's chain again.
+func (t natTable) handBack() error {
+	for _, rule := range slices.Backward(t.addedToOwn()) {
+		if err := t.program.InsertUnique("nat", flannel.MasqueradeChain, 1, rule...); err != nil {
+			return err
+		}
+	}
+	return t.removeOwn()
 }
 
 func (t natTable) removeOwn() error {
