@@ -12,8 +12,8 @@ import (
 
 // converge makes the tables match the entries, less those that end. Their files
 // go last, so that a killed call can be repeated. It reports whether the tables
-// were wrong in more than having those.
-func converge(conn *nft.Conn, ends func(cnistate.RuleEntry) bool) (repaired bool, err error) {
+// were wrong in more than having those. It calls onMoved if flows may now lead the wrong way.
+func converge(conn *nft.Conn, ends func(cnistate.RuleEntry) bool, onMoved func(Moved) error) (repaired bool, err error) {
 	kept, ended, err := partition(ends)
 	if err != nil {
 		return false, err
@@ -40,8 +40,10 @@ func converge(conn *nft.Conn, ends func(cnistate.RuleEntry) bool) (repaired bool
 		}
 		repaired = repaired || difference.Lacked || difference.Extra && len(ended) == 0
 	}
-	if err := deleteStaleFlows(restored, ended); err != nil {
-		return repaired, err
+	if len(restored)+len(ended) > 0 {
+		if err := onMoved(Moved{restored, ended}); err != nil {
+			return repaired, err
+		}
 	}
 	for _, entry := range ended {
 		if err := entry.Remove(); err != nil {

@@ -30,9 +30,12 @@ type endedPort struct {
 // quicker than one for each port, since every dump walks the whole table.
 const maxNarrowDumps = 6
 
-// deleteStaleFlows deletes the conntrack entries that bypass the UDP ports of
-// current entries, oldest first, or still lead to those of ended ones.
-func deleteStaleFlows(current, ended []cnistate.RuleEntry) error {
+// Moved holds the entries whose rules have just been written, oldest first, and those that have ended.
+type Moved struct{ current, ended []cnistate.RuleEntry }
+
+// DeleteStaleFlows deletes the conntrack entries that bypass the current UDP ports,
+// or still lead to the ended ones. It takes as long as the conntrack table is large.
+func (m Moved) DeleteStaleFlows() error {
 	stale := staleFlows{current: map[netip.AddrPort]netip.AddrPort{}, ended: map[endedPort]bool{}, local: map[netip.Addr]bool{}}
 	filters := map[conntrack.Filter]bool{}
 	eachUDP := func(entries []cnistate.RuleEntry, note func(cnistate.HostPort)) {
@@ -46,8 +49,8 @@ func deleteStaleFlows(current, ended []cnistate.RuleEntry) error {
 			}
 		}
 	}
-	eachUDP(current, func(p cnistate.HostPort) { stale.current[p.Host] = p.Pod })
-	eachUDP(ended, func(p cnistate.HostPort) { stale.ended[endedPort{p.Host.Port(), p.Pod}] = true })
+	eachUDP(m.current, func(p cnistate.HostPort) { stale.current[p.Host] = p.Pod })
+	eachUDP(m.ended, func(p cnistate.HostPort) { stale.ended[endedPort{p.Host.Port(), p.Pod}] = true })
 	if len(filters) == 0 {
 		return nil
 	}

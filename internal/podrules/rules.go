@@ -77,14 +77,14 @@ func add(entries ...cnistate.RuleEntry) error {
 			return nil
 		}
 		// The table is missing or altered, another pod has one of the ports, or the node's addresses must be read.
-		_, err = converge(conn, nil)
+		_, err = converge(conn, nil, Moved.DeleteStaleFlows)
 		return err
 	})
 	if err != nil {
 		return fmt.Errorf("set up the pod's nftables rules: %w", err)
 	}
 	// This takes as long as the table is large, so other pods must not wait for it.
-	return deleteStaleFlows(entries, nil)
+	return Moved{current: entries}.DeleteStaleFlows()
 }
 
 // addPart reads back only two of the chains that all pods share. They show a flush
@@ -124,7 +124,7 @@ func RemoveWhere(ends func(cnistate.RuleEntry) bool) error {
 		return nil
 	}
 	return locked(func(conn *nft.Conn) error {
-		_, err := converge(conn, ends)
+		_, err := converge(conn, ends, Moved.DeleteStaleFlows)
 		return err
 	})
 }
@@ -154,8 +154,8 @@ func Check(entry cnistate.RuleEntry) error {
 }
 
 // Replay makes the tables match the entries, and reports whether they were wrong.
-// It returns smallfile.ErrLocked rather than wait for a plugin.
-func Replay(conn *nft.Conn) (repaired bool, err error) {
+// It returns smallfile.ErrLocked rather than wait for a plugin, and leaves the slow work to onMoved.
+func Replay(conn *nft.Conn, onMoved func(Moved)) (repaired bool, err error) {
 	// Either no pod has needed a rule, or this process cannot see the entries.
 	if !smallfile.Exists(cnistate.RuleDir) {
 		return false, nil
@@ -165,7 +165,7 @@ func Replay(conn *nft.Conn) (repaired bool, err error) {
 		return false, err
 	}
 	defer unlock()
-	return converge(conn, nil)
+	return converge(conn, nil, func(m Moved) error { onMoved(m); return nil })
 }
 
 // CloseLoopback turns route_localnet off again on each link where twill turned it

@@ -2,6 +2,7 @@ package cni_test
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
@@ -17,6 +18,19 @@ func withHostPort(number int) lab.PodOptions {
 		{HostPort: int32(number), ContainerPort: lab.EchoPort},
 		{HostPort: int32(number), ContainerPort: lab.EchoPort, Protocol: corev1.ProtocolUDP},
 	}}
+}
+
+func TestAgentMovesAFlowThatBeganWithoutTheHostPort(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Etcd: true})
+	n := c.AddNode()
+	n.AddPod(lab.PodOptions{Unlisted: true, Ports: []corev1.ContainerPort{{HostPort: 5353, ContainerPort: lab.EchoPort, Protocol: corev1.ProtocolUDP}}})
+	n.Agent.Stop()
+	n.Sh("nft delete table inet twill_cni")
+	client, to := listen(t, c.Outside, "udp", ":5000"), net.UDPAddrFromAddrPort(at(n.IPs[0], 5353))
+	deliver(t, client, []byte{1}, to, listen(t, n.Host, "udp", ":5353"))
+	n.Agent.Start()
+	deliver(t, client, []byte{2}, to, client) // Only the pod answers.
 }
 
 func TestAgentRestoresThePluginsRules(t *testing.T) {

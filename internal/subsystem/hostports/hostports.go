@@ -3,6 +3,7 @@
 package hostports
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"twill/internal/cnistate"
+	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
@@ -32,6 +34,7 @@ type hostPorts struct {
 	subsystem.Base
 	conn    *nft.Conn
 	journal *journal.Journal
+	jobs    *job.Runner
 	// dirty, if not nil, says why the tables may differ from the plugin's records.
 	dirty atomic.Pointer[string]
 	// addresses is what listedAddresses said of host.
@@ -47,7 +50,7 @@ func New() subsystem.Subsystem { return &hostPorts{} }
 func (*hostPorts) Name() string { return "host ports" }
 
 func (s *hostPorts) Start(env subsystem.Env) (bool, error) {
-	s.conn, s.journal = env.Nftables, env.Journal
+	s.conn, s.journal, s.jobs = env.Nftables, env.Journal, env.Jobs
 	s.dirty.Store(new("changed while the agent was not running"))
 	for _, table := range podrules.Tables {
 		s.conn.Subscribe(nft.Interest{Table: table}, s.onChange)
@@ -81,7 +84,10 @@ func (s *hostPorts) Sync(pass *model.Pass) error {
 		return journal.ErrBackingOff
 	}
 	fault := s.dirty.Swap(nil)
-	repaired, err := podrules.Replay(s.conn)
+	repaired, err := podrules.Replay(s.conn, func(moved podrules.Moved) {
+		// A job of its own, since a later replay may be about other ports.
+		s.jobs.New().Submit(func(context.Context) error { return moved.DeleteStaleFlows() })
+	})
 	if err != nil {
 		s.dirty.CompareAndSwap(nil, fault)
 	} else if repaired && fault != &newAddresses {
