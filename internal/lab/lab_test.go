@@ -75,7 +75,7 @@ func TestNextClusterGetsTheSameServerWiped(t *testing.T) {
 		c := lab.New(t)
 		first = c.API.Pid()
 		c.AddService(lab.EchoPort, c.AddNode().AddPod(lab.PodOptions{Namespace: "shop"}))
-		if err := c.Kube.RbacV1().ClusterRoles().Delete(t.Context(), "flannel", metav1.DeleteOptions{}); err != nil {
+		if err := c.Kube.RbacV1().ClusterRoles().Delete(t.Context(), "twill", metav1.DeleteOptions{}); err != nil {
 			t.Fatal(err)
 		}
 	})
