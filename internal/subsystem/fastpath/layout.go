@@ -57,7 +57,7 @@ func (t tunnel) offloads() bool {
 }
 
 // layoutOf picks one VXLAN device for each family. While the backend changes there
-// may be two, and what crosses the other stays on the slow path.
+// may be two, which the programs cannot tell apart, so it picks none.
 func layoutOf(pass *model.Pass) layout {
 	var l layout
 	for family, own := range pass.Node.Subnets {
@@ -69,7 +69,7 @@ func layoutOf(pass *model.Pass) layout {
 	}
 	for _, t := range pass.Plan.Tunnels {
 		device, _ := pass.Host.Interface(t.Device)
-		if vxlan, found := device.Link.(*netlink.Vxlan); found && l.tunnels[t.Family].index == 0 {
+		if vxlan, found := device.Link.(*netlink.Vxlan); found && !pass.Plan.Changing() {
 			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
 		}
 	}
