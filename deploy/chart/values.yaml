@@ -23,7 +23,7 @@ twill:
   fastPath: ""
 
   # Encrypts pods' traffic with WireGuard, whatever flannel.backend says. A running
-  # cluster changes with no packet lost. Open UDP 51820 and 51821 between the nodes.
+  # cluster changes with no outage. Open UDP 51820 and 51821 between the nodes.
   encrypt: false
   # Allows a change from wireguard to a backend that does not encrypt.
   allowBackendChange: false

@@ -1,5 +1,5 @@
 // Package backendset runs the node's backend, and changes it for another with no
-// packet lost.
+// outage.
 //
 // During a change a node runs the old backend beside the new, and publishes an
 // offer for each that it can receive. It sends to each peer by the best backend

@@ -12,6 +12,8 @@ import (
 	"twill/internal/lab"
 )
 
+func init() { tolerated = 0 }
+
 func TestChangeFromIPIPToGRE(t *testing.T) {
 	t.Parallel()
 	if lab.RerunFor(t, "ipip", "gre") {
