@@ -32,7 +32,7 @@ func TestMain(m *testing.M) {
 	// These tests mostly wait. But on a guest's one core, they would leave each other's
 	// traffic too slow to count as busy. The command line still wins.
 	if !vm.Inside() {
-		_ = flag.Set("test.parallel", "6")
+		_ = flag.Set("test.parallel", "4")
 	}
 	lab.Main(m)
 }

@@ -89,9 +89,11 @@ func TestANodeReachesARemotePod(t *testing.T) {
 		c.waitFast(p.nodes[1])
 		lab.Eventually(t, func() error {
 			before := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out")
-			c.waitEchoes(30)
-			if seen := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out") - before; seen > 10 {
-				return fmt.Errorf("netfilter saw %d of the tunnel's packets during 30 echoes", seen)
+			// An echo is two packets. The device gets 32 a second each way, however slow the machine.
+			const echoes = 300
+			c.waitEchoes(echoes)
+			if seen := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out") - before; seen > echoes {
+				return fmt.Errorf("netfilter saw %d of the tunnel's packets during %d echoes", seen, echoes)
 			}
 			return nil
 		})

@@ -35,7 +35,8 @@ func (p *pair) waitWrapping(family lab.Family) {
 		inner, in, out := counter(node.Host, "forwarded"), counter(node.Host, "tunnel-in"), counter(node.Host, "tunnel-out")
 		p.connectOften(family)
 		inner, in, out = counter(node.Host, "forwarded")-inner, counter(node.Host, "tunnel-in")-in, counter(node.Host, "tunnel-out")-out
-		if inner < 3*burst || in > burst || out > burst {
+		// The device alone would get at least four and three for each. It does get 32 a second.
+		if inner < 3*burst || in > 2*burst || out > 2*burst {
 			return fmt.Errorf("of %d connections, netfilter saw %d packets, and %d and %d of the tunnel's coming and going", burst, inner, in, out)
 		}
 		return nil
