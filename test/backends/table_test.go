@@ -2,12 +2,21 @@
 package backends
 
 import (
+	"os"
 	"testing"
 
 	"twill/internal/lab"
+	"twill/internal/lab/vm"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) {
+	// The fast path doesn't carry the guest's tunnels. Loading it takes an emulated core
+	// many seconds, and before Linux 6.6 its first attachment drops a packet or two.
+	if vm.Inside() {
+		_ = os.Setenv("TWILL_AGENT_FLAGS", "--fast-path=off")
+	}
+	lab.Main(m)
+}
 
 // A row is one way to set a backend up.
 type row struct {

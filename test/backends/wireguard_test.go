@@ -143,6 +143,7 @@ func (p *pair) keepsWireGuardsState() {
 	}
 
 	p.Log("the device and /run are lost, as in a reboot")
+	node.Agent.Stop()
 	for _, device := range wireGuardDevices(node) {
 		p.check(node.Netlink().LinkDel(p.link(node, device.Name)))
 	}

@@ -168,23 +168,23 @@ table ip test {
 END`, behind.Echo(lab.IPv4))
 	c := startChat(t, p.client, "tcp", netip.AddrPortFrom(router.IP(lab.IPv4), 1000))
 	direct := startChat(t, p.client, "tcp", router.Echo(lab.IPv4))
-	unwrappedOf20 := func(c *chat) int {
+	unwrappedOf200 := func(c *chat) int {
 		c.waitFast(p.nodes...)
 		c.size.Store(5000)
 		c.waitEchoes(40)
 		before := counter(p.nodes[1].Host, "tunnel-in")
-		c.waitEchoes(20)
+		c.waitEchoes(200) // Enough to outnumber the probes, which go by time.
 		return counter(p.nodes[1].Host, "tunnel-in") - before
 	}
 	lab.Eventually(t, func() error {
-		if unwrapped := unwrappedOf20(direct); unwrapped > 10 {
+		if unwrapped := unwrappedOf200(direct); unwrapped > 100 {
 			return fmt.Errorf("the device unwrapped %d packets for a socket", unwrapped)
 		}
 		return nil
 	})
 	direct.wantNoLoss()
-	if unwrapped := unwrappedOf20(c); unwrapped < 18 {
-		t.Errorf("the device unwrapped only %d of 20 large packets for a pod that forwards", unwrapped)
+	if unwrapped := unwrappedOf200(c); unwrapped < 180 {
+		t.Errorf("the device unwrapped only %d of 200 large packets for a pod that forwards", unwrapped)
 	}
 	c.wantNoLoss()
 }
