@@ -142,6 +142,9 @@ func (r *round) address(i int) netip.Addr {
 func (p *prober) finishRound(pass *model.Pass) {
 	r := p.round
 	p.round = nil
+	if errors.Is(r.err, context.Canceled) {
+		return // The agent is stopping.
+	}
 	p.journal.Report(p.Name(), r.err)
 	for i, fault := range r.faults {
 		key := r.keys[i]
