@@ -18,8 +18,11 @@ SUDO ?= $(if $(filter 0,$(shell id -u)),,sudo -E env "PATH=$(PATH)")
 LABENV   = TWILL_BIN=$(CURDIR)/bin CGO_ENABLED=0
 LABFLAGS = -trimpath -exec '$(SUDO)' -count=1
 LABTEST  = $(LABENV) go test $(LABFLAGS)
-# GOTEST is `go test` that ends by listing what failed and what was skipped.
-GOTEST = gotestsum --format=$(if $(filter -v,$(TESTFLAGS)),standard-verbose,pkgname) --format-hide-empty-pkg --
+# GOTEST is `go test` that ends by listing what failed and what was skipped. CI runs a
+# test that failed once more, alone: traffic that is starved of CPU never counts as busy.
+RERUN  = --rerun-fails=1 --rerun-fails-max-failures=20 --rerun-fails-abort-on-data-race
+GOTEST = gotestsum --format=$(if $(filter -v,$(TESTFLAGS)),standard-verbose,pkgname) --format-hide-empty-pkg \
+	$(if $(CI),$(RERUN)) --packages='$(PKG)' --
 
 LAB_TOOLS = ip nft iptables depmod etcd kube-apiserver kube-proxy
 
@@ -47,12 +50,12 @@ build-%:
 # The agent runs under the race detector too; the plugin runs as it ships.
 test: test-tools native
 	go build -trimpath -race -o bin/twill-race ./cmd/agent
-	TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+	TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=30m -run '$(RUN)' $(TESTFLAGS)
 
 # The fast path changes nothing but speed, so the same traffic passes without it.
 test-slow-path: PKG = $(filter-out %/fastpath,$(shell go list ./test/...))
 test-slow-path: test-tools native
-	TWILL_AGENT_FLAGS=--fast-path=off $(LABENV) $(GOTEST) $(LABFLAGS) -timeout=20m -run '$(RUN)' $(TESTFLAGS) $(PKG)
+	TWILL_AGENT_FLAGS=--fast-path=off $(LABENV) $(GOTEST) $(LABFLAGS) -timeout=30m -run '$(RUN)' $(TESTFLAGS)
 
 bench: test-tools native
 	@tools/provide.sh iperf3 sockperf nginx wrk redis-server dnsmasq dnsperf

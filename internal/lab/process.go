@@ -223,6 +223,8 @@ var crash = regexp.MustCompile(`(?m)^(WARNING: DATA RACE|panic: |fatal error: )`
 func (p *Process) report() {
 	log := p.FullLog()
 	if at := crash.FindStringIndex(log); at != nil {
+		// Unindented, so that the test runner takes it for a crash, and gives the test no second run.
+		fmt.Println("panic: a daemon crashed or raced:", p.name)
 		p.t.Errorf("%s crashed or raced:\n%.8000s", p.name, log[at[0]:])
 	} else if p.t.Failed() && log != "" {
 		p.t.Logf("the log of %s ends:\n%s", p.name, lastLines(log, 25))

@@ -135,10 +135,10 @@ func TestChangesToOtherChainsStartNoProcess(t *testing.T) {
 		node.Sh("iptables-%[1]s -N first; iptables-%[1]s -N second; iptables-%[1]s -A FORWARD -p udp -j second", flavor)
 	}
 	node.Agent.Start()
-	// The agent looks once more after its own change to each flavour.
+	// The agent looks once more after its own change to each flavour, and once for Flannel's rules.
 	lab.Eventually(t, func() error {
 		for _, flavor := range flavors {
-			if strings.Count(calls(), flavor+" -t filter -S FORWARD") < 2 {
+			if strings.Count(calls(), flavor+" -t filter -S FORWARD") < 3 || !strings.Contains(calls(), flavor+" -t filter -S FLANNEL-FWD") {
 				return fmt.Errorf("still settling:\n%s", calls())
 			}
 		}
