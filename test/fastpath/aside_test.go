@@ -97,6 +97,7 @@ func TestAnActionLastsUntilSomethingChanges(t *testing.T) {
 			return nil
 		})
 	}
+	c.waitEchoes(1)
 	// From here on only conntrack's entry leads to the server.
 	node.Sh("nft flush chain inet test services")
 	waitUnseen()

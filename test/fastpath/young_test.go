@@ -287,9 +287,8 @@ func (p *pair) waitAnswersCarried(from *lab.Host, to netip.AddrPort, nodes ...*l
 					return err
 				}
 			}
-			if seen := counter(n.Host, "forwarded") - before; seen < queries {
-				p.t.Fatalf("netfilter on %s saw %d of %d queries", n, seen, queries)
-			} else if seen > queries*5/4 {
+			// A query from a port that comes up again is no new connection, so too few is tried again too.
+			if seen := counter(n.Host, "forwarded") - before; seen < queries || seen > queries*5/4 {
 				return fmt.Errorf("netfilter on %s saw %d packets of %d queries", n, seen, queries)
 			}
 			return nil
