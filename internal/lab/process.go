@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -224,7 +225,9 @@ func (p *Process) report() {
 	log := p.FullLog()
 	if at := crash.FindStringIndex(log); at != nil {
 		// Unindented, so that the test runner takes it for a crash, and gives the test no second run.
-		fmt.Println("panic: a daemon crashed or raced:", p.name)
+		if _, isTest := p.t.(*testing.T); isTest {
+			fmt.Println("panic: a daemon crashed or raced:", p.name)
+		}
 		p.t.Errorf("%s crashed or raced:\n%.8000s", p.name, log[at[0]:])
 	} else if p.t.Failed() && log != "" {
 		p.t.Logf("the log of %s ends:\n%s", p.name, lastLines(log, 25))
