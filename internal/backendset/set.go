@@ -178,7 +178,11 @@ func (s *Set) abandon(b *instance, in Inputs, cause error) bool {
 // mergePlans returns what the running backends need together. The head's comes first.
 func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 	if len(s.running) == 1 {
-		return new(s.head.plan)
+		plan := s.head.plan
+		if s.head.spec.Interim { // Between its two steps, the change is still under way.
+			plan.ReceiveMTU = plan.MTU
+		}
+		return &plan
 	}
 	// No whole network is routed into a device: each peer's route picks its backend.
 	merged := &model.NodePlan{MTU: math.MaxInt}
