@@ -84,13 +84,10 @@ func (u *udp) PlanNode(node model.Node, _ backend.Found) (model.NodePlan, error)
 	return plan, nil
 }
 
-// PlanPeer adds a route that says no more than the network's, and picks this backend
-// for the peer during a change. The way from there is in the proxy's own table.
-func (*udp) PlanPeer(node model.Node, peer subnet.Lease, family subnet.Family) (plan model.PeerPlan, err error) {
-	if _, err = backend.PublicIP(peer, outerFamily(node)); err == nil {
-		plan.Routes = []kernel.Route{{Dst: peer.Endpoints[family].Subnet, Link: deviceName}}
-	}
-	return plan, err
+// PlanPeer only checks the lease: the way to the peer is in the proxy's own table.
+func (*udp) PlanPeer(node model.Node, peer subnet.Lease, _ subnet.Family) (model.PeerPlan, error) {
+	_, err := backend.PublicIP(peer, outerFamily(node))
+	return model.PeerPlan{}, err
 }
 
 func (*udp) Name() string { return "udp" }

@@ -219,11 +219,20 @@ func (s *Set) PlanPeer(node model.Node, lease subnet.Lease, family subnet.Family
 		return model.PeerPlan{}, err
 	}
 	plan, err := b.PlanPeer(node, *seen, family)
-	// Another backend may have left the default route open to pods' traffic.
-	if err == nil && b.encrypted && s.first(func(other *instance) bool { return other.plan.RoutedElsewhere }) != nil {
-		plan.Routes = append(plan.Routes, kernel.Route{Dst: lease.Endpoints[family].Subnet, Type: kernel.Unreachable, Metric: kernel.LastResort})
+	if err != nil || len(s.running) == 1 {
+		return plan, err
 	}
-	return plan, err
+	pods := lease.Endpoints[family].Subnet
+	for _, whole := range b.plan.Routes {
+		if len(plan.Routes) == 0 && subnet.Covers(whole.Dst, pods) {
+			plan.Routes = []kernel.Route{{Dst: pods, Link: whole.Link}}
+		}
+	}
+	// Another backend may have left the default route open to pods' traffic.
+	if b.encrypted {
+		plan.Routes = append(plan.Routes, kernel.Route{Dst: pods, Type: kernel.Unreachable, Metric: kernel.LastResort})
+	}
+	return plan, nil
 }
 
 // sendsBy returns the backend by which the node sends to a peer.
