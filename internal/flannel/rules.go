@@ -27,11 +27,11 @@ const (
 	forwardChain    = "FLANNEL-FWD"
 )
 
-// IsMarked reports whether a rule has a comment of Flannel's, or leads to its chain.
+// IsMarked reports whether a rule has a comment of Flannel's, or has none and leads to its chain.
 func IsMarked(rule xtables.Rule) bool {
 	// One rule of v0.16.3 has the third.
 	return slices.Contains([]string{"flanneld masq", "flanneld forward", "flannel masq"}, rule.Comment()) ||
-		rule.Target() == MasqueradeChain || rule.Target() == forwardChain
+		rule.Comment() == "" && (rule.Target() == MasqueradeChain || rule.Target() == forwardChain)
 }
 
 // Is reports whether a rule is one that Flannel writes for the pod networks. It
@@ -143,6 +143,10 @@ func remove(program *xtables.Program, table, builtin, chain string, networks sub
 	}
 	if err := program.DeleteFunc(table, builtin, outer.Rules, goes); err != nil || !hasChain {
 		return err
+	}
+	// twill masquerades in Flannel's chain where an operator has rules in it.
+	if slices.ContainsFunc(outer.Rules, func(rule xtables.Rule) bool { return rule.Target() == chain && !goes(rule) }) {
+		return program.DeleteFunc(table, chain, inner.Rules, goes)
 	}
 	return program.ClearAndDeleteChain(table, chain)
 }

@@ -89,7 +89,7 @@ func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
 		exempt        bool
 	}{
 		"ahead of Flannel's":   {"iptables-nft", "iptables-nft -t nat -I POSTROUTING -d VPN -j RETURN", true},
-		"in Flannel's chain":   {"iptables-legacy", "iptables-legacy -w -t nat -I FLANNEL-POSTRTG -d VPN -j RETURN", true},
+		"at its chain's end":   {"iptables-nft", "iptables-nft -t nat -A FLANNEL-POSTRTG -d VPN -j RETURN", false},
 		"behind Flannel's":     {"iptables-nft", "iptables-nft -t nat -A POSTROUTING -d VPN -j ACCEPT", false},
 		"ahead of an old one":  {"v0.16.1", "iptables-legacy -w -t nat -I POSTROUTING 2 -d VPN -j ACCEPT", true},
 		"under EnableNFTables": {"nftables", "iptables-nft -t nat -I POSTROUTING -d VPN -j ACCEPT", false},
@@ -117,6 +117,76 @@ func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
 			stop()
 		})
 	}
+}
+
+// A script that adds to Flannel's chain runs again after each boot.
+func TestFlannelsChainStaysWhereAnOperatorUsesIt(t *testing.T) {
+	t.Parallel()
+	for _, flavor := range flavors {
+		t.Run(flavor, func(t *testing.T) {
+			t.Parallel()
+			c := lab.New(t)
+			node := c.AddNode()
+			pod, vpn := node.AddPod(), exemptHost(c, node)
+			script := func(verb string) {
+				node.Sh("iptables-%s -w -t nat %s FLANNEL-POSTRTG -d %s -j RETURN", flavor, verb, vpn.IP(lab.IPv4))
+			}
+			node.Agent.Stop()
+			node.Sh("nft delete table inet twill")
+			flannels["iptables-"+flavor](c, node)
+			script("-I")
+
+			stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{vpn.Echo(lab.IPv4): pod.IP(lab.IPv4), c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+			node.Agent.Start()
+			waitOutput(t, node, everyRule, "flanneld", false)
+			node.Agent.Restart()
+			stop()
+			script("-D")
+			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), node.IP(lab.IPv4))
+
+			node.Agent.Stop()
+			node.Sh("nft flush ruleset; iptables-legacy -w -t nat -F; iptables-legacy -w -t nat -X; rm %s", lab.SubnetEnvPath)
+			node.Agent.Start()
+			script("-I")
+			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), pod.IP(lab.IPv4))
+			wantEgress(t, c, pod)
+
+			node.Agent.Stop()
+			if out, err := node.Twill("uninstall", "--force", "--keep-lease"); err != nil {
+				t.Fatal(err, out)
+			}
+			wantFlannelGone(t, node)
+		})
+	}
+}
+
+// Without --ip-masq the plugin masquerades, and the reference one does so in iptables.
+func TestRulesInIptablesExemptFromThePluginsMasquerading(t *testing.T) {
+	t.Parallel()
+	c := lab.New(t, lab.Options{Families: lab.DualStack, Flags: []string{"--ip-masq=false"}})
+	node := c.AddNode()
+	vpn := exemptHost(c, node)
+	node.Sh("iptables-legacy -w -t nat -I POSTROUTING -d %s -j ACCEPT", vpn.IP(lab.IPv4))
+	node.Sh("ip6tables-nft -t nat -I POSTROUTING -d %s -j ACCEPT", vpn.IP(lab.IPv6))
+	pod := node.AddPod()
+	want := func(seen *lab.Host) {
+		t.Helper()
+		for _, family := range lab.DualStack {
+			wantSource(t, pod.Host, vpn.Echo(family), seen.IP(family))
+		}
+		wantEgress(t, c, pod)
+	}
+	want(pod.Host)
+
+	stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{vpn.Echo(lab.IPv4): pod.IP(lab.IPv4), c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+	node.Agent.Restart()
+	stop()
+
+	stop = keepDialing(t, pod, map[netip.AddrPort]netip.Addr{c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
+	node.Sh("iptables-legacy -w -t nat -D POSTROUTING 1; ip6tables-nft -t nat -D POSTROUTING 1")
+	want(node.Host)
+	waitOutput(t, node, everyRule, "TWILL-", false)
+	stop()
 }
 
 // Flannel's image uses the flavour that the kubelet does, so exemptions are written there.

@@ -49,7 +49,7 @@ func TestExemptionsReturnToFlannelsChain(t *testing.T) {
 	flannels["iptables-nft"](c, node)
 	node.Sh("iptables-nft -t nat -I FLANNEL-POSTRTG -d %s -m comment --comment 'to the office' -j RETURN", vpn.IP(lab.IPv4))
 	node.Agent.Start()
-	wantFlannelGone(t, node)
+	waitOutput(t, node, everyRule, "flanneld", false)
 	node.Agent.Stop()
 
 	stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})

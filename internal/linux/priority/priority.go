@@ -48,8 +48,10 @@ const (
 	HostPorts = DestinationNAT + 1
 	// TunnelNAT keeps kube-proxy from masquerading the tunnel's own packets.
 	TunnelNAT = SourceNAT - 10
+	// PluginExemptions is the agent's. It keeps what iptables has exempted from the next.
+	PluginExemptions = SourceNAT + 1
 	// PluginMasquerade is the CNI plugin's, for host ports and ipMasq.
-	PluginMasquerade = SourceNAT + 1
+	PluginMasquerade = SourceNAT + 2
 	// Masquerade is the agent's, and takes what no other chain has translated.
 	Masquerade = SourceNAT + 10
 )

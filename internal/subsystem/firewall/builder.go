@@ -51,7 +51,10 @@ func (b Builder) Ranges(name string, family subnet.Family, networks subnet.Netwo
 	return Named(name, family)
 }
 
+// PodSet starts the names of the sets that hold the pod networks.
+const PodSet = "pod-networks"
+
 // Pods returns the name of the set that holds one family's pod networks.
 func (b Builder) Pods(family subnet.Family, networks subnet.Networks) string {
-	return b.Ranges("pod-networks", family, networks)
+	return b.Ranges(PodSet, family, networks)
 }

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"twill/internal/flannel"
 	"twill/internal/instance"
 	"twill/internal/job"
 	"twill/internal/journal"
@@ -31,6 +32,8 @@ type iptables struct {
 	conn    *nft.Conn
 	journal *journal.Journal
 	chain   string
+	// custom belongs to the job.
+	custom  *customRules
 	watches map[xtables.Flavor]*xtables.Watch
 	job     *job.Job
 
@@ -60,9 +63,13 @@ type outcome struct {
 
 func newIptables(env subsystem.Env) *iptables {
 	i := &iptables{conn: env.Nftables, journal: env.Journal, chain: instance.Name(ownChain), watches: map[xtables.Flavor]*xtables.Watch{}, job: env.Jobs.New()}
+	var err error
+	if i.custom, err = loadCustomRules(env.StateDir); err != nil {
+		env.Log.Warn("cannot tell whether this node needs the chain "+flannel.MasqueradeChain, "error", err)
+	}
 	i.job.Backoff = xtables.RetryPace
 	for _, flavor := range xtables.Flavors {
-		i.watches[flavor] = flavor.Watch(env.Nftables, "nat", nft.Postrouting, i.chain)
+		i.watches[flavor] = flavor.Watch(env.Nftables, "nat", nft.Postrouting, i.chain, flannel.MasqueradeChain)
 	}
 	return i
 }
@@ -80,28 +87,29 @@ func (i *iptables) record(o outcome) {
 }
 
 // sync submits a run if anything has changed, and returns the latest outcome.
-func (i *iptables) sync(pass *model.Pass, p plan, tableInForce bool) outcome {
+func (i *iptables) sync(pass *model.Pass, p plan, replanned, tableInForce bool) outcome {
 	idle := !i.job.Busy()
 	last := i.outcome()
 	var allowed, covered [2]bool
 	for _, family := range subnet.Families {
-		allowed[family] = p.families[family] && !pass.Config.NFTablesOnly
-		covered[family] = !p.families[family] || p.inNftables[family] && tableInForce
+		// The reference plugins use iptables whatever Flannel does.
+		allowed[family] = p.needed(family) && (!p.families[family] || !pass.Config.NFTablesOnly)
+		covered[family] = !p.needed(family) || p.inNftables[family] && tableInForce
 		i.due = i.due || covered[family] && !i.covered[family] && last.hasOwn[family]
 	}
-	i.due = i.watch(pass, allowed) || i.due || pass.Replanned || pass.Tick && last.inLegacy && time.Since(i.submitted) > legacyInterval
+	i.due = i.watch(pass, allowed) || i.due || replanned || pass.Tick && last.inLegacy && time.Since(i.submitted) > legacyInterval
 	i.settled = i.settled || idle && last.known && p.inNftables == [2]bool{!last.masquerades[0], !last.masquerades[1]}
 	i.journal.Report("masquerading", i.job.Err())
 	if !i.due || !i.journal.MayRepair(repairKind, i.chain) {
 		return last
 	}
 	i.due, i.covered, i.submitted = false, covered, time.Now()
-	if idle && last.hasOwn == [2]bool{} && !i.hostHasNAT() {
+	if idle && last.hasOwn == [2]bool{} && len(i.custom.byFlavor) == 0 && !i.hostHasNAT() {
 		last.known = true
 		i.record(last)
 		return last
 	}
-	isRepair := !pass.Replanned
+	isRepair := !replanned
 	i.job.Restart(func(context.Context) error { return i.run(p, allowed, covered, isRepair) })
 	return last
 }
@@ -132,20 +140,38 @@ func (i *iptables) hostHasNAT() bool {
 	})
 }
 
+// read returns the chains in which twill may masquerade, and the families in which it could not read some.
+func (i *iptables) read() (tables [2][]natTable, unread [2]bool, errs error) {
+	for _, flavor := range xtables.Flavors {
+		// After a boot, Flannel's chain is needed before anything else has made the table.
+		if exists, err := flavor.Has(i.conn, "nat", "POSTROUTING"); !exists && !i.custom.usedIn(flavor) {
+			errs = errors.Join(errs, err)
+			continue
+		}
+		program, err := flavor.Open()
+		if errors.Is(err, xtables.ErrNoProgram) {
+			continue
+		}
+		var own, flannels natTable
+		if err == nil {
+			own, flannels, err = readChains(program)
+		}
+		if err != nil {
+			unread[flavor.Family], errs = true, errors.Join(errs, err)
+			continue
+		}
+		tables[flavor.Family] = append(tables[flavor.Family], own)
+		if errs = errors.Join(errs, i.custom.note(flannels)); i.custom.usedIn(flavor) {
+			tables[flavor.Family] = append(tables[flavor.Family], flannels)
+		}
+	}
+	return tables, unread, errs
+}
+
 // run is the job. A family that it cannot read stays where it is, and one that
 // it cannot write goes to the agent's table.
 func (i *iptables) run(p plan, allowed, covered [2]bool, isRepair bool) error {
-	var tables [2][]natTable
-	var unread [2]bool
-	errs := xtables.EachProgram(i.conn, "nat", "POSTROUTING", func(program *xtables.Program) error {
-		found, err := readNAT(program, i.chain)
-		if err != nil {
-			unread[program.Family] = true
-		} else {
-			tables[program.Family] = append(tables[program.Family], found)
-		}
-		return err
-	})
+	tables, unread, errs := i.read()
 	next := i.outcome()
 	next.known, next.inLegacy = true, false
 	for _, family := range subnet.Families {
@@ -164,7 +190,7 @@ func (i *iptables) run(p plan, allowed, covered [2]bool, isRepair bool) error {
 				intact = false
 			}
 			if wrote && did && isRepair && err == nil {
-				i.journal.Repaired(repairKind, i.chain, "missing or changed in "+chosen.program.String())
+				i.journal.Repaired(repairKind, chosen.name, "missing or changed in "+chosen.program.String())
 			}
 			next.masquerades[family], next.hasOwn[family] = err == nil, true
 			next.inLegacy, errs = next.inLegacy || chosen.program.Legacy, errors.Join(errs, err)
@@ -173,9 +199,9 @@ func (i *iptables) run(p plan, allowed, covered [2]bool, isRepair bool) error {
 			next.gaps++
 		}
 		for _, table := range others {
-			if table.hasOwn && (covered[family] || next.masquerades[family]) {
+			if table.hasOwn() && (covered[family] || next.masquerades[family]) {
 				errs = errors.Join(errs, table.removeOwn())
-			} else if table.hasOwn {
+			} else if table.hasOwn() {
 				next.hasOwn[family] = true
 			}
 		}

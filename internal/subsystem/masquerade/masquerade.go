@@ -7,16 +7,19 @@ package masquerade
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"sync/atomic"
 
 	"github.com/spf13/pflag"
 
-	"twill/internal/instance"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/conntrack"
+	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
 	"twill/internal/model"
+	"twill/internal/podrules"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/firewall"
 )
@@ -30,6 +33,10 @@ type Masquerade struct {
 
 	plan     plan
 	iptables *iptables
+
+	conn *nft.Conn
+	// pluginChanged says that the plugin may have begun to masquerade.
+	pluginChanged atomic.Bool
 
 	reset *job.Job
 	// gaps is how many have been followed by a reset.
@@ -55,34 +62,52 @@ func (m *Masquerade) Flags(flags *pflag.FlagSet) {
 func (m *Masquerade) Start(env subsystem.Env) (on bool, err error) {
 	m.journal, m.iptables, m.reset = env.Journal, newIptables(env), env.Jobs.New()
 	m.table.Include(func(b firewall.Builder) { m.plan.describe(b) })
-	m.plan.inNftables, err = inheritedFamilies(env.Nftables, firewall.ID())
+	m.conn = env.Nftables
+	m.pluginChanged.Store(true)
+	m.conn.Subscribe(podrules.MasqueradeInterest, func(nft.Change) { m.pluginChanged.Store(true) })
+	m.plan, err = inherited(m.conn)
 	return true, err
 }
 
 // Sync implements subsystem.Subsystem.
 func (m *Masquerade) Sync(pass *model.Pass) error {
-	if pass.Replanned {
-		m.plan = plan{inNftables: m.plan.inNftables, randomPorts: !m.keepPorts, node: pass.Node, exempt: pass.Config.NoMasquerade}
+	replanned := m.pluginBegan() || pass.Replanned
+	if replanned {
+		m.plan.families, m.plan.randomPorts, m.plan.node, m.plan.exempt = [2]bool{}, !m.keepPorts, pass.Node, pass.Config.NoMasquerade
 		for _, family := range pass.Node.Families() {
 			m.plan.families[family] = m.enabled && pass.Config.Masquerade[family]
 		}
 		m.table.Changed()
 	}
-	found := m.iptables.sync(pass, m.plan, m.table.InForce())
+	found := m.iptables.sync(pass, m.plan, replanned, m.table.InForce())
 	// Until iptables has been read, the table keeps what the last run had.
-	if !found.known && m.enabled {
+	if !found.known && (m.enabled || m.plan.byPlugin) {
 		return subsystem.HoldPods(fmt.Errorf("%w for iptables' nat table", journal.ErrWaiting))
 	}
-	if inNftables := [2]bool{!found.masquerades[0], !found.masquerades[1]}; inNftables != m.plan.inNftables {
-		m.plan.inNftables = inNftables
+	if inNftables := [2]bool{!found.masquerades[0], !found.masquerades[1]}; inNftables != m.plan.inNftables || found.masquerades != m.plan.inIptables {
+		m.plan.inNftables, m.plan.inIptables = inNftables, found.masquerades
 		m.table.Changed()
 	}
-	if gaps := m.table.Gaps() + found.gaps; gaps != m.gaps && m.enabled && m.table.InForce() {
+	if gaps := m.table.Gaps() + found.gaps; gaps != m.gaps && (m.enabled || found.gaps > 0) && m.table.InForce() {
 		m.gaps = gaps
 		m.reset.Submit(m.plan.resetUntranslated)
 	}
 	m.journal.Report("connections", m.reset.Err())
 	return nil
+}
+
+// pluginBegan reports the first pod with ipMasq. It counts from then on, so that
+// neither a firewall reload nor the last such pod's end moves any rule.
+func (m *Masquerade) pluginBegan() bool {
+	if m.plan.byPlugin || !m.pluginChanged.Swap(false) {
+		return false
+	}
+	var err error
+	if m.plan.byPlugin, err = podrules.Masquerades(m.conn); err != nil {
+		m.pluginChanged.Store(true)
+	}
+	m.journal.Report("the plugin's ipMasq", err)
+	return m.plan.byPlugin
 }
 
 // InForce implements takeover.Masquerading.
@@ -92,17 +117,25 @@ func (m *Masquerade) InForce() (families [2]bool, done bool) {
 
 // Remove implements subsystem.Subsystem. The rest goes with the agent's table.
 func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
+	custom, _ := loadCustomRules(removal.StateDir) // Without them, the chain is as after any start of Flannel's.
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
-			found, err := readNAT(program, instance.Name(ownChain))
-			remove := found.removeOwn
-			if removal.ToFlannel && len(found.flannels) > 0 {
-				remove = found.handBack
+			own, flannels, err := readChains(program)
+			if err != nil {
+				return err
 			}
-			if found.hasOwn {
-				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, found.name), remove)
+			if own.hasOwn() {
+				removal.Do(fmt.Sprintf("%s chain -t nat %s", program, own.name), own.removeOwn)
 			}
-			return err
+			if flannels.hasOwn() {
+				removal.Do(fmt.Sprintf("%s rules -t nat %s", program, flannels.name), func() (err error) {
+					if removal.ToFlannel {
+						err = custom.restore(program)
+					}
+					return errors.Join(err, flannels.removeOwn())
+				})
+			}
+			return nil
 		})
 	})
 	return nil

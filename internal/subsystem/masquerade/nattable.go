@@ -1,59 +1,52 @@
 package masquerade
 
 import (
-	"fmt"
-	"hash/crc32"
 	"slices"
 	"strings"
 
 	"twill/internal/flannel"
+	"twill/internal/instance"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
 	"twill/subnet"
 )
 
-const (
-	ownChain = "TWILL-POSTRTG"
-	// ownComment starts the comment of each of twill's rules.
-	ownComment = "twill masquerading"
-)
+const ownChain = "TWILL-POSTRTG"
+
+// ownComment starts the comment of each of this agent's rules.
+func ownComment() string { return instance.Name("twill") + " masquerading" }
 
 // harmless holds the starts of targets that exempt no pod: those that translate
 // or only log, and the chains of programs that see to their own traffic. Any
 // other chain may come to hold an ACCEPT, so it is not even read.
 var harmless = []string{"MASQUERADE", "SNAT", "NETMAP", "LOG", "KUBE-", "CNI-", "DOCKER", "LIBVIRT_", "cali-", "TWILL-"}
 
-func isOwn(rule xtables.Rule) bool { return strings.HasPrefix(rule.Comment(), ownComment) }
+func isOwn(rule xtables.Rule) bool { return strings.HasPrefix(rule.Comment(), ownComment()) }
 
-// A natTable is what matters of one flavour's nat table.
+// A natTable is one flavour's POSTROUTING, and a chain in which twill may masquerade.
 type natTable struct {
 	program *xtables.Program
-	// name is that of twill's chain.
-	name                       string
-	hasOwn                     bool
-	postrouting, own, flannels []xtables.Rule
+	// name is that of the chain: twill's own, or Flannel's.
+	name               string
+	exists             bool
+	postrouting, chain []xtables.Rule
 }
 
-func readNAT(program *xtables.Program, name string) (natTable, error) {
-	t := natTable{program: program, name: name}
-	postrouting, err := program.Read("nat", "POSTROUTING")
-	if t.postrouting = postrouting.Rules; err != nil {
-		return t, err
-	}
-	if slices.ContainsFunc(t.postrouting, func(rule xtables.Rule) bool { return rule.Target() == flannel.MasqueradeChain }) {
-		flannels, _, err := program.ReadIfExists("nat", flannel.MasqueradeChain)
-		if t.flannels = flannels.Rules; err != nil {
-			return t, err
-		}
-	}
-	own, exists, err := program.ReadIfExists("nat", name)
-	t.own, t.hasOwn = own.Rules, exists
-	return t, err
+func readNAT(program *xtables.Program, postrouting []xtables.Rule, name string) (natTable, error) {
+	chain, exists, err := program.ReadIfExists("nat", name)
+	return natTable{program: program, name: name, exists: exists, postrouting: postrouting, chain: chain.Rules}, err
 }
 
-func (t natTable) isJump(rule xtables.Rule) bool { return rule.Target() == t.name }
+func (t natTable) isFlannels() bool { return t.name == flannel.MasqueradeChain }
+
+func (t natTable) isJump(rule xtables.Rule) bool { return rule.Target() == t.name && isOwn(rule) }
 
 func (t natTable) hasJump() bool { return slices.ContainsFunc(t.postrouting, t.isJump) }
+
+// hasOwn reports whether anything of twill's is there to remove.
+func (t natTable) hasOwn() bool {
+	return t.exists && !t.isFlannels() || t.hasJump() || slices.ContainsFunc(t.chain, isOwn)
+}
 
 // choose returns the index of the table in which to masquerade, or -1 if none
 // exempts anything. Two cannot both be obeyed, so Flannel's choice is preferred.
@@ -70,7 +63,9 @@ func choose(conn *nft.Conn, tables []natTable, networks subnet.Networks) int {
 // rank says how sure it is that Flannel would masquerade in this flavour.
 func (t natTable) rank(conn *nft.Conn, networks subnet.Networks) int {
 	switch {
-	case t.flannelsPlace(networks) >= 0 || len(t.addedToOwn()) > 0:
+	case t.isFlannels():
+		return 4
+	case t.flannelsPlace(networks) >= 0 || len(t.addedByOperator()) > 0:
 		return 3
 	case t.program.IsKubelets(conn): // Flannel's image goes by that.
 		return 2
@@ -80,11 +75,27 @@ func (t natTable) rank(conn *nft.Conn, networks subnet.Networks) int {
 	return 0
 }
 
-// addedToOwn returns an operator's rules in twill's chain, such as those copied from Flannel's.
-func (t natTable) addedToOwn() []xtables.Rule { return slices.DeleteFunc(slices.Clone(t.own), isOwn) }
+// ownPlace returns the position in the chain for twill's rules: where masquerading
+// is done now, so that just the same rules of an operator's come first.
+func (t natTable) ownPlace() int {
+	place := slices.IndexFunc(t.chain, func(rule xtables.Rule) bool {
+		return isOwn(rule) || flannel.IsMarked(rule) && rule.Target() == "MASQUERADE"
+	})
+	if place < 0 {
+		return len(t.chain)
+	}
+	return place
+}
+
+// addedByOperator returns the rules ahead of the chain's masquerading that neither Flannel nor an agent wrote.
+func (t natTable) addedByOperator() []xtables.Rule {
+	return slices.DeleteFunc(slices.Clone(t.chain[:t.ownPlace()]), func(rule xtables.Rule) bool {
+		return flannel.IsMarked(rule) || strings.HasPrefix(rule.Comment(), "twill")
+	})
+}
 
 func (t natTable) exempts(networks subnet.Networks) bool {
-	return len(t.addedToFlannels()) > 0 || len(t.addedToOwn()) > 0 ||
+	return t.isFlannels() || len(t.addedByOperator()) > 0 ||
 		slices.ContainsFunc(t.postrouting, func(rule xtables.Rule) bool { return mayExempt(rule, networks) })
 }
 
@@ -101,54 +112,12 @@ func mayExempt(rule xtables.Rule, networks subnet.Networks) bool {
 	return rule.Option("-g").Value != "" || !slices.ContainsFunc(harmless, func(start string) bool { return strings.HasPrefix(rule.Target(), start) })
 }
 
-// addedToFlannels returns the rules that an operator put into Flannel's chain,
-// ahead of its masquerading.
-func (t natTable) addedToFlannels() (added []xtables.Rule) {
-	for _, rule := range t.flannels {
-		if !flannel.IsMarked(rule) {
-			added = append(added, rule)
-		} else if rule.Target() == "MASQUERADE" {
-			break
-		}
-	}
-	return added
-}
-
 // flannelsPlace returns the position in POSTROUTING at which Flannel masquerades, or -1.
 func (t natTable) flannelsPlace(networks subnet.Networks) int {
 	return slices.IndexFunc(t.postrouting, func(rule xtables.Rule) bool { return rule.Target() != "RETURN" && flannel.IsMasquerade(rule, networks) })
 }
 
-// iptablesRules returns the same as describe, for twill's chain. Their comment
-// ends in a digest of them all, since iptables does not list a rule as it was given.
-func (p plan) iptablesRules(family subnet.Family, canRandomize bool) (rules []xtables.Rule, comment string) {
-	networks, masquerade := p.node.Networks.Of(family), "MASQUERADE"
-	if p.randomPorts && canRandomize {
-		masquerade += " --random-fully"
-	}
-	add := func(format string, args ...any) { rules = append(rules, strings.Fields(fmt.Sprintf(format, args...))) }
-	add("-m mark --mark %#x/%#[1]x -j RETURN", kubeProxyMark)
-	add("-d %s -j RETURN", p.node.Subnets[family])
-	for _, dest := range networks {
-		for _, source := range networks {
-			add("-s %s -d %s -j RETURN", source, dest)
-		}
-		add("-d %s -j %s", dest, masquerade)
-	}
-	for _, dest := range append(subnet.Networks{multicast[family]}, p.exempt.Of(family)...) {
-		add("-d %s -j RETURN", dest)
-	}
-	for _, source := range networks {
-		add("-s %s -j %s", source, masquerade)
-	}
-	comment = fmt.Sprintf("%s %08x", ownComment, crc32.ChecksumIEEE(fmt.Append(nil, rules)))
-	for n, rule := range rules {
-		rules[n] = append(xtables.Rule{"-m", "comment", "--comment", comment}, rule...)
-	}
-	return rules, comment
-}
-
-// ensureOwn writes twill's chain, and a jump to it in Flannel's place or else at
+// ensureOwn writes twill's rules, and a jump to them in Flannel's place or else at
 // the end, so that just the same rules come first.
 func (t natTable) ensureOwn(p plan) (wrote bool, err error) {
 	write := func(change func() error) {
@@ -156,24 +125,23 @@ func (t natTable) ensureOwn(p plan) (wrote bool, err error) {
 			wrote, err = true, change()
 		}
 	}
-	if !t.hasOwn {
+	if !t.exists {
 		write(func() error { return t.program.NewChain("nat", t.name) })
 	}
 	wanted, comment := p.iptablesRules(t.program.Family, t.program.HasRandomFully())
-	current := slices.DeleteFunc(slices.Clone(t.own), func(rule xtables.Rule) bool { return !isOwn(rule) })
+	current := slices.DeleteFunc(slices.Clone(t.chain), func(rule xtables.Rule) bool { return !isOwn(rule) })
 	if len(current) != len(wanted) || slices.ContainsFunc(current, func(rule xtables.Rule) bool { return rule.Comment() != comment }) {
-		for _, rule := range wanted {
-			write(func() error { return t.program.Append("nat", t.name, rule...) })
+		// The new rules go behind the old, since iptables deletes the first of two that are alike.
+		place := t.ownPlace() + len(current)
+		for n, rule := range wanted {
+			write(func() error { return t.program.Insert("nat", t.name, place+n+1, rule...) })
 		}
 		write(func() error { return t.program.DeleteFunc("nat", t.name, current, isOwn) })
 	}
 	if t.hasJump() {
 		return wrote, err
 	}
-	for _, rule := range slices.Backward(t.addedToFlannels()) {
-		write(func() error { return t.program.InsertUnique("nat", t.name, 1, rule...) })
-	}
-	jump := xtables.Rule{"-m", "comment", "--comment", ownComment, "-j", t.name}
+	jump := xtables.Rule{"-m", "comment", "--comment", ownComment(), "-j", t.name}
 	if place := t.flannelsPlace(p.node.Networks); place >= 0 {
 		write(func() error { return t.program.Insert("nat", "POSTROUTING", place+1, jump...) })
 	} else {
@@ -182,19 +150,13 @@ func (t natTable) ensureOwn(p plan) (wrote bool, err error) {
 	return wrote, err
 }
 
-// handBack is removeOwn, once an operator's rules are in Flannel's chain again.
-func (t natTable) handBack() error {
-	for _, rule := range slices.Backward(t.addedToOwn()) {
-		if err := t.program.InsertUnique("nat", flannel.MasqueradeChain, 1, rule...); err != nil {
-			return err
-		}
-	}
-	return t.removeOwn()
-}
-
+// removeOwn leaves the chain itself if another's rule leads to it.
 func (t natTable) removeOwn() error {
 	if err := t.program.DeleteFunc("nat", "POSTROUTING", t.postrouting, t.isJump); err != nil {
 		return err
+	}
+	if t.isFlannels() && slices.ContainsFunc(t.postrouting, func(rule xtables.Rule) bool { return rule.Target() == t.name && !isOwn(rule) }) {
+		return t.program.DeleteFunc("nat", t.name, t.chain, isOwn)
 	}
 	return t.program.ClearAndDeleteChain("nat", t.name)
 }
