@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"net/netip"
 	"os"
 	"strings"
@@ -42,6 +43,24 @@ type Config struct {
 
 	// enabled holds EnableIPv4 and EnableIPv6, where they were given.
 	enabled [2]*bool
+}
+
+// Following returns the configuration for a network whose nodes hold these leases.
+// With no Backend key Flannel runs udp and twill vxlan, so a network that runs udp keeps it.
+func (c *Config) Following(leases iter.Seq[*Lease]) *Config {
+	if c.BackendOptions != nil {
+		return c
+	}
+	running := map[string]bool{}
+	for lease := range leases {
+		running[lease.Runs(c.BackendType)] = true
+	}
+	if !running["udp"] || running[c.BackendType] {
+		return c
+	}
+	following := *c
+	following.BackendType = "udp"
+	return &following
 }
 
 // Allocation bounds the subnets of one family. A zero field was not given.

@@ -36,6 +36,8 @@ type planner struct {
 	lease     subnet.Lease
 	ownRoutes kernel.Entries
 	backstops peerBackstops
+	// followed is what follow last made of stated.
+	stated, followed *subnet.Config
 }
 
 type planInputs struct {
@@ -70,6 +72,7 @@ func (a *Agent) replan() error {
 	if config == nil {
 		return nil // The store says what it is waiting for.
 	}
+	config = a.follow(config, own)
 	if own.HasSubnets() { // Pods outlast a lease, and so do their routes.
 		a.kernel.SetPodSubnets(own.Subnets())
 	}
@@ -111,6 +114,20 @@ func (a *Agent) replan() error {
 		a.adopt(config, node, *plan)
 	}
 	return err
+}
+
+// follow fills in what the configuration leaves to the running network. With the
+// store's leases it decides once, so that no peer can change this node's backend.
+func (a *Agent) follow(config *subnet.Config, own subnet.Lease) *subnet.Config {
+	p := &a.planner
+	if config != p.stated || !p.inputs.listed && a.view.Listed {
+		leases := maps.Values(a.peers.Leases())
+		if own.Runs(config.BackendType) != "" {
+			leases = slices.Values([]*subnet.Lease{&own})
+		}
+		p.stated, p.followed = config, config.Following(leases)
+	}
+	return p.followed
 }
 
 // lastLease returns the lease that the node held last. After Flannel, subnet.env

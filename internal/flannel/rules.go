@@ -12,14 +12,6 @@ import (
 	"twill/subnet"
 )
 
-// tables hold Flannel's rules under EnableNFTables, by family.
-var tables = [2]nft.ID{{Family: nft.IP, Name: "flannel-ipv4"}, {Family: nft.IP6, Name: "flannel-ipv6"}}
-
-// RemoveTables removes Flannel's nftables tables.
-func RemoveTables(conn *nft.Conn) error {
-	return errors.Join(conn.Delete(tables[0]), conn.Delete(tables[1]))
-}
-
 // Flannel's own chains in iptables, since v0.20. Before that, its rules were in
 // POSTROUTING and FORWARD themselves.
 const (

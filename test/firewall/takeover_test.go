@@ -77,8 +77,10 @@ func TestRulesThatOnlyLookLikeFlannelsStay(t *testing.T) {
 	for _, rule := range kept {
 		node.Sh("iptables-nft %s", rule)
 	}
+	node.Sh("nft 'table ip flannel-ipv4 { chain postrtg { type nat hook postrouting priority srcnat; ip saddr 10.9.0.0/16 masquerade; }; }'")
 	node.Agent.Start()
 	waitOutput(t, node, "iptables-nft-save | grep flanneld", "10.244.", false)
+	waitOutput(t, node, everyRule, "10.9.0.0/16 masquerade", true)
 	rules := node.Sh("iptables-nft-save")
 	for _, rule := range append(kept, "-j FLANNEL-FWD", "-j FLANNEL-POSTRTG") {
 		if !strings.Contains(rules, strings.TrimPrefix(rule, "-t nat ")) {

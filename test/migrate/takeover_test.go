@@ -266,6 +266,13 @@ func TestChecksChangeNothing(t *testing.T) {
 	c.fails("migrate", "--image")
 	c.fails("migrate --back", "already runs Flannel")
 
+	// Flannel's default backend publishes no type.
+	c.configure("net-conf.json", `{"Network": "10.244.0.0/16"}`)
+	const publish = `{"metadata": {"annotations": {"flannel.alpha.coreos.com/backend-type": %q}}}`
+	node.Patch(publish, "")
+	c.succeeds(migrate+" --dry-run", "backend udp")
+	node.Patch(publish, "vxlan")
+
 	c.configure("net-conf.json", `{"Network": "10.244.0.0/16", "SubnetLength": 1, "Backend": {"Type": "ipsec"}}`)
 	c.configure("cni-conf.json", `{"name": "cbr0", "cniVersion": "0.3.1", "plugins": [
 		{"type": "flannel", "delegate": {"mtu": "1400"}}]}`)

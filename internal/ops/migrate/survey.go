@@ -3,6 +3,8 @@ package migrate
 import (
 	"context"
 	"fmt"
+	"net/netip"
+	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -60,7 +62,22 @@ func (c *cluster) survey(ctx context.Context) (s *survey, err error) {
 	if err == nil {
 		s.config, err = subnet.ParseConfig(source, text)
 	}
+	if err == nil && s.config.BackendOptions == nil {
+		err = s.followNodes(ctx)
+	}
 	return s, err
+}
+
+// followNodes takes the backend from the nodes, as the agents will where the configuration names none.
+func (s *survey) followNodes(ctx context.Context) error {
+	all, err := list[node](ctx, s.api, "/api/v1/nodes")
+	leases := make([]*subnet.Lease, len(all))
+	for i, n := range all {
+		leases[i] = &subnet.Lease{Backend: n.Metadata.Annotations[s.annotationPrefix+"backend-type"]}
+		leases[i].Endpoints[subnet.IPv4].PublicIP, _ = netip.ParseAddr(n.Metadata.Annotations[s.annotationPrefix+"public-ip"]) // A node without one runs nothing.
+	}
+	s.config = s.config.Following(slices.Values(leases))
+	return err
 }
 
 func (s *survey) readVersion(ctx context.Context) error {

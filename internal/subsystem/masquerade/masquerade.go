@@ -118,6 +118,7 @@ func (m *Masquerade) InForce() (families [2]bool, done bool) {
 // Remove implements subsystem.Subsystem. The rest goes with the agent's table.
 func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
 	custom, _ := loadCustomRules(removal.StateDir) // Without them, the chain is as after any start of Flannel's.
+	removal.Files(custom.path)
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
 			own, flannels, err := readChains(program)

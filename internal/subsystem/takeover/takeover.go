@@ -61,7 +61,7 @@ func (t *takeover) Sync(pass *model.Pass) error {
 	t.job = t.env.Jobs.New()
 	t.job.Backoff = xtables.RetryPace
 	t.job.Submit(func(context.Context) error {
-		err := errors.Join(flannel.RemoveTables(conn), flannel.RemoveRules(conn, networks, flannel.Replaced{Masquerade: families, Forward: opens}))
+		err := errors.Join(flannel.RemoveTables(conn, networks), flannel.RemoveRules(conn, networks, flannel.Replaced{Masquerade: families, Forward: opens}))
 		if err != nil {
 			return fmt.Errorf("cannot remove them: %w", err)
 		}
