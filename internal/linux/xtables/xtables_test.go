@@ -7,6 +7,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"twill/internal/lab/nfttest"
 	"twill/internal/lab/sandbox"
 	"twill/internal/linux/nft"
 	"twill/subnet"
@@ -28,12 +29,7 @@ func TestCommentStaysText(t *testing.T) {
 
 func TestLegacyWatchSeesForwardAlone(t *testing.T) {
 	t.Parallel()
-	ns := sandbox.Isolate(t)
-	conn, err := nft.Open()
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer conn.Close()
+	ns, conn := nfttest.Isolate(t)
 	for _, family := range subnet.Families {
 		flavor := Flavor{Family: family, Legacy: true}
 		watch := flavor.Watch(conn, "filter", nft.Forward)

@@ -10,8 +10,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/lab/nfttest"
 	"twill/internal/lab/sandbox"
-	"twill/internal/linux/nft"
 	"twill/subnet"
 )
 
@@ -29,18 +29,6 @@ var (
 	examplePeer = subnet.Lease{Name: "peer", Endpoints: [2]subnet.Endpoint{{Subnet: prefix("10.244.2.0/24"), PublicIP: addr("192.168.0.2")}}}
 	vxlan       = model.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
 )
-
-// isolate moves the test into a network namespace of its own.
-func isolate(t testing.TB) (*sandbox.Namespace, *nft.Conn) {
-	t.Helper()
-	ns := sandbox.Isolate(t)
-	conn, err := nft.Open()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = conn.Close() })
-	return ns, conn
-}
 
 // firewalld has the shape of that program's table, with room for a test's changes.
 const firewalld = `nft -f - <<END
@@ -109,7 +97,7 @@ func TestObstacles(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ns, conn := isolate(t)
+			ns, conn := nfttest.Isolate(t)
 			ns.Sh("%s", test.setup)
 			obstacles, err := findObstacles(conn, exampleNode, []model.Tunnel{vxlan}, examplePeer)
 			if err != nil {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/journal"
+	"twill/internal/lab/nfttest"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/priority"
 	"twill/internal/model"
@@ -20,7 +21,7 @@ import (
 // BenchmarkTunnelPacket measures what the guard adds to a packet from one of
 // 5,000 peers. Rounds with and without it take turns, and both are tracked.
 func BenchmarkTunnelPacket(b *testing.B) {
-	ns, conn := isolate(b)
+	ns, conn := nfttest.Isolate(b)
 	ns.Sh("ip addr add 192.168.0.1/32 dev lo; ip addr add 192.168.0.2/32 dev lo")
 	p := plan{mode: model.Enforce, node: exampleNode}
 	p.node.Underlay[subnet.IPv4].Interface = "lo"

@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/lab/sandbox"
-	"twill/internal/linux/nft"
 	"twill/internal/model"
 	"twill/subnet"
 )
@@ -26,15 +25,3 @@ var (
 	examplePeer = subnet.Lease{Name: "peer", Endpoints: [2]subnet.Endpoint{{Subnet: prefix("10.244.2.0/24"), PublicIP: addr("192.168.0.2")}}}
 	vxlan       = model.Tunnel{Device: "flannel.1", Protocol: unix.IPPROTO_UDP, Port: 8472, VXLAN: true, VNI: 1}
 )
-
-// isolate moves the test into a network namespace of its own.
-func isolate(t testing.TB) (*sandbox.Namespace, *nft.Conn) {
-	t.Helper()
-	ns := sandbox.Isolate(t)
-	conn, err := nft.Open()
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = conn.Close() })
-	return ns, conn
-}

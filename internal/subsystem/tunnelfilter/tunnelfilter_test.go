@@ -16,6 +16,7 @@ import (
 
 	"twill/internal/job"
 	"twill/internal/journal"
+	"twill/internal/lab/nfttest"
 	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
 	"twill/internal/linux/nft"
@@ -100,7 +101,7 @@ func TestOlderKernelTakesEveryRule(t *testing.T) {
 	if vm.Rerun(t, vm.Linux61) {
 		return
 	}
-	_, conn := isolate(t)
+	_, conn := nfttest.Isolate(t)
 	p := plan{
 		mode: model.Enforce,
 		node: exampleNode, peers: []netip.Addr{addr("192.168.0.2"), addr("fd00::2")},
@@ -243,7 +244,7 @@ func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ns, conn := isolate(t)
+			ns, conn := nfttest.Isolate(t)
 			start(t, conn, tunnel, true, examplePeer)
 			for from, want := range map[string]bool{"192.168.0.2": true, "192.168.0.9": tunnel.Authenticated, "10.244.1.7": false} {
 				if got := passes(t, ns, conn, tunnel.Protocol, from); got != want {
@@ -256,7 +257,7 @@ func TestEveryKindOfTunnelIsFiltered(t *testing.T) {
 
 func TestEachVNIOnAPortIsFiltered(t *testing.T) {
 	t.Parallel()
-	ns, conn := isolate(t)
+	ns, conn := nfttest.Isolate(t)
 	tunnel := model.Tunnel{Protocol: unix.IPPROTO_UDP, Port: 8285, VXLAN: true, VNI: 1}
 	f, pass := start(t, conn, tunnel, true, examplePeer)
 	if !passes(t, ns, conn, tunnel.Protocol, "192.168.0.9") {
@@ -272,7 +273,7 @@ func TestEachVNIOnAPortIsFiltered(t *testing.T) {
 
 func TestSourcesNeverShrinkBeforeTheFirstList(t *testing.T) {
 	t.Parallel()
-	ns, conn := isolate(t)
+	ns, conn := nfttest.Isolate(t)
 	tunnel := model.Tunnel{Protocol: unix.IPPROTO_GRE, Device: "tunnel"}
 	want := func(when string, peer, stranger bool) {
 		t.Helper()
