@@ -292,7 +292,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
             - {name: bpf, mountPath: /host/bpf}
-            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
+            - {name: dev-net, mountPath: /dev/net, readOnly: true}
       volumes:
         - name: flannel-cfg
           projected:
@@ -315,8 +315,9 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
-        - name: netns
-          hostPath: {path: /run/netns, type: DirectoryOrCreate}
+        # The folder, so that the agent also starts on a node that has no tun device.
+        - name: dev-net
+          hostPath: {path: /dev/net, type: DirectoryOrCreate}
 
 ---
 # Source: twill/templates/admission.yaml

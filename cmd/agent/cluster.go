@@ -36,7 +36,6 @@ func (f *clusterFlags) bind(flags *pflag.FlagSet, more ...func(*pflag.FlagSet)) 
 func (f *clusterFlags) rollout(flags *pflag.FlagSet) {
 	flags.StringVar(&f.Image, "image", "", "the `name` of twill's image (default: the one in use, or that of the last run)")
 	flags.StringSliceVar(&f.PullSecrets, "image-pull-secret", nil, "the `name` of a Secret to pull it with, or NAMESPACE/NAME to copy one; repeatable")
-	flags.BoolVar(&f.SkipPodResize, "skip-pod-resize", false, "leave out SYS_ADMIN and /run/netns, for nodes whose /run is not a shared mount")
 	flags.BoolVar(&f.DryRun, "dry-run", false, "only check, and show the plan")
 	flags.Uint16Var(&f.HealthPort, "healthz-port", 8081, "the `port` for the agent's probes, if Flannel's flags name none")
 }

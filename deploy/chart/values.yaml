@@ -45,8 +45,6 @@ twill:
     # Labels for all three, such as the one that your Prometheus selects by.
     labels: {}
 
-  # Drops SYS_ADMIN and /run/netns, with which running pods follow a change of MTU.
-  skipPodResize: false
   # Leaves out the policy that confines each agent to its own Node.
   skipAdmissionPolicy: false
   # Renders the Namespace too, for `helm template`.

@@ -66,6 +66,23 @@ func TestRunningPodsFollowTheMTU(t *testing.T) {
 	waitForMTU(t, 1380, old, fresh)
 	wantEqual(t, "the MTU that a pod chose", linkOf(t, own.Host, "eth0").MTU, 1300)
 	wantNoText(t, n.Agent.FullLog(), "problem")
+	wantNoText(t, old.Sh("ip link")+n.Sh("ip link"), "podns")
+}
+
+func TestAgentHoldsNoNamespaceOfARemovedPod(t *testing.T) {
+	t.Parallel()
+	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
+	stays, goes := n.AddPod(), n.AddPod()
+	n.Sh("ip link set eth0 mtu 1400")
+	waitForMTU(t, 1350, stays, goes)
+	goes.Remove()
+	lab.Eventually(t, func() error {
+		// The node knows a namespace by an id for as long as that lives.
+		if ids := n.Sh("ip netns list-id"); strings.Count(ids, "nsid") != strings.Count(n.Sh("ip link"), "link-netns") {
+			return fmt.Errorf("the node knows more namespaces than it has links to:\n%s", ids)
+		}
+		return nil
+	})
 }
 
 func TestPodsThatCannotFollowTheMTUAreNamed(t *testing.T) {

@@ -72,18 +72,24 @@ func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	t.Parallel()
 	// Unquoted, as people write it, off reaches the chart as false.
-	manifest := render(t, "--set=twill.fastPath=false,twill.networkPolicy=off,twill.skipPodResize=true")
+	manifest := render(t, "--set=twill.fastPath=false,twill.networkPolicy=off")
 	agent := find[appsv1.DaemonSet](t, manifest, "DaemonSet").Spec.Template.Spec.Containers[0]
 	if mode := variable(agent, "FLANNELD_FAST_PATH"); mode != "off" {
 		t.Errorf("the fast path is %q", mode)
 	}
-	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW"}) {
+	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}) {
 		t.Errorf("the agent has the capabilities %s", got)
 	}
-	for _, unused := range []string{"networkpolicies", "/dev/net/tun", "/run/netns"} {
-		if strings.Contains(manifest, unused) {
-			t.Errorf("the manifest still asks for %s", unused)
-		}
+	if strings.Contains(manifest, "networkpolicies") {
+		t.Error("the manifest still asks for networkpolicies")
+	}
+}
+
+// A runtime refuses such a container where the host's mount is not shared, as on Alpine.
+func TestNoMountNeedsPropagation(t *testing.T) {
+	t.Parallel()
+	if strings.Contains(render(t), "mountPropagation") {
+		t.Error("a mount asks for propagation")
 	}
 }
 

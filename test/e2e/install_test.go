@@ -3,6 +3,8 @@
 package e2e
 
 import (
+	"errors"
+	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
@@ -39,5 +41,22 @@ func TestInstallCommand(t *testing.T) {
 	// The kubelet lets kube-flannel-cfg override the default, which is vxlan.
 	if status := c.kubectl(t, "exec", "--namespace", agentNamespace, agentDaemonSet, "--", "twill", "status"); !strings.Contains(status, "host-gw") {
 		t.Errorf("the agent does not run k3s's backend:\n%s", status)
+	}
+	t.Run("pods follow the MTU", func(t *testing.T) { podsFollowTheMTU(t, c) })
+}
+
+// podsFollowTheMTU shows that the container's limits let the agent enter a pod that started after it.
+func podsFollowTheMTU(t *testing.T, c *cluster) {
+	c.startProbes(t)
+	for _, agent := range c.agents(t) {
+		c.kubectl(t, "exec", "--namespace", agentNamespace, agent.Name, "--", "busybox", "ip", "link", "set", "eth0", "mtu", "1400")
+	}
+	for _, p := range c.probes(t) {
+		eventually(t, func() error {
+			if mtu, err := c.try(p.exec("cat", "/sys/class/net/eth0/mtu")...); mtu != "1400" {
+				return errors.Join(fmt.Errorf("the pod on %s has the MTU %s", p.node, mtu), err)
+			}
+			return nil
+		})
 	}
 }

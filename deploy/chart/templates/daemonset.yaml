@@ -4,9 +4,6 @@
 {{- $tolerations := dig "tolerations" (list (dict "operator" "Exists")) $flannel }}
 {{- $manifest := (.Values.twill).manifest }}
 {{- $modes := include "twill.modes" . | fromYaml }}
-{{- $backend := (include "twill.netConf" . | fromJson).Backend.Type | lower }}
-{{- /* The old backend runs on during a change. */}}
-{{- $needsTun := has "udp" (list $backend (include "twill.installedNetConf" . | fromJson | dig "backend" "type" "")) }}
 {{- $selector := (.Values.twill).selector | default (dict "app" "flannel") }}
 {{- with lookup "apps/v1" "DaemonSet" .Release.Namespace "kube-flannel-ds" }}
   {{- $selector = .spec.selector.matchLabels }}
@@ -140,10 +137,8 @@ spec:
                 - BPF
                 - PERFMON
                 {{- end }}
-                {{- if not (.Values.twill).skipPodResize }}
                 # Only a process inside a pod's namespace can change its MTU.
                 - SYS_ADMIN
-                {{- end }}
           volumeMounts:
             - {name: flannel-cfg, mountPath: /etc/kube-flannel/, readOnly: true}
             - {name: run, mountPath: /run/flannel}
@@ -153,12 +148,7 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctl, mountPath: /host/sysctl/net}
             - {name: bpf, mountPath: /host/bpf}
-            {{- if not (.Values.twill).skipPodResize }}
-            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
-            {{- end }}
-            {{- if $needsTun }}
-            - {name: tun, mountPath: /dev/net/tun}
-            {{- end }}
+            - {name: dev-net, mountPath: /dev/net, readOnly: true}
             {{- if (.Values.twill).bgpPasswordSecret }}
             - {name: bgp-password, mountPath: /etc/twill/bgp, readOnly: true}
             {{- end }}
@@ -188,14 +178,9 @@ spec:
           hostPath: {path: /proc/sys/net, type: Directory}
         - name: bpf
           hostPath: {path: /sys/fs/bpf, type: Directory}
-        {{- if not (.Values.twill).skipPodResize }}
-        - name: netns
-          hostPath: {path: /run/netns, type: DirectoryOrCreate}
-        {{- end }}
-        {{- if $needsTun }}
-        - name: tun
-          hostPath: {path: /dev/net/tun, type: CharDevice}
-        {{- end }}
+        # The folder, so that the agent also starts on a node that has no tun device.
+        - name: dev-net
+          hostPath: {path: /dev/net, type: DirectoryOrCreate}
         {{- with (.Values.twill).bgpPasswordSecret }}
         - name: bgp-password
           secret: {secretName: {{ quote . }}}

@@ -29,8 +29,6 @@ type Options struct {
 	Image string
 	// PullSecrets are added to the pods. One written NAMESPACE/NAME is copied from there.
 	PullSecrets []string
-	// SkipPodResize leaves out what the agent needs in order to enter pods.
-	SkipPodResize bool
 	// HealthPort serves the readiness probe where Flannel's flags name no port.
 	HealthPort uint16
 	// Timeout bounds each wait for one node.

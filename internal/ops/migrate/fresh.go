@@ -216,16 +216,12 @@ func (in *clusterInstall) completeConfig(ctx context.Context, s *survey) error {
 // freshTemplate fits the manifest's template to the distribution and the backend.
 func (in *clusterInstall) freshTemplate(s *survey, k3s *k3sFlannel) template {
 	t := s.flannel
-	t.skipPodResize(in.SkipPodResize)
 	t.spec().add("imagePullSecrets", "name", in.pullSecrets()...)
 	t.at("metadata", "labels").remove(manifestLabel)
 	for volume, path := range map[string]string{"cni-plugin": in.distribution.CNIBinDir, "cni": in.distribution.CNIConfDir} {
 		if path != "" {
 			t.spec().find("volumes", "name", volume).at("hostPath")["path"] = path
 		}
-	}
-	if s.config != nil {
-		t.mountForBackend(s.config.BackendType)
 	}
 	if k3s != nil {
 		k3s.adapt(t)

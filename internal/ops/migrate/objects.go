@@ -68,9 +68,6 @@ func (p pod) notReadyReason() string {
 	for _, container := range append(p.Status.InitContainerStatuses, p.Status.ContainerStatuses...) {
 		if waiting := container.State.Waiting; waiting != nil {
 			reason = strings.TrimSpace("waits with " + waiting.Reason + " " + waiting.Message)
-			if strings.Contains(waiting.Message, "not a shared or slave mount") {
-				reason += "; run this with --skip-pod-resize, or make the node's /run a shared mount"
-			}
 			break
 		}
 	}

@@ -106,7 +106,6 @@ func (s *survey) twillTemplate() template {
 	if s.template().runsTwill() {
 		twill := s.template().withImage(s.Image)
 		twill.addRequirements()
-		twill.skipPodResize(s.SkipPodResize)
 		twill.spec().add("imagePullSecrets", "name", s.pullSecrets()...)
 		return twill
 	}
@@ -117,8 +116,6 @@ func (s *survey) twillTemplate() template {
 		s.note("the fast path starts off: before Linux %s, which %s run, turning it on can drop a few packets, once. To turn it on: %s",
 			oldestWithTCX, some(s.withoutTCX), s.setEnv(twill, fastPathVariable+"=auto"))
 	}
-	twill.skipPodResize(s.SkipPodResize)
-	twill.mountForBackend(s.config.BackendType)
 	return twill
 }
 

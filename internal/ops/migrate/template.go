@@ -24,7 +24,6 @@ const (
 	// netpolContainer is Flannel's add-on for NetworkPolicy.
 	netpolContainer = "kube-network-policies"
 	calicoContainer = "calico-node"
-	tunPath         = "/dev/net/tun"
 	stateDir        = "/var/lib/twill"
 )
 
@@ -132,27 +131,4 @@ func (t template) sources(mounts []tree, file string) (found []fileSource) {
 		}
 	}
 	return found
-}
-
-// mountForBackend gives the agent the device that the udp backend needs.
-func (t template) mountForBackend(backend string) {
-	if backend == "udp" {
-		t.mount(tree{"name": "tun", "mountPath": tunPath}, tree{"name": "tun", "hostPath": tree{"path": tunPath, "type": "CharDevice"}})
-	}
-}
-
-// skipPodResize takes away the mount and the capability with which the agent
-// enters pods, if that is asked for now or was at an earlier run.
-func (t template) skipPodResize(asked bool) {
-	const annotation = "twill/skip-pod-resize"
-	if !asked && t.at("metadata", "annotations").text(annotation) == "" {
-		return
-	}
-	t.ensure("metadata", "annotations")[annotation] = "true"
-	agent := t.agent()
-	t.spec()["volumes"] = slices.DeleteFunc(t.spec().list("volumes"), func(volume tree) bool { return volume.at("hostPath").text("path") == "/run/netns" })
-	agent["volumeMounts"] = slices.DeleteFunc(agent.list("volumeMounts"), func(mount tree) bool { return t.spec().find("volumes", "name", mount.name()) == nil })
-	if capabilities := agent.at("securityContext", "capabilities"); capabilities != nil {
-		capabilities["add"] = slices.DeleteFunc(capabilities.texts("add"), func(name string) bool { return name == "SYS_ADMIN" })
-	}
 }

@@ -2,7 +2,6 @@ package migrate
 
 import (
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -107,21 +106,5 @@ spec:
 	capabilities["add"] = []string{"NET_ADMIN"}
 	if old.addRequirements(); len(capabilities.texts("add")) != 1 {
 		t.Errorf("a capability that was taken away came back: %s", capabilities.bytes())
-	}
-}
-
-func TestSkippingPodResizeOutlastsAnUpgrade(t *testing.T) {
-	twill := shippedTemplate()
-	entersPods := func() bool {
-		text := string(twill.bytes())
-		return strings.Contains(text, "netns") || strings.Contains(text, "SYS_ADMIN")
-	}
-	if twill.skipPodResize(false); !entersPods() {
-		t.Fatal("it was skipped unasked")
-	}
-	twill.skipPodResize(true)
-	twill.addRequirements()
-	if twill.skipPodResize(false); entersPods() || hostPathAt(twill, stateDir) != stateDir {
-		t.Errorf("got %s", twill.bytes())
 	}
 }

@@ -51,6 +51,8 @@ type mtuFollower struct {
 	ours []int
 	// changed is when the target last did.
 	changed time.Time
+	// sockets belongs to the job's runs.
+	sockets podSockets
 	// resized is the latest outcome of the job.
 	resized atomic.Pointer[outcome]
 }
@@ -63,7 +65,7 @@ type outcome struct {
 
 // start must come before this agent writes subnet.env, which says what the pods have.
 func (f *mtuFollower) start(env subsystem.Env) {
-	f.journal, f.job = env.Journal, env.Jobs.New()
+	f.journal, f.job, f.sockets = env.Journal, env.Jobs.New(), podSockets{}
 	// Where these cannot be read, no pod is known to have another MTU.
 	f.ours, _, _ = smallfile.ReadJSON[[]int](cnistate.MTUFile)
 	text, _ := smallfile.Read(env.SubnetFile)
@@ -104,7 +106,7 @@ func (f *mtuFollower) sync(pass *model.Pass) error {
 	}
 	if retargeted || pass.Links.Any() || pass.Host != f.host {
 		f.host = pass.Host
-		r := resize{target: target, ours: slices.Clone(f.ours)}
+		r := resize{target: target, ours: slices.Clone(f.ours), sockets: f.sockets}
 		f.job.Submit(func(ctx context.Context) error {
 			missed, err := r.run(ctx)
 			if err == nil {
@@ -123,6 +125,7 @@ func (f *mtuFollower) sync(pass *model.Pass) error {
 	f.journal.Report(mtuSubject, last.missed)
 	if pass.Tick && last.missed == nil && target.route == 0 && !f.job.Busy() && time.Since(f.changed) > addTimeout {
 		f.ours = []int{target.link}
+		f.sockets.keepOnly(nil) // The job is idle.
 		return atomicfile.Remove(cnistate.MTUFile)
 	}
 	return nil

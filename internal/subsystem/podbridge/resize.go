@@ -9,30 +9,18 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/cnistate"
 	"twill/internal/finding"
 	"twill/internal/linux/kernel"
-	"twill/internal/smallfile"
 )
-
-// namespaceDir is where containerd and CRI-O keep pods' network namespaces.
-const namespaceDir = "/run/netns"
-
-var errNoNamespace = errors.New("its namespace is not in " + namespaceDir)
 
 // A resize is one look at the bridge and every pod on it.
 type resize struct {
-	target mtuTarget
-	ours   []int
-}
-
-// A podLink is a pod's veth pair, with netlink at its inner end.
-type podLink struct {
-	port, inner netlink.Link
-	pod         *netlink.Handle
+	target  mtuTarget
+	ours    []int
+	sockets podSockets
 }
 
 // run returns what it could not do for some pods apart from what is worth another try.
@@ -43,7 +31,7 @@ func (r resize) run(ctx context.Context) (missed, err error) {
 	}
 	defer node.Close()
 	bridge, ports, err := bridgeAndPorts()
-	if bridge == nil {
+	if r.sockets.keepOnly(ports); bridge == nil {
 		return nil, err
 	}
 	records, err := cnistate.Attachments()
@@ -54,7 +42,6 @@ func (r resize) run(ctx context.Context) (missed, err error) {
 	for _, record := range records {
 		recordOf[record.HostIndex] = record
 	}
-	paths := namespacePaths(node, records)
 
 	var pods []podLink
 	var names []string
@@ -68,21 +55,22 @@ func (r resize) run(ctx context.Context) (missed, err error) {
 		if record.FixedMTU || !slices.Contains(r.ours, attrs.MTU) || attrs.NetNsID < 0 || attrs.RawFlags&unix.IFF_LOWER_UP == 0 {
 			continue
 		}
-		link, err := enter(paths[attrs.NetNsID], port)
-		if err == nil {
-			defer link.pod.Close()
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		if link, err := r.sockets.link(port); err == nil {
 			pods = append(pods, link)
 		} else if attrs.MTU != r.target.link || r.target.route != 0 {
 			names, cause = append(names, podName(record, port)), cmp.Or(cause, err)
 		}
 	}
 	if cause != nil {
-		missed = fmt.Errorf("%s cannot follow the new MTU (%w); restart them, or give the agent CAP_SYS_ADMIN and %s", finding.Some(names), cause, namespaceDir)
+		missed = fmt.Errorf("%s cannot follow the new MTU (%w); restart them, or correct that and restart the agent", finding.Some(names), cause)
 	}
 	if bridgeIsFixed {
 		bridge = nil
 	}
-	return missed, cmp.Or(ctx.Err(), r.apply(node, bridge, pods))
+	return missed, r.apply(node, bridge, pods)
 }
 
 // apply goes in such an order that no link sends more than the next one takes. A veth
@@ -108,6 +96,8 @@ func (r resize) apply(node *netlink.Handle, bridge netlink.Link, pods []podLink)
 		set(p.pod, p.inner, false)
 		errs = append(errs, r.limitRoutes(p))
 		set(p.pod, p.inner, true)
+		// Linux raises an IPv6 route's limit along with the link's, if they were equal.
+		errs = append(errs, r.limitRoutes(p))
 	}
 	for _, p := range pods {
 		set(node, p.port, false)
@@ -143,48 +133,6 @@ func (r resize) limitRoutes(p podLink) error {
 		return fmt.Errorf("set the MTU of the routes behind %s: %w", p.port.Attrs().Name, err)
 	}
 	return nil
-}
-
-// namespacePaths returns the namespaces that this process can see, by the number under which the node's links know them.
-func namespacePaths(node *netlink.Handle, records []cnistate.Attachment) map[int]string {
-	candidates, _ := smallfile.List(namespaceDir) // The pods that are not found are named.
-	for _, record := range records {
-		candidates = append(candidates, record.Netns)
-	}
-	paths := map[int]string{}
-	for _, path := range candidates {
-		namespace, err := netns.GetFromPath(path)
-		if err != nil {
-			continue
-		}
-		if id, err := node.GetNetNsIdByFd(int(namespace)); err == nil {
-			paths[id] = path
-		}
-		_ = namespace.Close()
-	}
-	return paths
-}
-
-// enter needs CAP_SYS_ADMIN: netlink can read a link in another namespace, but not change it.
-func enter(path string, port netlink.Link) (podLink, error) {
-	if path == "" {
-		return podLink{}, errNoNamespace
-	}
-	namespace, err := netns.GetFromPath(path)
-	if err != nil {
-		return podLink{}, err
-	}
-	defer func() { _ = namespace.Close() }()
-	pod, err := netlink.NewHandleAt(namespace, unix.NETLINK_ROUTE)
-	if err != nil {
-		return podLink{}, errors.New("the agent may not enter its namespace")
-	}
-	inner, err := pod.LinkByIndex(port.Attrs().ParentIndex)
-	if err != nil {
-		pod.Close()
-		return podLink{}, err
-	}
-	return podLink{port: port, inner: inner, pod: pod}, nil
 }
 
 func podName(record cnistate.Attachment, port netlink.Link) string {

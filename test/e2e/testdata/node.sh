@@ -11,7 +11,7 @@ ip address add "$ADDRESS/24" dev eth0
 ip route add default via "$GATEWAY"
 
 # What an init system and a node's installer do. Forwarding is left to twill.
-modprobe --all ext4 crc32c_generic br_netfilter nf_conntrack
+modprobe --all ext4 crc32c_generic br_netfilter nf_conntrack tun
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t securityfs securityfs /sys/kernel/security
 mkdir -p /disk /dev/shm
@@ -23,7 +23,7 @@ for dir in /var/lib /var/log /opt/cni /etc/cni; do
 	mkdir -p "/disk$dir" "$dir"
 	mount --bind "/disk$dir" "$dir"
 done
-mount --make-rshared /
+# No mount is made shared, as on Alpine.
 
 cat >/run/containerd.toml <<CONFIG
 version = 2
