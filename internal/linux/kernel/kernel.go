@@ -66,6 +66,8 @@ func Open(j *journal.Journal) (*Kernel, error) {
 	k.neighbors = newTable("neighbor", k.putNeighbor, k.removeNeighbor, k.ownsNeighbor)
 	k.fdb = newTable("fdb", k.putFDB, k.removeFDB, func(e FDBEntry) bool { return !e.foreign })
 	k.routes = newTable("route", k.putRoute, k.removeRoute, k.ownsRoute)
+	// An unreachable route that stood alone for a moment would win over a wider one that works.
+	k.routes.fallback = func(r Route) bool { return r.Type != Unicast }
 	return k, nil
 }
 

@@ -169,11 +169,25 @@ func (k *Kernel) putRoute(r Route) error {
 		request.Scope = spreadScope(r.Dst)
 	}
 	err = k.netlink.RouteReplace(request)
+	if errors.Is(err, unix.EINVAL) && r.OnLink && r.Via.Is6() {
+		return k.moveOnLink(request)
+	}
 	// IPv4 says this when our route is there, but behind another with its key.
 	if shadow, present := k.routes.held(r.key()); present && errors.Is(err, unix.EEXIST) {
 		return k.removeRoute(shadow)
 	}
 	return err
+}
+
+// moveOnLink writes an IPv6 route whose gateway is routed by another link, as by the
+// route that it replaces. Many kernels refuse that in spite of onlink, so the gateway
+// has a route of its own meanwhile.
+func (k *Kernel) moveOnLink(request *netlink.Route) error {
+	gateway := &netlink.Route{Dst: netlink.NewIPNet(request.Gw), LinkIndex: request.LinkIndex, Protocol: OwnProtocol()}
+	if err := k.netlink.RouteReplace(gateway); err != nil {
+		return err
+	}
+	return errors.Join(k.netlink.RouteReplace(request), k.netlink.RouteDel(gateway))
 }
 
 // crowdedTable is the number of routes past which spreadScope is worth its oddity.

@@ -32,6 +32,8 @@ type table[K comparable, E entry[K]] struct {
 	put, remove func(E) error
 	// ours reports whether an entry that nobody wants may be removed.
 	ours func(E) bool
+	// fallback, if set, picks the entries that others hide. They go in last and out first.
+	fallback func(E) bool
 
 	want  map[K]desired[E]
 	drift drifts[K, E]
@@ -214,6 +216,15 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 	if len(t.drift) == 0 {
 		return
 	}
+	t.writeSome(surplus, surplus, j, result)
+	t.writeSome(surplus, !surplus, j, result)
+	if len(t.drift) == 0 {
+		t.drift = drifts[K, E]{} // A map never shrinks, and this one held every entry at the start.
+	}
+}
+
+// writeSome is write for the fallbacks, or for the rest.
+func (t *table[K, E]) writeSome(surplus, fallbacks bool, j *journal.Journal, result *outcome) {
 	now := time.Now()
 	for key := range t.drift {
 		d, _ := t.drift.get(key)
@@ -224,6 +235,9 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 		e, change := d.found, t.remove
 		if wanted {
 			e, change = *w.entry, t.put
+		}
+		if fallbacks != (t.fallback != nil && t.fallback(e)) {
+			continue
 		}
 		if d.fault != "" && !j.MayRepair(t.kind, e.String()) {
 			result.heldBack = true
@@ -245,9 +259,6 @@ func (t *table[K, E]) write(surplus bool, j *journal.Journal, result *outcome) {
 		if d.fault != "" {
 			j.Repaired(t.kind, e.String(), d.fault)
 		}
-	}
-	if len(t.drift) == 0 {
-		t.drift = drifts[K, E]{} // A map never shrinks, and this one held every entry at the start.
 	}
 }
 
