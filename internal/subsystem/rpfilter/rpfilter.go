@@ -18,6 +18,7 @@ import (
 	"twill/internal/atomicfile"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
+	"twill/internal/smallfile"
 	"twill/internal/subsystem"
 )
 
@@ -49,9 +50,8 @@ func (r *rpFilter) load(paths subsystem.Paths) {
 		r.sysctls = sysctl.Proc
 	}
 	// With no readable record, a link stays loose until the node reboots.
-	if text, err := os.ReadFile(r.path); err == nil {
-		_ = json.Unmarshal(text, &r.original)
-	}
+	saved, _, _ := smallfile.ReadJSON[map[string]string](r.path)
+	maps.Copy(r.original, saved)
 }
 
 func (r *rpFilter) Start(env subsystem.Env) (bool, error) {
