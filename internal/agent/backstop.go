@@ -6,7 +6,6 @@ import (
 
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
-	"twill/internal/prefixset"
 )
 
 // A backstop is an unreachable route that any other to the same range beats. It
@@ -37,7 +36,7 @@ func (a *Agent) ownBackstops(node model.Node, plan model.NodePlan) (routes []ker
 // peerBackstops lie under the peers' subnets, and under nothing else: the rest
 // of a pod network may be the site's.
 type peerBackstops struct {
-	subnets prefixset.Set
+	subnets model.PeerSubnets
 	// wanted says that the plan in force has them.
 	wanted bool
 }
@@ -45,6 +44,7 @@ type peerBackstops struct {
 // peerMetric differs from that of a network's backstop, which a range may equal.
 const peerMetric = kernel.LastResort + 1
 
+// sync also brings pass.PeerSubnets up to date.
 func (b *peerBackstops) sync(k *kernel.Kernel, pass *model.Pass) {
 	entries := func(ranges []netip.Prefix) (e kernel.Entries) {
 		for _, dst := range ranges {
@@ -55,17 +55,17 @@ func (b *peerBackstops) sync(k *kernel.Kernel, pass *model.Pass) {
 	// They would win over a route for the whole network, which has a backstop of its own.
 	none := pass.Plan.RoutedElsewhere || slices.ContainsFunc(pass.Node.Networks, pass.Plan.RoutesWhole)
 	if b.wanted && none {
-		k.Withdraw(entries(slices.Collect(b.subnets.Ranges())))
+		k.Withdraw(entries(b.subnets.Ranges()))
 	}
-	pass.FollowSubnets(&b.subnets, func(*model.Peer) bool { return true })
-	added, removed := b.subnets.Take()
+	b.subnets.Follow(pass.Changed)
+	pass.PeerSubnets = &b.subnets
 	switch {
 	case none:
 	case b.wanted:
-		k.Withdraw(entries(removed))
-		k.Want(entries(added))
+		k.Withdraw(entries(b.subnets.Removed))
+		k.Want(entries(b.subnets.Added))
 	default:
-		k.Want(entries(slices.Collect(b.subnets.Ranges())))
+		k.Want(entries(b.subnets.Ranges()))
 	}
 	b.wanted = !none
 }

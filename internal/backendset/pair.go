@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"twill/backend"
+	"twill/internal/linux/kernel"
 	"twill/internal/model"
 	"twill/subnet"
 )
@@ -15,6 +16,9 @@ type pair struct {
 	via backend.Format
 	// applied says that the kernel does so.
 	applied bool
+	// former is the backend before via, with the entries that the peer had in it, by family.
+	former        backend.Format
+	formerEntries [2]kernel.Entries
 	// next is a better backend, which has yet to show that it reaches the peer.
 	next *instance
 	// receivesBy lists the backends by which the peer may be sending to this node.
@@ -47,7 +51,7 @@ func (s *Set) Choose(pass *model.Pass) error {
 		}
 		for name := range s.dirty {
 			if lease := s.peers.Leases()[name]; lease != nil && name != pass.Node.Name {
-				s.choose(pass.Node, lease)
+				s.choose(pass, lease)
 			} else if pass.Listed {
 				delete(s.pairs, name)
 			} else {
@@ -61,8 +65,8 @@ func (s *Set) Choose(pass *model.Pass) error {
 	return s.save()
 }
 
-func (s *Set) choose(node model.Node, lease *subnet.Lease) {
-	p := s.pairs[lease.Name]
+func (s *Set) choose(pass *model.Pass, lease *subnet.Lease) {
+	node, p := pass.Node, s.pairs[lease.Name]
 	if p == nil {
 		p = &pair{}
 		s.pairs[lease.Name] = p
@@ -92,7 +96,7 @@ func (s *Set) choose(node model.Node, lease *subnet.Lease) {
 		}
 	}
 	if best == nil && !mustEncrypt && current != nil {
-		s.move(p, lease.Name, backend.Format{})
+		s.move(pass, p, lease.Name, backend.Format{})
 	}
 	if best == nil || best == current {
 		return
@@ -103,7 +107,7 @@ func (s *Set) choose(node model.Node, lease *subnet.Lease) {
 			return
 		}
 	}
-	s.move(p, lease.Name, best.format)
+	s.move(pass, p, lease.Name, best.format)
 }
 
 // last ranks true after false.
@@ -119,7 +123,13 @@ func (s *Set) hasMovedUs(peer, self string) bool {
 	return slices.ContainsFunc(s.offers[peer], func(o offer) bool { return slices.Contains(o.Peers, self) })
 }
 
-func (s *Set) move(p *pair, name string, to backend.Format) {
+func (s *Set) move(pass *model.Pass, p *pair, name string, to backend.Format) {
+	p.former, p.formerEntries = p.via, [2]kernel.Entries{}
+	for _, family := range subnet.Families {
+		if peer := pass.Peers[model.PeerKey{Name: name, Family: family}]; peer != nil {
+			p.formerEntries[family] = peer.Plan.Entries
+		}
+	}
 	p.via, p.applied, s.file.stale = to, false, true
 	s.peers.Touch(name)
 }
@@ -131,8 +141,10 @@ func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
 		return
 	}
 	sending, receiving := map[*instance]bool{}, map[*instance]bool{}
-	for _, p := range s.pairs {
-		p.applied = p.applied || routed
+	allApplied := routed
+	for name, p := range s.pairs {
+		p.applied = p.applied || routed && s.inKernel(pass, name)
+		allApplied = allApplied && p.applied
 		sending[s.find(p.via)], sending[p.next] = true, true
 		for _, b := range p.receivesBy {
 			receiving[b] = true
@@ -146,7 +158,7 @@ func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
 			s.reconsider()
 			s.env.Jobs.Wake()
 		}
-		b.idle = !sending[b] && (b.idle || routed) && b != s.head
+		b.idle = !sending[b] && (b.idle || allApplied) && b != s.head
 		wasClosing := b.closing()
 		switch {
 		case !b.idle || receiving[b] || b.shared || !s.head.ready:
@@ -160,6 +172,16 @@ func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
 			s.reconsider()
 		}
 	}
+}
+
+// inKernel is false if the kernel refuses one of a peer's entries. The old route may then be in use.
+func (s *Set) inKernel(pass *model.Pass, name string) bool {
+	for _, family := range subnet.Families {
+		if peer := pass.Peers[model.PeerKey{Name: name, Family: family}]; peer != nil && s.kernel.Check(peer.Plan.Entries) != nil {
+			return false
+		}
+	}
+	return true
 }
 
 func (b *instance) hasDevices(pass *model.Pass) bool {

@@ -25,10 +25,11 @@ import (
 	"twill/subnet"
 )
 
-// Routes is the part of the kernel's plan to which backends add what they learn.
+// Routes is the kernel's plan, to which backends add what they learn.
 type Routes interface {
 	Want(kernel.Entries)
 	Withdraw(kernel.Entries)
+	Check(kernel.Entries) error
 }
 
 // A Set holds the backends that run on the node. It belongs to the agent's loop.
@@ -179,13 +180,12 @@ func (s *Set) abandon(b *instance, in Inputs, cause error) bool {
 func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 	if len(s.running) == 1 {
 		plan := s.head.plan
-		if s.head.spec.Interim { // Between its two steps, the change is still under way.
-			plan.ReceiveMTU = plan.MTU
-		}
+		// Between its two steps, a change is still under way.
+		plan.Changing, plan.Encrypted = s.head.spec.Interim, s.head.encrypted
 		return &plan
 	}
 	// No whole network is routed into a device: each peer's route picks its backend.
-	merged := &model.NodePlan{MTU: math.MaxInt}
+	merged := &model.NodePlan{MTU: math.MaxInt, Changing: true}
 	for _, b := range slices.Concat([]*instance{s.head}, s.running) {
 		for _, device := range b.plan.Devices {
 			if !slices.ContainsFunc(merged.Devices, func(d kernel.Device) bool { return d.Name == device.Name }) {
@@ -204,6 +204,7 @@ func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 		}
 		merged.MTU, merged.ReceiveMTU = min(merged.MTU, b.plan.MTU), max(merged.ReceiveMTU, b.plan.MTU)
 		merged.RoutedElsewhere = merged.RoutedElsewhere || b.plan.RoutedElsewhere
+		merged.Encrypted = merged.Encrypted || b.encrypted
 	}
 	return merged
 }
@@ -231,6 +232,13 @@ func (s *Set) PlanPeer(node model.Node, lease subnet.Lease, family subnet.Family
 	// Another backend may have left the default route open to pods' traffic.
 	if b.encrypted {
 		plan.Routes = append(plan.Routes, kernel.Route{Dst: pods, Type: kernel.Unreachable, Metric: kernel.LastResort})
+	}
+	// A packet that was routed just before the pair moved still needs the old entries.
+	if p := s.pairs[lease.Name]; p != nil && s.find(p.former) != nil {
+		old := p.formerEntries[family]
+		if n := old.Neighbors; min(len(n), len(old.FDB)) > 0 && pods.Contains(n[0].IP) && (len(plan.Neighbors) == 0 || plan.Neighbors[0].Link != n[0].Link) {
+			plan.Neighbors, plan.FDB = append(plan.Neighbors, n[0]), append(plan.FDB, old.FDB[0])
+		}
 	}
 	return plan, nil
 }

@@ -42,8 +42,9 @@ type simulated struct {
 // noRoutes stands for the kernel, since these backends learn none.
 type noRoutes struct{}
 
-func (noRoutes) Want(kernel.Entries)     {}
-func (noRoutes) Withdraw(kernel.Entries) {}
+func (noRoutes) Want(kernel.Entries)        {}
+func (noRoutes) Withdraw(kernel.Entries)    {}
+func (noRoutes) Check(kernel.Entries) error { return nil }
 
 func (n *simulated) start(options string) {
 	n.t.Log(n.node.Name, "starts with", options)
@@ -110,7 +111,7 @@ func (n *simulated) reaches(to *simulated) error {
 	if peer == nil {
 		return fmt.Errorf("it is skipped: %v", n.set.peers.Skipped())
 	}
-	if len(peer.Plan.FDB) == 0 {
+	if !peer.Plan.Routes[0].OnLink {
 		return nil
 	}
 	entry := peer.Plan.FDB[0]

@@ -83,6 +83,8 @@ func (s *Set) progress() (report status.Report, err error) {
 // waitsFor returns why a peer keeps an old backend open, or "" if it doesn't.
 func (s *Set) waitsFor(name string, p *pair, via *instance) string {
 	switch {
+	case via == s.head && !p.applied:
+		return "its new route is not in the kernel yet"
 	case via == s.head && !slices.ContainsFunc(p.receivesBy, func(b *instance) bool { return b != s.head && !b.shared }):
 		return ""
 	case via == s.head:

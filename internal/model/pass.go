@@ -49,6 +49,8 @@ type Pass struct {
 	// last pass's. Each change is handed over once, even if Sync then fails.
 	Peers   map[PeerKey]*Peer
 	Changed []PeerChange
+	// PeerSubnets follows Peers. It is the same in every pass.
+	PeerSubnets *PeerSubnets
 	// Listed says that Peers is complete. Until then, prune nothing.
 	Listed bool
 	// Unleased says that the store has taken the node's subnets away. Node

@@ -15,8 +15,8 @@ type NodePlan struct {
 	Data [2]string
 	// MTU is the pods'.
 	MTU int
-	// ReceiveMTU is zero outside a change of backend. During one it is the most that
-	// peers' pods may still send, which may be more than MTU.
+	// ReceiveMTU is the most that peers' pods may still send, if a change makes that
+	// more than MTU. Otherwise it may be zero.
 	ReceiveMTU int
 	// Tunnels lists what the node accepts from its peers.
 	Tunnels []Tunnel
@@ -26,10 +26,10 @@ type NodePlan struct {
 	// RoutedElsewhere says that routers outside the node know the way to pods,
 	// so pod traffic may take the default route. Otherwise it never does.
 	RoutedElsewhere bool
+	// Changing says that a change of backend is under way, and Encrypted that one of
+	// the node's backends encrypts. Backends leave both to package backendset.
+	Changing, Encrypted bool
 }
-
-// Changing reports whether the plan is that of several backends at once.
-func (p NodePlan) Changing() bool { return p.ReceiveMTU != 0 }
 
 // A Tunnel is one kind of outer packet.
 type Tunnel struct {

@@ -14,17 +14,28 @@ func (p NodePlan) RoutesWhole(network netip.Prefix) bool {
 	return slices.ContainsFunc(p.Routes, func(r kernel.Route) bool { return r.Dst == network })
 }
 
-// FollowSubnets applies the pass's changes to a set of some peers' subnets.
-func (p *Pass) FollowSubnets(set *prefixset.Set, includes func(*Peer) bool) {
-	// Departures come first, because a subnet may move from one lease to another.
-	for _, change := range p.Changed {
-		if change.Old != nil {
-			set.Remove(change.Old.Lease.Endpoints[change.Family].Subnet)
-		}
-	}
-	for _, change := range p.Changed {
-		if change.New != nil && includes(change.New) {
-			set.Add(change.New.Lease.Endpoints[change.Family].Subnet)
-		}
-	}
+// PeerSubnets holds the peers' subnets, merged into a few ranges.
+type PeerSubnets struct {
+	set prefixset.Set
+	// Added and Removed are the ranges that came and went with this pass.
+	Added, Removed []netip.Prefix
 }
+
+// Follow takes in a pass's changes. It must see every pass.
+func (s *PeerSubnets) Follow(changes []PeerChange) {
+	// Departures come first, because a subnet may move from one lease to another.
+	for _, change := range changes {
+		if change.Old != nil {
+			s.set.Remove(change.Old.Lease.Endpoints[change.Family].Subnet)
+		}
+	}
+	for _, change := range changes {
+		if change.New != nil {
+			s.set.Add(change.New.Lease.Endpoints[change.Family].Subnet)
+		}
+	}
+	s.Added, s.Removed = s.set.Take()
+}
+
+// Ranges returns the ranges, in order.
+func (s *PeerSubnets) Ranges() []netip.Prefix { return slices.Collect(s.set.Ranges()) }

@@ -66,21 +66,15 @@ func (r *rollout) startTraffic() {
 	}
 }
 
-// tolerated is the gap that a change may leave in a stream. A change of port is not
-// proved to lose nothing. `make test-backend-changes` tolerates no loss.
-var tolerated = 250 * time.Millisecond
-
-// stopTraffic fails the test if a stream had a longer gap than is tolerated.
+// stopTraffic fails the test if a stream lost a datagram.
 func (r *rollout) stopTraffic() {
 	r.Helper()
 	sent := 0
 	for name, stream := range r.streams {
 		stream.WaitFlowing()
 		loss := stream.Stop()
-		if sent += loss.Sent; loss.Lost > 0 && loss.Outage >= tolerated {
+		if sent += loss.Sent; loss.Lost > 0 {
 			r.Errorf("between %s: %+v", name, loss)
-		} else if loss.Lost > 0 {
-			r.Logf("between %s: %+v", name, loss)
 		}
 	}
 	r.Logf("%d datagrams were sent", sent)

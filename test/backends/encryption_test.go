@@ -12,8 +12,6 @@ import (
 	"twill/internal/lab"
 )
 
-func init() { tolerated = 0 }
-
 func TestChangeFromIPIPToGRE(t *testing.T) {
 	t.Parallel()
 	if lab.RerunFor(t, "ipip", "gre") {

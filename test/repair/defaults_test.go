@@ -40,7 +40,7 @@ func TestTheClustersNICIsFoundWhateverTheDefaultRoute(t *testing.T) {
 	lab.Mesh(t, first.AddPod(), second.AddPod(), third.AddPod())
 }
 
-func TestTrafficForAbsentPodsNeverTakesTheDefaultRoute(t *testing.T) {
+func TestOnlyPeersSubnetsAreKeptOffTheDefaultRoute(t *testing.T) {
 	p := newPair(t)
 	p.Outside.Sh(`nft -f - <<EOF
 table inet watch {
@@ -69,20 +69,21 @@ EOF`, p.Network(lab.IPv4), p.Network(lab.IPv6))
 		tryFrom(p.podA.Host, p.podB.IP(family))
 		tryFrom(p.a.Host, p.podB.IP(family))
 	}
-	p.a.Agent.Start()
-	p.b.Unregister()
-	converged(t, p.Cluster, p.a)
-	for _, family := range lab.DualStack {
-		tryFrom(p.podA.Host, p.podB.IP(family))
-		tryFrom(p.podA.Host, p.Subnet(family, 200).Addr().Next())
-	}
 	if leaks() {
-		t.Fatal("a packet for the pod network left by the default route")
+		t.Fatal("a packet for a peer's pod left by the default route")
 	}
-	p.a.Agent.Stop()
-	p.a.Sh("nft flush ruleset")
-	p.podA.Sh("bash -c 'echo > /dev/udp/%s/7'", p.podB.IP(lab.IPv4))
-	equal(t, "a leak with twill's rules gone", true, leaks)
+
+	// The site may have a machine in a part of the pod network that no node holds.
+	p.a.Agent.Start()
+	for _, family := range lab.DualStack {
+		machine := p.Subnet(family, 200).Addr().Next()
+		p.Outside.Sh("ip address add %s dev lo; ip route add %s via %s", machine, p.a.Subnet(family), p.a.IP(family))
+		p.podA.WaitDial("tcp", netip.AddrPortFrom(machine, lab.EchoPort))
+	}
+	equal(t, "the count of the packets for that machine", true, leaks)
+	if rules := p.a.Run("nft", "list", "table", "inet", "twill"); strings.Contains(rules, "absent-pods") {
+		t.Errorf("every packet still passes a chain that protects nothing:\n%s", rules)
+	}
 }
 
 func TestReadyMeansThatEveryPeerIsProgrammed(t *testing.T) {

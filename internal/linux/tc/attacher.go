@@ -84,9 +84,8 @@ func (a *Attacher) Attach(d Device, s Side, program *ebpf.Program) error {
 		}
 	}
 	if d.classifier == nil {
-		clsact := &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: d.Index(), Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)}}
-		if err := a.netlink.QdiscAdd(clsact); err != nil && !errors.Is(err, unix.EEXIST) {
-			return fmt.Errorf("adding a clsact qdisc: %w; it needs the module sch_ingress", err)
+		if err := a.AddQdisc(d); err != nil {
+			return err
 		}
 	} else if !d.hasClsact() {
 		return unsuitable("it has an ingress qdisc, as a bandwidth limit does, whose filters must see every packet")
@@ -95,6 +94,15 @@ func (a *Attacher) Attach(d Device, s Side, program *ebpf.Program) error {
 		return err
 	}
 	return a.attachFilter(d, s, program)
+}
+
+// AddQdisc gives a device the qdisc that filters need.
+func (a *Attacher) AddQdisc(d Device) error {
+	clsact := &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: d.Index(), Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)}}
+	if err := a.netlink.QdiscAdd(clsact); err != nil && !errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("adding a clsact qdisc: %w; it needs the module sch_ingress", err)
+	}
+	return nil
 }
 
 // attachLink returns ebpf.ErrNotSupported without tcx or a BPF file system.

@@ -1,7 +1,8 @@
 // Package absentpods refuses what pods send to a part of the pod network that no
-// node holds, which would otherwise leave by the default route. An unreachable
-// route would do that too, but would also stop the node's own traffic, and
-// replies, to machines of the site that have an address there.
+// known node holds, which would otherwise leave by the default route. It does so only
+// while that could be a leak: with an encrypted backend, or until the peers are listed.
+// An unreachable route would also stop the node's own traffic, and replies, to
+// machines of the site that have an address there.
 package absentpods
 
 import (
@@ -16,7 +17,6 @@ import (
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/nft"
 	"twill/internal/model"
-	"twill/internal/prefixset"
 	"twill/internal/subsystem"
 	"twill/internal/subsystem/firewall"
 	"twill/subnet"
@@ -25,7 +25,7 @@ import (
 const (
 	chain = "absent-pods"
 	// The parts of the pod network that have a route out of the node: peers', and others'.
-	directSet = "direct-peers"
+	peersSet  = "peer-subnets"
 	routedSet = "routed"
 )
 
@@ -35,9 +35,8 @@ type absentPods struct {
 	subsystem.Base
 	table *firewall.Table
 
-	plan plan
-	// direct holds the subnets of the peers that are reached without a tunnel.
-	direct prefixset.Set
+	plan  plan
+	peers *model.PeerSubnets
 	// machines holds the peers whose own address is in a pod network.
 	machines map[model.PeerKey]netip.Addr
 	// host is the reading that the plan is from, or nil if a new plan is due.
@@ -45,7 +44,7 @@ type absentPods struct {
 	listed bool
 }
 
-// A plan is all that the rules depend on, besides the direct peers.
+// A plan is all that the rules depend on, besides the peers' subnets.
 type plan struct {
 	subnets [2]netip.Prefix
 	// closed holds the pod networks that the rules cover.
@@ -77,18 +76,15 @@ func (a *absentPods) Sync(pass *model.Pass) error {
 			a.host = nil
 		}
 	}
-	pass.FollowSubnets(&a.direct, func(peer *model.Peer) bool {
-		// Routes are written before this set, so in a change of backend it has every peer.
-		return pass.Plan.Changing() || slices.ContainsFunc(peer.Plan.Routes, func(r kernel.Route) bool { return !kernel.IsOverlay(r.Link) })
-	})
-	added, removed := a.direct.Take()
+	a.peers = pass.PeerSubnets
+	added, removed := a.peers.Added, a.peers.Removed
 	if pass.Replanned || pass.Host != a.host || pass.Listed != a.listed {
 		// Until the peers are listed, the routes that an earlier agent left stand for them.
 		var inherited []kernel.Route
 		if a.host = nil; !pass.Listed {
 			var err error
 			if inherited, err = kernel.ReadOwnRoutes(pass.Host); err != nil {
-				a.table.Changed() // So that the direct peers that were just taken are not lost.
+				a.table.Changed() // So that this pass's change to the peers is not lost.
 				return subsystem.HoldPods(fmt.Errorf("reading the routes to peers: %w", err))
 			}
 		}
@@ -100,7 +96,7 @@ func (a *absentPods) Sync(pass *model.Pass) error {
 	}
 	for _, family := range subnet.Families {
 		if a.plan.closed.Has(family) && len(added)+len(removed) > 0 {
-			a.table.UpdateSet(firewall.Named(directSet, family), elements(added, family), elements(removed, family))
+			a.table.UpdateSet(firewall.Named(peersSet, family), elements(added, family), elements(removed, family))
 		}
 	}
 	return nil
@@ -114,6 +110,9 @@ func elements(ranges subnet.Networks, family subnet.Family) (keys []nft.Element)
 }
 
 func (a *absentPods) planFor(pass *model.Pass, inherited []kernel.Route) plan {
+	if pass.Listed && !pass.Plan.Encrypted {
+		return plan{}
+	}
 	p := plan{subnets: pass.Node.Subnets}
 	// Pods must reach the nodes, wherever those have their addresses.
 	machines := slices.Collect(maps.Values(a.machines))
@@ -157,7 +156,7 @@ func (a *absentPods) describe(b firewall.Builder) {
 		for _, link := range a.plan.exits(family) {
 			b.Append(chain, firewall.Forward, nft.Rule{
 				nft.OutName.Is(nft.Name(link)), to.Is(nft.Prefix(network)), nft.Source(family).Is(nft.Prefix(a.plan.subnets[family])),
-				to.NotIn(b.Ranges(directSet, family, slices.Collect(a.direct.Ranges()))), to.NotIn(b.Ranges(routedSet, family, routed)),
+				to.NotIn(b.Ranges(peersSet, family, a.peers.Ranges())), to.NotIn(b.Ranges(routedSet, family, routed)),
 				nft.CtDirection.IsNot(nft.Reply), reject,
 			})
 		}

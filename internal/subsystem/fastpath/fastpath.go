@@ -107,6 +107,9 @@ func (f *FastPath) Sync(pass *model.Pass) error {
 	relaid := pass.Replanned || pass.Host != f.host
 	if relaid {
 		f.host, f.layout = pass.Host, layoutOf(pass)
+		if len(f.layout.unused) > 0 {
+			_ = addQdiscs(f.bpfDir, f.layout.unused) // Attaching tries again, and reports a failure.
+		}
 	}
 	programs := f.programs.Load()
 	peerLeft := slices.ContainsFunc(pass.Changed, func(c model.PeerChange) bool { return c.Old != nil })

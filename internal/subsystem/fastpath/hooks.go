@@ -138,6 +138,10 @@ func (h *hooks) updatePort(d tc.Device) error {
 	index, attrs := d.Index(), d.Link.Attrs()
 	pod, isPod := h.pods[index]
 	isTunnel := h.layout.hasTunnel(index)
+	if slices.Contains(h.layout.unused, index) {
+		delete(h.ports, index) // Its qdisc stays, since removing one drops packets.
+		return nil
+	}
 	if !isPod && !isTunnel && !slices.Contains(h.layout.underlays, index) {
 		_ = h.attacher.Detach(d) // The programs find no pod's packets there.
 		h.forget(index)
@@ -190,6 +194,23 @@ func (h *hooks) noteOutcome(p *port, d tc.Device, err error) error {
 			h.log.Info("an interface stays on the slow path", "interface", p.Name, "reason", p.Obstacle)
 		}
 		return nil
+	}
+	return err
+}
+
+// addQdiscs gives devices the qdisc that their programs will need, if any. Adding one
+// drops packets, so a change of backend does it before peers move to the device.
+func addQdiscs(bpfDir string, indexes []int) error {
+	attacher, err := tc.NewAttacher(tc.FastPath, bpfDir)
+	if err != nil {
+		return err
+	}
+	defer attacher.Close()
+	devices, err := attacher.Read(kernel.LinkChanges{Indexes: indexes})
+	for _, d := range devices {
+		if attacher.NeedsQdisc(d) {
+			err = errors.Join(err, attacher.AddQdisc(d))
+		}
 	}
 	return err
 }

@@ -18,6 +18,8 @@ type layout struct {
 	// These are indexed by family.
 	networks [2]netip.Prefix
 	tunnels  [2]tunnel
+	// unused holds the indexes of the VXLAN devices while the backend changes.
+	unused []int
 	// underlays holds interface indexes.
 	underlays []int
 	// bridgedUnderlay says that an underlay is itself a bridge.
@@ -69,7 +71,9 @@ func layoutOf(pass *model.Pass) layout {
 	}
 	for _, t := range pass.Plan.Tunnels {
 		device, _ := pass.Host.Interface(t.Device)
-		if vxlan, found := device.Link.(*netlink.Vxlan); found && !pass.Plan.Changing() {
+		if vxlan, found := device.Link.(*netlink.Vxlan); found && pass.Plan.Changing {
+			l.unused = append(l.unused, device.Index)
+		} else if found {
 			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
 		}
 	}
@@ -98,5 +102,6 @@ func (l layout) hasTunnel(index int) bool {
 }
 
 func (l layout) equal(other layout) bool {
-	return l.networks == other.networks && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay && slices.Equal(l.underlays, other.underlays)
+	return l.networks == other.networks && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay &&
+		slices.Equal(l.underlays, other.underlays) && slices.Equal(l.unused, other.unused)
 }
