@@ -102,14 +102,6 @@ func (j *Journal) mayReword(subject string) bool {
 	return j.rewordings[subject].Allow()
 }
 
-// Has reports whether a subject has an open problem.
-func (j *Journal) Has(subject string) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	_, open := j.problems[subject]
-	return open
-}
-
 // Problems returns the open problems, sorted by subject.
 func (j *Journal) Problems() []Problem {
 	j.mu.Lock()
