@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"os"
 	"slices"
 	"strings"
@@ -10,11 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"twill/internal/instance"
-	"twill/internal/subsystem"
-	"twill/internal/subsystem/fastpath"
-	"twill/internal/subsystem/hostports"
-	"twill/internal/subsystem/podbridge"
-	"twill/internal/subsystem/policy/enforcer"
 	"twill/subnet"
 )
 
@@ -44,39 +38,3 @@ func (f *storeFlags) identity() string {
 	}
 	return f.etcdEndpoints + " " + f.etcd.Prefix
 }
-
-// ownShare leaves out the subsystems that a host has only once, where they are another agent's.
-func ownShare(all []subsystem.Subsystem, alone, useKubernetes bool) []subsystem.Subsystem {
-	return slices.DeleteFunc(all, func(s subsystem.Subsystem) bool {
-		switch s.(type) {
-		case *enforcer.Subsystem:
-			return !alone && !useKubernetes
-		case *fastpath.FastPath:
-			return instance.Number() > 1
-		default:
-			return false
-		}
-	})
-}
-
-// keepPods leaves the plugin's things to the last agent that is uninstalled. The
-// pods still object to the removal of the network that the plugin uses by default.
-func keepPods(all []subsystem.Subsystem, subnetFile string) (kept []subsystem.Subsystem) {
-	for _, s := range all {
-		refuser, refuses := s.(subsystem.Refuser)
-		switch {
-		case s.Name() != hostports.New().Name() && s.Name() != podbridge.New().Name():
-			kept = append(kept, s)
-		case refuses && subnetFile == subnet.DefaultEnvPath:
-			kept = append(kept, refusalOnly{s, refuser})
-		}
-	}
-	return kept
-}
-
-type refusalOnly struct {
-	subsystem.Subsystem
-	subsystem.Refuser
-}
-
-func (refusalOnly) Remove(context.Context, *subsystem.Removal) error { return nil }

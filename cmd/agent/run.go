@@ -125,7 +125,7 @@ func (f *agentFlags) run(ctx context.Context) error {
 	if err := instance.Claim(f.StateDir, instance.Identity{SubnetFile: f.SubnetFile, Store: f.store.identity()}); err != nil {
 		return err
 	}
-	f.Subsystems = ownShare(f.Subsystems, instance.Alone(f.StateDir), f.store.useKubernetes)
+	f.Subsystems = subsystem.OwnedBy(f.Subsystems, subsystem.Agent{Alone: instance.Alone(f.StateDir), Kubernetes: f.store.useKubernetes})
 	f.StateDir = instance.Dir(f.StateDir)
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(gcPercent)

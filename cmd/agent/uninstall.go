@@ -18,6 +18,7 @@ import (
 	"twill/internal/leasecache"
 	"twill/internal/ops/migrate"
 	"twill/internal/ops/uninstall"
+	"twill/internal/subsystem"
 	"twill/subnet/etcd"
 	"twill/subnet/kube"
 )
@@ -84,10 +85,7 @@ With --cluster it runs anywhere, with a kubeconfig, and does this on every node.
 				}
 				return found, nil
 			}
-			options.Subsystems = ownShare(append(catalog.Subsystems(), subsystems()...), alone, store.useKubernetes)
-			if !alone {
-				options.Subsystems = keepPods(options.Subsystems, options.SubnetFile)
-			}
+			options.Subsystems = subsystem.OwnedBy(append(catalog.Subsystems(), subsystems()...), subsystem.Agent{Alone: alone, Kubernetes: store.useKubernetes})
 			var notes bytes.Buffer
 			options.Notes = io.MultiWriter(command.OutOrStdout(), &notes)
 			if err := uninstall.Run(command.Context(), options, command.OutOrStdout()); err != nil || notesFile == "" {

@@ -17,6 +17,8 @@ type Removal struct {
 	DryRun   bool
 	// ToFlannel says that a running Flannel takes over the network and its pods.
 	ToFlannel bool
+	// KeepPlugin says that another agent on the host may still use the plugin, and its pods.
+	KeepPlugin bool
 	// Removed is told of each thing, and Kept of each that has to stay. Either may be nil.
 	Removed, Kept func(what string)
 

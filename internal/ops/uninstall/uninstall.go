@@ -50,7 +50,7 @@ func Run(ctx context.Context, o Options, out io.Writer) error {
 	}
 	defer nftables.Close()
 	removal := &subsystem.Removal{
-		Paths: o.Paths, Nftables: nftables, DryRun: o.DryRun, ToFlannel: o.ToFlannel,
+		Paths: o.Paths, Nftables: nftables, DryRun: o.DryRun, ToFlannel: o.ToFlannel, KeepPlugin: o.KeepPlugin,
 		Removed: func(what string) { fmt.Fprintln(out, verb, what) }, Kept: func(what string) { fmt.Fprintln(o.Notes, what) },
 	}
 	if err := o.refusal(ctx, removal); err != nil {

@@ -20,7 +20,10 @@ import (
 
 // Remove ends the host ports and ipMasq of the pods that twill attached.
 func (*hostPorts) Remove(_ context.Context, r *subsystem.Removal) error {
-	if r.ToFlannel {
+	switch {
+	case r.KeepPlugin:
+		return nil
+	case r.ToFlannel:
 		return handBack(r)
 	}
 	return removeRules(r)

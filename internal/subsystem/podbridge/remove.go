@@ -10,6 +10,7 @@ import (
 	"twill/internal/cnistate/installed"
 	"twill/internal/linux/kernel"
 	"twill/internal/subsystem"
+	"twill/subnet"
 )
 
 // bridgeAndPorts returns the bridge and its pods' ports. A node that has had no pod has neither.
@@ -31,7 +32,7 @@ func bridgeAndPorts() (bridge netlink.Link, ports []netlink.Link, err error) {
 
 // Remove deletes the bridge and its pods' interfaces and queues, unless they are another plugin's.
 func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
-	if r.ToFlannel {
+	if r.ToFlannel || r.KeepPlugin {
 		return nil
 	}
 	bridge, ports, err := bridgeAndPorts()
@@ -55,6 +56,9 @@ func (*podBridge) Remove(_ context.Context, r *subsystem.Removal) error {
 
 // Refuse objects while the node has pods.
 func (*podBridge) Refuse(_ context.Context, r *subsystem.Removal) error {
+	if r.KeepPlugin && r.SubnetFile != subnet.DefaultEnvPath {
+		return nil // The bridge's pods are on the network that the plugin uses by default.
+	}
 	_, ports, err := bridgeAndPorts()
 	if len(ports) > 0 && !r.ToFlannel {
 		return fmt.Errorf("pods are attached to %s (%d), and would lose their network; drain the node first, or pass --force", kernel.PodBridge, len(ports))
