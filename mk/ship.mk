@@ -60,7 +60,7 @@ install:
 
 # On two virtual machines; or on the cluster of CLUSTER=<kubeconfig>, which must
 # be able to pull IMAGE, and whose node is restarted by `$(REBOOT) <node>`.
-e2e:
+e2e: native
 ifdef CLUSTER
 	$(MAKE) $(DIST)/kube-flannel.yml
 	go test -count=1 $(E2E) -cluster '$(abspath $(CLUSTER))' -reboot '$(REBOOT)'
@@ -70,7 +70,7 @@ else
 	$(LABTEST) $(E2E)
 endif
 
-e2e-kind:
+e2e-kind: native
 	$(MAKE) image ARCHES=$(NATIVE)
 	test/e2e/kind.sh $(DIST)/twill-image-$(NATIVE).tar
 

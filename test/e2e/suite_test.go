@@ -33,6 +33,7 @@ func TestFreshInstall(t *testing.T) {
 		{"egress", egress},
 		{"network policy", networkPolicy},
 		{"fast path", fastPath},
+		{"kubectl twill", kubectlPlugin},
 		{"rolling update", rollingUpdate},
 		{"encryption", encryption},
 		{"reboot", reboot},
