@@ -5,9 +5,9 @@ package smallfile
 
 import (
 	"errors"
-	"io"
 	"io/fs"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -38,12 +38,30 @@ func withFile(dir int, path string, flags int, use func(*os.File) error) error {
 }
 
 // Read is os.ReadFile.
-func Read(path string) (data []byte, err error) {
-	err = withFile(unix.AT_FDCWD, path, unix.O_RDONLY, func(file *os.File) (err error) {
-		data, err = io.ReadAll(file)
-		return err
-	})
-	return data, err
+func Read(path string) ([]byte, error) {
+	fd, err := Open(unix.AT_FDCWD, path, unix.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	return readAll(fd, path, nil)
+}
+
+// readAll reads a file from its start, into data if that has room.
+func readAll(fd int, path string, data []byte) ([]byte, error) {
+	const room = 512
+	for data = data[:0]; ; {
+		data = slices.Grow(data, room)
+		switch n, err := unix.Pread(fd, data[len(data):cap(data)], int64(len(data))); {
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return nil, &fs.PathError{Op: "read", Path: path, Err: err}
+		case n == 0:
+			return data, nil
+		default:
+			data = data[:len(data)+n]
+		}
+	}
 }
 
 // WriteAt sets a sysctl, whose path starts from an open folder.

@@ -17,8 +17,8 @@ import (
 
 const (
 	// settleTime is for what a start does after readiness, such as loading the fast path,
-	// and for new pods to stop announcing themselves.
-	settleTime    = 6 * time.Second
+	// and for the event that the bridge sends 15 s after it gets a port.
+	settleTime    = 17 * time.Second
 	idleTime      = 10 * time.Second
 	statusUpdates = 1000
 	// podsOnANode is the kubelet's default limit.

@@ -44,14 +44,18 @@ func (d Dir) Write(name, value string) error {
 
 // IsOn reads a switch.
 func (d Dir) IsOn(name string) (bool, error) {
-	value, err := d.Read(name)
+	value, err := smallfile.Read(filepath.Join(string(d), name))
+	return isOn(name, value, err)
+}
+
+func isOn(name string, value []byte, err error) (bool, error) {
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && strings.HasPrefix(name, "net/bridge/"):
 		return false, errNoBridgeFiltering
 	case err != nil:
 		return false, fmt.Errorf("%w; check that the kernel has this family, and --sysctl-dir", err)
 	}
-	return value != "0", nil
+	return string(bytes.TrimSpace(value)) != "0", nil
 }
 
 func dotted(name string) string { return strings.ReplaceAll(name, "/", ".") }
@@ -66,11 +70,21 @@ type Switches struct {
 	Dir
 	journal *journal.Journal
 	seenOn  map[string]bool
+	files   map[string]*smallfile.Polled
 }
 
 // NewSwitches returns Switches that have seen none.
 func NewSwitches(dir string, j *journal.Journal) *Switches {
-	return &Switches{Dir: Dir(dir), journal: j, seenOn: map[string]bool{}}
+	return &Switches{Dir: Dir(dir), journal: j, seenOn: map[string]bool{}, files: map[string]*smallfile.Polled{}}
+}
+
+// IsOn is Dir.IsOn for a switch that is read on every heartbeat.
+func (s *Switches) IsOn(name string) (bool, error) {
+	if s.files[name] == nil {
+		s.files[name] = &smallfile.Polled{Path: filepath.Join(string(s.Dir), name)}
+	}
+	value, err := s.files[name].Read()
+	return isOn(name, value, err)
 }
 
 // WasOn reports whether TurnOn has ever succeeded for a switch.

@@ -69,8 +69,14 @@ func LegacyTables() ([]LegacyTable, error) {
 	return tables, nil
 }
 
+// legacyTableList names the legacy tables that exist, by family.
+var legacyTableList = [2]string{"/proc/thread-self/net/ip_tables_names", "/proc/thread-self/net/ip6_tables_names"}
+
 func legacyTableNames(family subnet.Family) ([]string, error) {
-	names, err := smallfile.Read("/proc/thread-self/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
+	return parseTableList(smallfile.Read(legacyTableList[family]))
+}
+
+func parseTableList(names []byte, err error) ([]string, error) {
 	if errors.Is(err, unix.ENOENT) {
 		return nil, nil // The module is not loaded.
 	}

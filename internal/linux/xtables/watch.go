@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -12,23 +13,25 @@ import (
 	"golang.org/x/sys/unix"
 
 	"twill/internal/linux/nft"
+	"twill/internal/smallfile"
 )
 
 // A Watch notices changes to one flavour's built-in chain, and to nothing else:
 // kube-proxy rewrites the chains around it all the time.
 type Watch struct {
-	flavor  Flavor
-	conn    *nft.Conn
-	chain   string
-	changed atomic.Bool
-	legacy  legacyChain
+	flavor    Flavor
+	conn      *nft.Conn
+	chain     string
+	changed   atomic.Bool
+	legacy    legacyChain
+	tableList smallfile.Polled
 }
 
 // Watch starts a watch, which counts as changed at first. In nftables it also
 // covers the other chains that are named.
 func (f Flavor) Watch(conn *nft.Conn, table string, point nft.Point, others ...string) *Watch {
 	w := &Watch{
-		flavor: f, conn: conn, chain: strings.ToUpper(point.String()),
+		flavor: f, conn: conn, chain: strings.ToUpper(point.String()), tableList: smallfile.Polled{Path: legacyTableList[f.Family]},
 		legacy: legacyChain{layout: layouts[f.Family], table: table, point: point, seed: maphash.MakeSeed()},
 	}
 	w.changed.Store(true)
@@ -43,8 +46,7 @@ func (w *Watch) Poll() error {
 	if !w.flavor.Legacy {
 		return nil
 	}
-	exists, err := hasLegacyTable(w.flavor.Family, w.legacy.table)
-	if !exists {
+	if names, err := parseTableList(w.tableList.Read()); !slices.Contains(names, w.legacy.table) {
 		return err
 	}
 	before := w.legacy.digest

@@ -24,8 +24,9 @@ const repairKind = "bridge"
 
 type bridgeFilter struct {
 	subsystem.Base
-	env  subsystem.Env
-	poll subsystem.Poll
+	env      subsystem.Env
+	poll     subsystem.Poll
+	switches *sysctl.Switches
 
 	// global holds the switches for all bridges.
 	global [2]bool
@@ -42,7 +43,7 @@ func New() subsystem.Subsystem { return &bridgeFilter{filtered: map[int]bool{}} 
 func (*bridgeFilter) Name() string { return "bridge filtering" }
 
 func (b *bridgeFilter) Start(env subsystem.Env) (bool, error) {
-	b.env = env
+	b.env, b.switches = env, sysctl.NewSwitches(env.SysctlDir, env.Journal)
 	return true, nil
 }
 
@@ -63,7 +64,7 @@ func (b *bridgeFilter) readSwitches(pass *model.Pass) (err error) {
 	before := b.global
 	b.global = [2]bool{true, true}
 	for _, family := range pass.Node.Families() {
-		if b.global[family], err = sysctl.Dir(b.env.SysctlDir).IsOn(sysctl.BridgeFiltering[family]); err != nil {
+		if b.global[family], err = b.switches.IsOn(sysctl.BridgeFiltering[family]); err != nil {
 			return err
 		}
 	}

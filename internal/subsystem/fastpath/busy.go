@@ -24,23 +24,27 @@ const (
 
 // A trafficMeter tells whether the pods' counters, and the hooks, are worth
 // reading. Its own cost does not depend on the number of pods.
-type trafficMeter struct{ received, carried uint64 }
+type trafficMeter struct {
+	received, carried uint64
+	softnet           smallfile.Polled
+}
 
 // moved reports whether, since it last said so, the programs have carried a
 // packet or the machine has received enough of them to make a pod busy.
 func (m *trafficMeter) moved(programs *programs) bool {
 	totals := programs.totals()
-	now := trafficMeter{packetsReceived(), totals.Packets + totals.Wrapped}
-	if now.carried == m.carried && now.received-m.received < busySent {
+	received, carried := m.packetsReceived(), totals.Packets+totals.Wrapped
+	if carried == m.carried && received-m.received < busySent {
 		return false
 	}
-	*m = now
+	m.received, m.carried = received, carried
 	return true
 }
 
 // packetsReceived counts what any interface has received, pods' veths included.
-func packetsReceived() (sum uint64) {
-	table, _ := smallfile.Read("/proc/net/softnet_stat") // Every kernel with a network has it.
+func (m *trafficMeter) packetsReceived() (sum uint64) {
+	m.softnet.Path = "/proc/net/softnet_stat"
+	table, _ := m.softnet.Read() // Every kernel with a network has it.
 	for cpu := range bytes.Lines(table) {
 		first, _, _ := bytes.Cut(cpu, []byte(" "))
 		processed, _ := strconv.ParseUint(string(first), 16, 32)
