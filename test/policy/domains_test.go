@@ -352,6 +352,9 @@ func TestDomainNamesThroughRestartsAndFlushes(t *testing.T) {
 	ask(pod, 3)
 	s.already(s.https(pod, lab.IPv4, 2, true), s.https(pod, lab.IPv4, 3, false))
 	node.Agent.Start()
+	for range 3 {
+		node.Agent.Restart()
+	}
 	close(stop)
 	if err := <-failure; err != nil {
 		t.Errorf("the restart lost a query: %v", err)

@@ -50,9 +50,9 @@ type Subsystem struct {
 	plan      *policy.Plan
 	resolvers resolverWatch
 	table     *nft.Table
-	// viaXtables says that the kernel lacks nftables' own queue statement.
-	viaXtables bool
-	queue      *servedQueue
+	// toQueue is the statement that this kernel has to queue a packet, once that is known.
+	toQueue nft.Expr
+	queue   *servedQueue
 }
 
 // Name implements subsystem.Subsystem.
@@ -138,19 +138,23 @@ func (s *Subsystem) settle() {
 }
 
 func (s *Subsystem) writeRules(pods []netip.Addr, resolvers []resolver) error {
-	if !s.viaXtables {
-		s.table.Replace(rules(pods, resolvers, nft.Queue(queueNumber)))
-		err := s.table.Commit()
-		if !errors.Is(err, unix.ENOENT) {
+	if s.toQueue == nil && len(pods) > 0 {
+		// A failed write of the table would unregister hooks, and the kernel then drops all that is queued.
+		toQueue := nft.Queue(queueNumber)
+		if err := s.conn.Try(nft.Rule{toQueue}); errors.Is(err, unix.ENOENT) {
+			toQueue = nft.XtablesQueue(queueNumber)
+		} else if err != nil {
 			return err
 		}
+		s.toQueue = toQueue
 	}
-	s.table.Replace(rules(pods, resolvers, nft.XtablesQueue(queueNumber)))
+	s.table.Replace(rules(pods, resolvers, s.toQueue))
 	err := s.table.Commit()
-	if s.viaXtables = err == nil; err != nil {
+	if errors.Is(err, unix.ENOENT) {
+		s.toQueue = nil
 		return fmt.Errorf("%w; domainNames needs the kernel's nft_queue module", err)
 	}
-	return nil
+	return err
 }
 
 // Sync implements subsystem.Subsystem.
