@@ -132,6 +132,24 @@ func TestAfterARebootWithoutTheAPIServer(t *testing.T) {
 	lab.Mesh(t, first, second)
 }
 
+func TestOpenPodsOutlastAFlushAndARestartWithoutTheAPIServer(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 1, lab.Options{})
+	node, db, first, second, jailed := s.nodes[0], s.addPod(0, asDB), s.addPod(0), s.addPod(0), s.addPod(0)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.putPolicy("jail", jailedReachNothing)
+	s.eventually(s.denied(first, db), s.allowed(jailed, first))
+	s.setRole(jailed, "jailed")
+	s.waitPod(jailed, func(p enforcer.PodStatus) bool { return len(p.Egress) > 0 })
+
+	node.Agent.Kill()
+	s.API.Cut()
+	node.Sh("nft flush ruleset")
+	node.Agent.Launch()
+	s.waitState(enforcer.Closed, node)
+	s.already(s.allowed(first, second), s.between(first.Host, s.Outside, true), s.isolated(db, first), s.isolated(jailed, first), s.isolated(s.addPod(0), first))
+}
+
 // forbid takes away the agents' right to list a resource.
 func (s *site) forbid(group, resource string) (restore func()) {
 	roles := s.Kube.RbacV1().ClusterRoles()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -161,6 +162,53 @@ func tryFlushes(s *site, flushes int) {
 	})
 }
 
+func TestAnOldSavedRulesetLeaksNothing(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
+	node, db, jailed, near, far := s.nodes[0], s.addPod(0, asDB), s.addPod(0), s.addPod(0, asTrusted), s.addPod(1, asTrusted)
+	s.putPolicy("db", onlyTrustedReachDB)
+	s.putPolicy("jail", jailedReachNothing)
+	s.waitGuarded(node)
+	floods := map[string]*lab.Flood{
+		"in, on the bridge":  near.Flood(db.Host, lab.IPv4, pause),
+		"in, across nodes":   far.Flood(db.Host, lab.IPv6, pause),
+		"out, on the bridge": jailed.Flood(near.Host, lab.IPv6, pause),
+		"out, across nodes":  jailed.Flood(far.Host, lab.IPv4, pause),
+	}
+	s.waitArrivals(true, floods)
+	node.WriteFile("/run/saved.nft", "flush ruleset\n"+node.Run("nft", "list", "ruleset"))
+	s.setRole(near, "former")
+	s.setRole(far, "former")
+	s.setRole(jailed, "jailed")
+	s.waitArrivals(false, floods)
+
+	// The guard follows the rules a moment later, and only a load shows that it has.
+	leaks := func() (err error) {
+		for _, f := range floods {
+			f.Received.Store(0)
+		}
+		node.Agent.Signal(syscall.SIGSTOP)
+		node.Sh("nft -f /run/saved.nft")
+		for name, f := range floods {
+			sent := f.Sent.Load()
+			for f.Sent.Load() < sent+100 {
+				time.Sleep(pause)
+			}
+			if leaked := f.Received.Load(); leaked > 0 {
+				err = fmt.Errorf("%s: %d datagrams arrived", name, leaked)
+			}
+		}
+		lab.Mesh(t, near, far)
+		node.Agent.Signal(syscall.SIGCONT)
+		s.waitArrivals(false, floods)
+		return err
+	}
+	lab.Eventually(t, leaks)
+	s.must(leaks())
+	s.setRole(near, "trusted")
+	lab.Reach(t, near, db)
+}
+
 func TestASavedRulesetLoads(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 1, lab.Options{Families: lab.DualStack})
@@ -184,6 +232,7 @@ func TestASavedRulesetLoads(t *testing.T) {
 
 	// What was loaded means the same, and the agent moves on from it.
 	node.Agent.Kill()
+	node.WriteFile("/run/saved.nft", "flush ruleset\n"+node.Run("nft", "list", "ruleset"))
 	node.Sh("nft -f /run/saved.nft")
 	s.eventually(s.denied(stranger, db), s.allowed(friend, db))
 	lab.Reach(t, friend, db)

@@ -38,6 +38,7 @@ var (
 	InIndex    = meta("iif", nftables.TypeIFIndex, expr.MetaKeyIIF)
 	OutIndex   = meta("oif", nftables.TypeIFIndex, expr.MetaKeyOIF)
 	Mark       = meta("meta mark", nftables.TypeMark, expr.MetaKeyMARK)
+	Priority   = meta("meta priority", nftables.TypeClassID, expr.MetaKeyPRIORITY)
 	EtherType  = meta("meta protocol", nftables.TypeEtherType, expr.MetaKeyPROTOCOL)
 	SourceMAC  = payload("ether saddr", nftables.TypeEtherAddr, expr.PayloadBaseLLHeader, 6)
 	DestMAC    = payload("ether daddr", nftables.TypeEtherAddr, expr.PayloadBaseLLHeader, 0)
@@ -174,7 +175,7 @@ func (f Field) datatype() nftables.SetDatatype {
 // inHostOrder reports whether the kernel holds the part as a native integer.
 func (p part) inHostOrder() bool {
 	switch p.datatype {
-	case nftables.TypeMark, nftables.TypeIFIndex, nftables.TypeFIBAddr:
+	case nftables.TypeMark, nftables.TypeClassID, nftables.TypeIFIndex, nftables.TypeFIBAddr:
 		return true
 	default:
 		return false

@@ -26,3 +26,10 @@ func changeMark(text string, keep, flip uint32) Expr {
 		&expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: register},
 	}}
 }
+
+// SetPriority sets the packet's priority, which tc reads as a class.
+func SetPriority(priority uint32) Expr {
+	return Raw(fmt.Sprint("meta priority set ", priority),
+		&expr.Immediate{Register: register, Data: binary.NativeEndian.AppendUint32(nil, priority)},
+		&expr.Meta{Key: expr.MetaKeyPRIORITY, SourceRegister: true, Register: register})
+}

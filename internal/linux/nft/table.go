@@ -156,6 +156,9 @@ func (t *Table) touchSet(name string, m *members) {
 	}
 }
 
+// Changed reports whether the description has changed since the last Commit.
+func (t *Table) Changed() bool { return len(t.formerChains)+len(t.changedSets) > 0 }
+
 // Commit makes the kernel's table as described, in one transaction, and undoes
 // what other programs did to it. With nothing to do it costs nothing, so call
 // it on every pass. A table that is described as empty is removed.
@@ -183,7 +186,7 @@ func (t *Table) writeInPieces(tx *transaction) {
 func (t *Table) commit(writeChanges func(*transaction)) error {
 	disturbance := t.disturbance.Load()
 	// Our own changes go through even while a repair has to wait.
-	changed := len(t.formerChains)+len(t.changedSets) > 0
+	changed := t.Changed()
 	switch {
 	case disturbance == nil && !changed && !t.unknown:
 		return nil

@@ -36,8 +36,10 @@ const (
 	DNSQueries = Conntrack - 50
 	// DNSAnswers follows the translation that gives an answer its Service's address.
 	DNSAnswers = SourceNAT + 20
-	// Policy follows every translation of a destination.
-	Policy = SourceNAT + 10
+	// PolicyEgress follows every translation of a destination.
+	PolicyEgress = SourceNAT + 10
+	// PolicyIngress replaces the stamp that PolicyEgress reads.
+	PolicyIngress = PolicyEgress + 1
 )
 
 // twill's NAT chains. The kernel runs all NAT chains together, at

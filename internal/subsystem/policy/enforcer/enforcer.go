@@ -9,9 +9,11 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
 
+	"twill/internal/atomicfile"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/model"
@@ -31,7 +33,7 @@ type State string
 const (
 	// Starting leaves the kernel as an earlier agent did.
 	Starting State = "starting"
-	// Closed isolates every pod, because rules are due but not known yet.
+	// Closed isolates every pod that is not known to be open, because rules are due but not known yet.
 	Closed State = "closed"
 	// Idle has no rules, because the cluster has no policies.
 	Idle State = "idle"
@@ -46,12 +48,13 @@ func (s State) hasRules() bool { return s == Active || s == Closed }
 
 // The journal's subjects, for what leaves the node ready.
 const (
-	watchSubject  = "policy watch"
-	auditSubject  = "policy audit"
-	bridgeSubject = "policy bridge"
-	portSubject   = "policy ports"
-	guardSubject  = "policy guard"
-	drainSubject  = "policy connections"
+	watchSubject   = "policy watch"
+	auditSubject   = "policy audit"
+	bridgeSubject  = "policy bridge"
+	portSubject    = "policy ports"
+	guardSubject   = "policy guard"
+	versionSubject = "policy guard version"
+	drainSubject   = "policy connections"
 )
 
 // A node is what the enforcer needs of a pass.
@@ -92,8 +95,11 @@ type enforcer struct {
 	policiesListed bool
 	// localPods holds, by key, those of its pods that concern this node.
 	localPods map[string]*policy.Pod
-	// empty stands in for it while the node is closed, and identifies no pod.
-	empty *policy.Cluster
+	// fallback stands in for it while the node is closed, and identifies only the last agent's open pods.
+	fallback *policy.Cluster
+	// openPods is what this agent has saved of those, as of savedPlan.
+	openPods  []openPod
+	savedPlan *policy.Plan
 
 	endpoints   *model.Endpoints
 	identities  identities
@@ -108,6 +114,8 @@ type enforcer struct {
 	faults map[string]error
 	// guardedPlan is the last that the guard was given.
 	guardedPlan *policy.Plan
+	// The last versions of the rules for which followVersion has set each of its timers.
+	guardedVersion, outdatedVersion ruleset.Version
 	// Dirty flags: reidentify implies recompile.
 	reidentify, recompile bool
 }
@@ -120,7 +128,7 @@ func newEnforcer(env subsystem.Env, names *domains.Subsystem, audit bool, wake f
 		tables: tables, domains: names,
 		guard: guard.New(env.Jobs.New(), env.BPFDir),
 		saved: loadSaved(env.StateDir), state: Starting, bridges: lockedBridges{},
-		cluster: policy.NewCluster(), empty: policy.NewCluster(), localPods: map[string]*policy.Pod{},
+		cluster: policy.NewCluster(), localPods: map[string]*policy.Pod{},
 	}
 }
 
@@ -229,9 +237,12 @@ func (e *enforcer) removeRules() error {
 		e.reportFaults(nil)
 		e.Journal.Report(portSubject, nil)
 		e.recorder.Stop()
+		if err := atomicfile.Remove(filepath.Join(e.StateDir, openPodsFile)); err != nil {
+			return err
+		}
 		e.tables.Clear()
 		e.state, e.identities, e.bridges = Idle, identities{}, lockedBridges{}
-		e.endpoints, e.attachments, e.hidden, e.unfiltered, e.plan = nil, nil, nil, nil, nil
+		e.endpoints, e.attachments, e.hidden, e.unfiltered, e.plan, e.openPods = nil, nil, nil, nil, nil, nil
 	}
 	return cmp.Or(e.tables.Commit(), e.saved.save(e.StateDir, false))
 }
@@ -245,7 +256,7 @@ func (e *enforcer) enforce() error {
 		return cmp.Or(e.installGuarded(e.cluster), err)
 	}
 	e.state = Active
-	err := cmp.Or(e.installGuarded(e.cluster), e.saved.save(e.StateDir, true))
+	err := cmp.Or(e.installGuarded(e.cluster), e.saved.save(e.StateDir, true), e.saveOpenPods())
 	if e.audit {
 		// An audit promises no isolation, so the node stays ready.
 		e.Journal.Report(auditSubject, e.unfiltered)
@@ -265,15 +276,20 @@ func (e *enforcer) awaitLists() error {
 		if inherited, err := e.Nftables.Exists(ruleset.InetTable); inherited || err != nil {
 			return err
 		}
+		ports, err := e.node.endpoints()
+		if err != nil {
+			return err
+		}
+		e.fallback = e.loadOpenPods(ports.List)
 	}
-	if err := e.findAttachments(e.empty); err != nil {
+	if err := e.findAttachments(e.fallback); err != nil {
 		return err
 	}
 	if e.state == Starting && !e.saved.known() && len(e.attachments) > 0 {
 		return nil
 	}
 	e.state = Closed
-	return e.installGuarded(e.empty)
+	return e.installGuarded(e.fallback)
 }
 
 // findAttachments works out whose each port is, if that may have changed.

@@ -193,7 +193,7 @@ func (*Subsystem) Remove(ctx context.Context, removal *subsystem.Removal) error 
 			err = errors.Join(err, unlockBridges(removal.Nftables))
 		}
 		removal.Tables(ruleset.InetTable, ruleset.BridgeTable)
-		removal.Files(filepath.Join(removal.StateDir, savedFile))
+		removal.Files(filepath.Join(removal.StateDir, savedFile), filepath.Join(removal.StateDir, openPodsFile))
 		return err
 	})
 	return nil

@@ -1,9 +1,9 @@
-// Package guard keeps isolated pods isolated while policy's nftables tables are
-// missing, as after `nft flush ruleset`. It attaches tc programs, which no flush
-// touches and which outlive the agent, to drop what the tables have not seen.
+// Package guard keeps isolated pods isolated while policy's nftables tables are missing
+// or old, as after `nft flush ruleset` or `nft -f`. It attaches tc programs, which neither
+// touches and which outlive the agent, to drop what the current tables have not seen.
 //
-//	isolated pod ─▶ marked unchecked ─▶ tables clear the mark ─▶ bridge's exits drop what still has it
-//	isolated pod ◀─ port drops what lacks the mark ◀─ tables mark it passed
+//	isolated pod ─▶ port marks it ─▶ tables stamp their version ─▶ bridge's exits check the stamp
+//	isolated pod ◀─ port checks the stamp ◀─ tables stamp their version
 package guard
 
 import (
@@ -16,10 +16,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cilium/ebpf"
+
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/tc"
+	"twill/internal/subsystem/policy/ruleset"
 )
 
 // qdiscDelay is how long a new port waits if it needs a qdisc. The bandwidth
@@ -49,6 +52,9 @@ type Guard struct {
 	since map[int]time.Time
 	// changed holds the devices whose programs others may have removed.
 	changed []int
+	// oldest is the first version of the rules that counts, and loaded the programs' copy of it.
+	oldest ruleset.Version
+	loaded *ebpf.Variable
 
 	// kernelMu is held while programs are attached, and guards the rest.
 	kernelMu sync.Mutex
@@ -58,10 +64,10 @@ type Guard struct {
 
 // New returns a guard that has not touched the kernel.
 func New(j *job.Job, bpfDir string) *Guard {
-	return &Guard{job: j, bpfDir: bpfDir, since: map[int]time.Time{}, attached: map[int]Role{}}
+	return &Guard{job: j, bpfDir: bpfDir, oldest: ruleset.FirstVersion, since: map[int]time.Time{}, attached: map[int]Role{}}
 }
 
-// Set begins to guard some devices. The tables must set and clear the marks by now.
+// Set begins to guard some devices. The tables must stamp packets by now.
 func (g *Guard) Set(subnets [2]netip.Prefix, roles map[int]Role) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -76,6 +82,16 @@ func (g *Guard) Set(subnets [2]netip.Prefix, roles map[int]Role) {
 	}
 	g.subnets, g.wanted = subnets, roles
 	g.job.Restart(g.attach)
+}
+
+// Require has the guard treat rules older than a version as missing.
+func (g *Guard) Require(version ruleset.Version) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.oldest = max(g.oldest, version); g.loaded == nil {
+		return nil
+	}
+	return g.loaded.Set(g.oldest)
 }
 
 // Attach is Set without a job, for the calling goroutine's network namespace.
@@ -162,6 +178,12 @@ func (g *Guard) attachAll(ctx context.Context, subnets [2]netip.Prefix, wanted m
 		g.programs.close()
 		clear(g.attached)
 		if g.programs, err = loadPrograms(subnets); err != nil {
+			return err
+		}
+		g.mu.Lock()
+		g.loaded = g.programs.oldest
+		g.mu.Unlock()
+		if err := g.Require(ruleset.FirstVersion); err != nil {
 			return err
 		}
 	}

@@ -12,11 +12,12 @@ import (
 	"twill/subnet"
 )
 
-// programs are those for one set of subnets. They use no map, so an agent needs
-// nothing from the last one to replace them.
+// programs are those for one set of subnets. An agent needs nothing from the
+// last one to replace them.
 type programs struct {
 	bpfPrograms
 	subnets [2]netip.Prefix
+	oldest  *ebpf.Variable
 }
 
 func loadPrograms(subnets [2]netip.Prefix) (*programs, error) {
@@ -24,7 +25,8 @@ func loadPrograms(subnets [2]netip.Prefix) (*programs, error) {
 	if err != nil {
 		return nil, err
 	}
-	err = errors.Join(spec.Variables["unchecked"].Set(uint32(ruleset.UncheckedMark)), spec.Variables["passed"].Set(uint32(ruleset.PassedMark)))
+	err = errors.Join(spec.Variables["unchecked"].Set(uint32(ruleset.UncheckedMark)), spec.Variables["isolated"].Set(uint32(ruleset.IsolatedMark)),
+		spec.Variables["oldest_version"].Set(ruleset.FirstVersion))
 	for family, name := range [...]string{subnet.IPv4: "gateway_v4", subnet.IPv6: "gateway_v6"} {
 		if subnets[family].IsValid() {
 			err = errors.Join(err, spec.Variables[name].Set(subnet.Gateway(subnets[family]).Addr().AsSlice()))
@@ -33,11 +35,11 @@ func loadPrograms(subnets [2]netip.Prefix) (*programs, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &programs{subnets: subnets}
-	if err := spec.LoadAndAssign(&p.bpfPrograms, nil); err != nil {
+	var objects bpfObjects
+	if err := spec.LoadAndAssign(&objects, nil); err != nil {
 		return nil, fmt.Errorf("load the eBPF programs: %w; the agent needs the capability BPF", err)
 	}
-	return p, nil
+	return &programs{objects.bpfPrograms, subnets, objects.OldestVersion}, nil
 }
 
 // close leaves the programs attached.

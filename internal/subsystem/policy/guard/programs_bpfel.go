@@ -22,7 +22,8 @@ const (
 	bpfProgToOther      = "to_other"
 	bpfVarGatewayV4     = "gateway_v4"
 	bpfVarGatewayV6     = "gateway_v6"
-	bpfVarPassed        = "passed"
+	bpfVarIsolated      = "isolated"
+	bpfVarOldestVersion = "oldest_version"
 	bpfVarUnchecked     = "unchecked"
 )
 
@@ -84,10 +85,11 @@ type bpfMapSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
-	GatewayV4 *ebpf.VariableSpec `ebpf:"gateway_v4"`
-	GatewayV6 *ebpf.VariableSpec `ebpf:"gateway_v6"`
-	Passed    *ebpf.VariableSpec `ebpf:"passed"`
-	Unchecked *ebpf.VariableSpec `ebpf:"unchecked"`
+	GatewayV4     *ebpf.VariableSpec `ebpf:"gateway_v4"`
+	GatewayV6     *ebpf.VariableSpec `ebpf:"gateway_v6"`
+	Isolated      *ebpf.VariableSpec `ebpf:"isolated"`
+	OldestVersion *ebpf.VariableSpec `ebpf:"oldest_version"`
+	Unchecked     *ebpf.VariableSpec `ebpf:"unchecked"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -120,10 +122,11 @@ func (m *bpfMaps) Close() error {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
-	GatewayV4 *ebpf.Variable `ebpf:"gateway_v4"`
-	GatewayV6 *ebpf.Variable `ebpf:"gateway_v6"`
-	Passed    *ebpf.Variable `ebpf:"passed"`
-	Unchecked *ebpf.Variable `ebpf:"unchecked"`
+	GatewayV4     *ebpf.Variable `ebpf:"gateway_v4"`
+	GatewayV6     *ebpf.Variable `ebpf:"gateway_v6"`
+	Isolated      *ebpf.Variable `ebpf:"isolated"`
+	OldestVersion *ebpf.Variable `ebpf:"oldest_version"`
+	Unchecked     *ebpf.Variable `ebpf:"unchecked"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.

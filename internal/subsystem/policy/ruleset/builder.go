@@ -19,6 +19,7 @@ type builder struct {
 	nft.Ruleset
 	plan     *policy.Plan
 	profiles profiles
+	version  Version
 	families []subnet.Family
 	// deny is the verdict for a packet that is not allowed: in audit mode, accept.
 	deny nft.Verdict

@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/netip"
 
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"twill/internal/linux/nft"
@@ -13,16 +14,9 @@ import (
 	"twill/subnet"
 )
 
-// The bits of a packet's mark by which the guard knows that the rules are there.
-// They are set only between a pod's port and its bridge.
-const (
-	// UncheckedMark is the guard's, on what an isolated pod sends. The rules clear it.
-	UncheckedMark = 0x800
-	// PassedMark is the rules', on what they let through to a pod.
-	PassedMark = 0x1000
-)
-
 const selfSet = "self"
+
+var priorities = [...]int32{policy.Ingress: priority.PolicyIngress, policy.Egress: priority.PolicyEgress}
 
 var (
 	loopback  = nft.Number(1)
@@ -36,9 +30,9 @@ var (
 //
 // Every packet is filtered, not only the first, and replies too. So a connection
 // stops both ways when its permission goes, however and whenever it began.
-func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
+func inet(plan *policy.Plan, profiles profiles, version Version, audit bool) nft.Ruleset {
 	b := newBuilder(plan, audit)
-	b.profiles = profiles
+	b.profiles, b.version = profiles, version
 	b.discovery()
 	b.checkSources()
 	for _, family := range b.families {
@@ -48,7 +42,12 @@ func inet(plan *policy.Plan, profiles profiles, audit bool) nft.Ruleset {
 		b.podMaps(direction)
 		// Each direction has base chains of its own, so that what one accepts still
 		// meets the other. Nearly all that a node forwards is its pods'.
-		b.filter(b.attach(nft.Forward, direction, priority.Policy), direction)
+		forward := b.attach(nft.Forward, direction, priorities[direction])
+		if direction == policy.Egress && b.enforcing() {
+			// What stays on the bridge still has the early hook's stamp.
+			b.rule(forward, nft.Priority.Is(nft.Number(version.leaving())), nft.Accept)
+		}
+		b.filter(forward, direction)
 		b.filter(filterChain(direction, original), direction)
 		// An ICMP error must not count against the rule that its connection matches.
 		b.rule(filterChain(direction, reply), isRelated, nft.Accept)
@@ -77,14 +76,14 @@ func (b *builder) attach(point nft.Point, direction policy.Direction, at int32) 
 // Connections that the node opens always pass.
 func (b *builder) nodeHooks() {
 	for _, direction := range policy.Directions {
-		output := b.attach(nft.Output, direction, priority.Policy)
+		output := b.attach(nft.Output, direction, priorities[direction])
 		if direction == policy.Ingress && !b.plan.NodeOpen {
 			b.forPods(output, policy.Egress, reply, isReply, nft.OutIndex.IsNot(loopback), nft.Goto(filterChain(policy.Egress, reply)))
 		}
 		b.forPods(output, direction, original, nft.SourceType.IsNot(nft.Local), nft.Goto(filterChain(direction, original)))
 	}
 	if !b.plan.NodeOpen {
-		input := b.attach(nft.Input, policy.Egress, priority.Policy)
+		input := b.attach(nft.Input, policy.Egress, priority.PolicyEgress)
 		b.rule(input, isReply, nft.Accept)
 		b.forPods(input, policy.Egress, original, nft.InIndex.IsNot(loopback), nft.Goto(filterChain(policy.Egress, original)))
 	}
@@ -96,8 +95,16 @@ func (b *builder) nodeHooks() {
 func (b *builder) earlyHook() {
 	name := b.attach(nft.Prerouting, policy.Egress, priority.PolicyEarly)
 	b.rule(name, nft.Mark.Lacks(UncheckedMark), nft.Accept)
-	b.rule(name, nft.ClearMarkBits(UncheckedMark))
-	b.rule(name, nft.DestType.IsNot(nft.Local), nft.Goto(filterChain(policy.Egress, original)))
+	b.rule(name, nft.ClearMarkBits(UncheckedMark), nft.SetPriority(b.version.leaving()))
+	filter := nft.Goto(filterChain(policy.Egress, original))
+	for _, family := range b.families {
+		// These need no route lookup to tell that they are not the node's.
+		own := b.plan.Subnets[family]
+		pods := netipx.IPRangeFrom(subnet.Gateway(own).Addr().Next(), netipx.PrefixLastIP(own))
+		b.rule(name, nft.Dest(family).Is(rangeValue(pods)), filter)
+	}
+	b.rule(name, nft.DestType.IsNot(nft.Local), filter)
+	b.rule(name, nft.SetPriority(b.version.arriving()))
 }
 
 // filter decides on the packets that enter pods, or on those that leave them. A
@@ -107,9 +114,9 @@ func (b *builder) filter(chain string, direction policy.Direction) {
 	if direction == policy.Ingress {
 		opposite = policy.Egress
 		if b.enforcing() {
-			// One run of a chain sees one version of the rules, so the mark and the verdict can't come apart.
+			// One run of a chain sees one version of the rules, so the stamp and the verdict can't come apart.
 			for _, bridge := range b.bridges() {
-				b.rule(chain, nft.OutName.Is(nft.Name(bridge)), nft.SetMarkBits(PassedMark))
+				b.rule(chain, nft.OutName.Is(nft.Name(bridge)), nft.SetPriority(b.version.arriving()))
 			}
 		}
 	}

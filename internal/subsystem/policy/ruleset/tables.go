@@ -33,6 +33,12 @@ type Tables struct {
 	stepBudget   policy.Budget
 	maxMembers   int
 	resolved     func(set string) iter.Seq[nft.Element]
+
+	// version was made in versionSecond, and outdated says that the rules have changed since.
+	version       Version
+	versionSecond int64
+	outdated      bool
+
 	description
 }
 
@@ -122,6 +128,7 @@ func (t *Tables) Commit() error {
 		}
 	}
 	t.switchFrame()
+	t.advanceVersion()
 	if err := t.inet.Commit(); err != nil {
 		return err
 	}
@@ -181,7 +188,7 @@ func (t *Tables) switchFrame() {
 	if !t.switchDue {
 		return
 	}
-	next := inet(t.plan, t.profiles, t.audit)
+	next := inet(t.plan, t.profiles, t.version, t.audit)
 	for name := range t.frame.Chains {
 		if _, kept := next.Chains[name]; !kept {
 			t.inet.DeleteChain(name)

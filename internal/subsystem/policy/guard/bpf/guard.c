@@ -1,5 +1,5 @@
 // The guard's tc programs. They decide nothing themselves: they drop an isolated
-// pod's packets that policy's nftables chains have not seen.
+// pod's packets that policy's current nftables chains have not seen.
 // TC_ACT_UNSPEC hands a packet on to the next program.
 
 #include <stdbool.h>
@@ -16,8 +16,16 @@
 #include <bpf/bpf_helpers.h>
 
 // The loader sets these: the bits of the packet's mark, and the pods' gateways.
-volatile const __u32 unchecked, passed;
+volatile const __u32 unchecked, isolated;
 volatile const __be32 gateway_v4, gateway_v6[4];
+
+// The rules stamp their version in a packet's priority. The agent raises this after them.
+volatile __u32 oldest_version;
+
+// ARRIVING is the stamp's bit for a packet that the receiver's rules have seen. ADMITTED is a
+// stamp that never gets old, for the fast path, which repeats it on a flow's later packets.
+#define ARRIVING 1
+#define ADMITTED 0xffffffff
 
 enum { NEIGHBOR_SOLICITATION = 135, NEIGHBOR_ADVERTISEMENT = 136 };
 enum { TCP_FLAGS_OFFSET = 13, TCP_ACK = 0x10 };
@@ -82,7 +90,19 @@ int from_isolated(struct __sk_buff *skb)
 	if (bypasses_bridge(skb))
 		return TC_ACT_SHOT;
 	if (!resolves_address(skb) && !answers_node(skb))
-		skb->mark |= unchecked;
+		skb->mark |= unchecked | isolated;
+	return TC_ACT_UNSPEC;
+}
+
+static __always_inline bool is_checked(struct __sk_buff *skb)
+{
+	return !(skb->mark & unchecked) && skb->priority >= oldest_version;
+}
+
+static __always_inline int admit(struct __sk_buff *skb, __u32 priority)
+{
+	skb->mark &= ~isolated;
+	skb->priority = priority;
 	return TC_ACT_UNSPEC;
 }
 
@@ -90,16 +110,18 @@ int from_isolated(struct __sk_buff *skb)
 SEC("tc")
 int to_isolated(struct __sk_buff *skb)
 {
-	if (!skb->ingress_ifindex || (skb->mark & (unchecked | passed)) == passed || resolves_address(skb))
-		return TC_ACT_UNSPEC;
-	return TC_ACT_SHOT;
+	if (is_checked(skb) && skb->priority & ARRIVING)
+		return admit(skb, ADMITTED);
+	return !skb->ingress_ifindex || resolves_address(skb) ? TC_ACT_UNSPEC : TC_ACT_SHOT;
 }
 
 // On the bridge's other exits: the ports of open pods, and the way up to the node.
 SEC("tc")
 int to_other(struct __sk_buff *skb)
 {
-	return skb->ingress_ifindex && skb->mark & unchecked ? TC_ACT_SHOT : TC_ACT_UNSPEC;
+	if (!skb->ingress_ifindex || !(skb->mark & isolated))
+		return TC_ACT_UNSPEC;
+	return is_checked(skb) ? admit(skb, 0) : TC_ACT_SHOT;
 }
 
 // Stands in for any of the others, until it is detached.
