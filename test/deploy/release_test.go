@@ -134,6 +134,18 @@ func TestReleases(t *testing.T) {
 		if args := hook.Spec.Containers[0].Args; hook.Spec.NodeName != "node1" || !slices.Equal(args, []string{"block-clear-traffic", "10.244.0.0/16"}) {
 			t.Errorf("the hook runs %q on %q", args, hook.Spec.NodeName)
 		}
+
+		// The hook's command, with only its capabilities, on a node that has a default route.
+		container, node := hook.Spec.Containers[0], c.Underlay.AddHost("node1")
+		node.Sh("ip route get 10.244.2.2")
+		capabilities := "-all"
+		for _, capability := range container.SecurityContext.Capabilities.Add {
+			capabilities += ",+" + strings.ToLower(string(capability))
+		}
+		node.Run("setpriv", slices.Concat([]string{"--no-new-privs", "--bounding-set=" + capabilities, lab.Binary(container.Command[0])}, container.Args)...)
+		if route, err := node.Exec("ip", "route", "get", "10.244.2.2"); err == nil {
+			t.Errorf("after the hook, pods' traffic still has the route %s", route)
+		}
 	})
 
 	run("encryption is turned on, and off only when allowed", func(t *testing.T, r release) {
