@@ -48,8 +48,9 @@ type extension struct {
 	peers map[netip.Prefix]*peer
 	// due holds the peers that may need a command, and active those whose job is busy.
 	due, active map[netip.Prefix]*peer
-	// converged says that every peer known at the start has had its command.
-	converged bool
+	// converged says that every peer known at the start has had its command, and allTried
+	// that every present one has.
+	converged, allTried bool
 }
 
 // New reads the backend's options.
@@ -153,15 +154,15 @@ func (e *extension) Sync(pass *model.Pass) error {
 		return e.postJob.Err()
 	}
 	e.submitDue(pass)
-	allTried := e.collectFinished()
-	e.converged = e.converged || pass.Listed && allTried
+	e.allTried = e.collectFinished()
+	e.converged = e.converged || pass.Listed && e.allTried
 	return nil
 }
 
 // Learned has no routes, since the commands write their own, but holds back
-// readiness until they have.
-func (e *extension) Learned(*model.Pass) backend.Learned {
-	return backend.Learned{Incomplete: !e.converged}
+// readiness until they have. In a change of backend that also keeps a peer's old route.
+func (e *extension) Learned(pass *model.Pass) backend.Learned {
+	return backend.Learned{Incomplete: !e.converged || pass.Plan.Changing && !e.allTried}
 }
 
 // Remove removes the records. What the commands made is unknown, and stays.
@@ -175,7 +176,8 @@ func (e *extension) updatePeers(changes []model.PeerChange) {
 	// Departures come first, because a subnet may move from one lease to another.
 	for _, change := range changes {
 		if before, found := describe(e.accepted[change.Name]); found {
-			e.want(before.key(), change.Name, subject{})
+			p := e.want(before.key(), change.Name, subject{})
+			p.rerouted = change.Rerouted
 		}
 	}
 	for _, change := range changes {

@@ -29,6 +29,8 @@ type peer struct {
 	// wanted is zero for "absent". Submitted is what the job was last given.
 	wanted    subject
 	submitted *subject
+	// rerouted says that another backend has the peer now. The remove command could delete its route.
+	rerouted bool
 	// added is what the add command last ran for. It is the job's.
 	added subject
 }
@@ -60,6 +62,7 @@ func (e *extension) submitDue(pass *model.Pass) {
 		if p.submitted == nil || *p.submitted != p.wanted {
 			p.submitted, e.active[key] = new(p.wanted), p
 			update := &update{extension: e, key: key, name: p.name, networks: pass.Node.Networks, wanted: p.wanted, added: &p.added}
+			update.rerouted = p.rerouted && p.wanted == subject{}
 			p.job.Submit(update.run)
 		}
 	}
@@ -90,13 +93,16 @@ type update struct {
 	networks subnet.Networks
 	wanted   subject
 	added    *subject
+	rerouted bool
 	failures int
 }
 
 func (u *update) run(ctx context.Context) error {
 	if *u.added != (subject{}) && *u.added != u.wanted {
-		if err := u.try(ctx, u.remove, *u.added); err != nil {
-			return err
+		if !u.rerouted {
+			if err := u.try(ctx, u.remove, *u.added); err != nil {
+				return err
+			}
 		}
 		*u.added = subject{}
 		// A peer that is gone can have no open problem: the journal has logged it.

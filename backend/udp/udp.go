@@ -90,6 +90,9 @@ func (*udp) PlanPeer(node model.Node, peer subnet.Lease, _ subnet.Family) (model
 	return model.PeerPlan{}, err
 }
 
+// Verify is always true. As a Verifier, the proxy knows a peer before its route leads here, and after.
+func (*udp) Verify(model.Node, subnet.Lease) bool { return true }
+
 func (*udp) Name() string { return "udp" }
 
 func (u *udp) Start(env subsystem.Env) (bool, error) {

@@ -48,8 +48,10 @@ func (s *Set) wantLearned(b *instance, learned backend.Learned) {
 func (s *Set) passFor(b *instance, pass *model.Pass) *model.Pass {
 	own := *pass
 	own.Plan, own.Changed = b.plan, nil
+	own.Plan.Changing = pass.Plan.Changing
 	update := func(key model.PeerKey, peer *model.Peer) {
 		change := model.PeerChange{PeerKey: key, Old: b.peers[key], New: s.peerFor(b, pass.Node, peer)}
+		change.Rerouted = change.New == nil && peer != nil && len(peer.Plan.Routes) > 0
 		if delete(b.peers, key); change.New != nil {
 			b.peers[key] = change.New
 		}

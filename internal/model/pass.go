@@ -33,6 +33,8 @@ type Peer struct {
 type PeerChange struct {
 	PeerKey
 	Old, New *Peer
+	// Rerouted tells a backend that the peer has left it for another, whose route takes the place of its own.
+	Rerouted bool
 }
 
 // A Pass is one turn of the agent's loop, as handed to all that follows the
