@@ -54,6 +54,7 @@ func (a *Agent) describeNode(s *status.Status) {
 	}
 	node, plan := a.pass.Node, a.pass.Plan
 	s.Networks, s.Backend, s.MTU, s.Tunnels = node.Networks, a.backends.Type(), plan.MTU, plan.Tunnels
+	s.ReceiveMTU = plan.ReceiveMTU
 	for _, family := range subnet.Families {
 		if node.Networks.Has(family) {
 			s.Subnets = append(s.Subnets, status.Subnet{Range: node.Subnets[family]})

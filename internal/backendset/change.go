@@ -106,6 +106,8 @@ func (s *Set) openTarget(in Inputs) (*instance, error) {
 		s.withdraw(same)
 		same.stop()
 		t.ready, s.running[slices.Index(s.running, same)] = same.ready, t
+		t.mtu = same.mtu
+		t.mtu.want(t.plan.MTU)
 		s.changed()
 	}
 	return t, nil

@@ -50,6 +50,7 @@ type instance struct {
 	// plan is the latest. Before the first, it has only the data that was published.
 	plan    model.NodePlan
 	planned bool
+	mtu     mtuState
 	// ready says that the node can receive by this backend.
 	ready bool
 	// idle says that the kernel sends to no peer by it.

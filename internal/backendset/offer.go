@@ -16,6 +16,7 @@ import (
 type offer struct {
 	backend.Format
 	Role role
+	mtuRange
 	// Data is what Flannel's backend data would be, by family.
 	Data [2]string `json:",omitzero"`
 	// Idle says that the node sends to no peer by it.
@@ -85,7 +86,7 @@ func (s *Set) Record(changes subnet.Changes) {
 			continue
 		}
 		if offers := parseOffers(*lease); offers != nil {
-			if s.offers[name] = offers; len(offers) > 1 || offers[0].Interim {
+			if s.offers[name] = offers; len(offers) > 1 || offers[0].Interim || offers[0].changing() {
 				s.changing[name] = true
 			}
 		}
@@ -202,7 +203,7 @@ func (s *Set) Describe(claim *subnet.Claim) {
 		claim.Endpoints[family].Data = data
 	}
 	// A node that has yet to change, or is done, says so to the peers that are changing.
-	if len(s.running) == 1 && !primary.spec.Interim && len(s.changing) == 0 {
+	if len(s.running) == 1 && !primary.spec.Interim && !primary.mtu.planned.changing() && len(s.changing) == 0 {
 		return
 	}
 	var offers []offer
@@ -210,7 +211,7 @@ func (s *Set) Describe(claim *subnet.Claim) {
 		if !b.ready {
 			continue
 		}
-		o := offer{Format: b.format, Role: s.roleOf(b), Data: b.plan.Data, Idle: b.idle, Closing: b.closing()}
+		o := offer{Format: b.format, Role: s.roleOf(b), mtuRange: b.mtu.applied, Data: b.plan.Data, Idle: b.idle, Closing: b.closing()}
 		if !s.head.ready && b == primary {
 			o.Role = roleTarget
 		}

@@ -137,6 +137,11 @@ func (s *Set) move(pass *model.Pass, p *pair, name string, to backend.Format) {
 // Finish ends a pass. Routed says that the kernel has every peer's route and no
 // other, and prepared that all else on the node has followed the plan.
 func (s *Set) Finish(pass *model.Pass, routed, prepared bool) {
+	for _, b := range s.running {
+		if prepared && b.mtu.confirm() {
+			s.env.Jobs.Wake()
+		}
+	}
 	if len(s.running) == 1 {
 		return
 	}

@@ -85,7 +85,9 @@ type Inputs struct {
 
 // Changing reports whether a change is under way, here or on a peer. The plan
 // then depends on the peers too.
-func (s *Set) Changing() bool { return len(s.running) > 1 || s.head != s.target || len(s.changing) > 0 }
+func (s *Set) Changing() bool {
+	return len(s.running) > 1 || s.head != s.target || len(s.changing) > 0 || s.head != nil && !s.head.mtu.settled()
+}
 
 // Generation differs whenever the running backends do.
 func (s *Set) Generation() int { return s.generation }
@@ -110,6 +112,11 @@ func (s *Set) Plan(in Inputs) (*model.NodePlan, error) {
 	if targetErr == nil && (in.Listed && in.Node.Subnets != [2]netip.Prefix{} || len(s.running) == 0) {
 		s.closeUnused()
 		targetErr = s.advance(in)
+	}
+	if in.Listed {
+		for _, b := range s.running {
+			s.agreeOnMTU(b, in.Node)
+		}
 	}
 	if len(s.running) == 0 {
 		return nil, targetErr
@@ -157,6 +164,7 @@ func (s *Set) plan(b *instance, in Inputs) error {
 	switch {
 	case err == nil:
 		b.plan, b.planned = plan, true
+		b.mtu.follow(plan.MTU)
 		return nil
 	case b.spec.equal(specOf(in.Config)):
 		return fmt.Errorf("%s: %w", in.Config.Source, err)
@@ -179,7 +187,7 @@ func (s *Set) abandon(b *instance, in Inputs, cause error) bool {
 // mergePlans returns what the running backends need together. The head's comes first.
 func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 	if len(s.running) == 1 {
-		plan := s.head.plan
+		plan := s.head.mtu.adjust(s.head.plan)
 		// Between its two steps, a change is still under way.
 		plan.Changing, plan.Encrypted = s.head.spec.Interim, s.head.encrypted
 		return &plan
@@ -187,8 +195,11 @@ func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 	// No whole network is routed into a device: each peer's route picks its backend.
 	merged := &model.NodePlan{MTU: math.MaxInt, Changing: true}
 	for _, b := range slices.Concat([]*instance{s.head}, s.running) {
-		for _, device := range b.plan.Devices {
-			if !slices.ContainsFunc(merged.Devices, func(d kernel.Device) bool { return d.Name == device.Name }) {
+		plan := b.mtu.adjust(b.plan)
+		for _, device := range plan.Devices {
+			if i := slices.IndexFunc(merged.Devices, func(d kernel.Device) bool { return d.Name == device.Name }); i >= 0 {
+				merged.Devices[i].MTU = max(merged.Devices[i].MTU, device.MTU)
+			} else {
 				merged.Devices = append(merged.Devices, device)
 				merged.AsymmetricLinks = append(merged.AsymmetricLinks, device.Name)
 			}
@@ -202,7 +213,7 @@ func (s *Set) mergePlans(node model.Node) *model.NodePlan {
 		if (len(b.plan.Tunnels) == 0 || b.format.DirectRouting) && link != "" && !slices.Contains(merged.AsymmetricLinks, link) {
 			merged.AsymmetricLinks = append(merged.AsymmetricLinks, link)
 		}
-		merged.MTU, merged.ReceiveMTU = min(merged.MTU, b.plan.MTU), max(merged.ReceiveMTU, b.plan.MTU)
+		merged.MTU, merged.ReceiveMTU = min(merged.MTU, plan.MTU), max(merged.ReceiveMTU, plan.ReceiveMTU)
 		merged.RoutedElsewhere = merged.RoutedElsewhere || b.plan.RoutedElsewhere
 		merged.Encrypted = merged.Encrypted || b.encrypted
 	}

@@ -39,6 +39,22 @@ type simulated struct {
 	inbox []subnet.Lease
 }
 
+func newCluster(t *rapid.T, root string) []*simulated {
+	cluster := make([]*simulated, 3)
+	for i := range cluster {
+		address := netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)})
+		dir, _ := os.MkdirTemp(root, "")
+		node := model.Node{
+			Name: fmt.Sprint("node", i), Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
+			Subnets:  [2]netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 244, byte(i), 0}), 24)},
+			Underlay: [2]model.Underlay{{Interface: "eth0", MTU: 1500, Address: address, Public: address}},
+			Segments: model.Segments{{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"}},
+		}
+		cluster[i] = &simulated{t: t, cluster: cluster, node: node, dir: dir, pass: model.Pass{Node: node, Listed: true, Host: &kernel.Host{}}}
+	}
+	return cluster
+}
+
 // noRoutes stands for the kernel, since these backends learn none.
 type noRoutes struct{}
 
@@ -125,7 +141,7 @@ func (n *simulated) reaches(to *simulated) error {
 
 var simulatedBackends = []string{
 	`{"Type":"vxlan"}`, `{"Type":"host-gw"}`, `{"Type":"vxlan","VNI":2}`, `{"Type":"vxlan","DirectRouting":true}`,
-	`{"Type":"vxlan","Port":4789}`, `{"Type":"vxlan","Port":4790}`,
+	`{"Type":"vxlan","Port":4789}`, `{"Type":"vxlan","Port":4790}`, `{"Type":"vxlan","MTU":1400}`,
 }
 
 // Agents restart in any order, with a configuration that may change again before
@@ -134,18 +150,7 @@ func TestEveryPairStaysConnectedAndEveryChangeEnds(t *testing.T) {
 	root := t.TempDir()
 	rapid.Check(t, func(t *rapid.T) {
 		rapid.SyncTest(t, func(t *rapid.T) {
-			cluster := make([]*simulated, 3)
-			for i := range cluster {
-				address := netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)})
-				dir, _ := os.MkdirTemp(root, "")
-				node := model.Node{
-					Name: fmt.Sprint("node", i), Networks: subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")},
-					Subnets:  [2]netip.Prefix{netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 244, byte(i), 0}), 24)},
-					Underlay: [2]model.Underlay{{Interface: "eth0", MTU: 1500, Address: address, Public: address}},
-					Segments: model.Segments{{Range: netip.MustParsePrefix("192.0.2.0/24"), Interface: "eth0"}},
-				}
-				cluster[i] = &simulated{t: t, cluster: cluster, node: node, dir: dir, pass: model.Pass{Node: node, Listed: true, Host: &kernel.Host{}}}
-			}
+			cluster := newCluster(t, root)
 			anyNode, anyBackend := rapid.IntRange(0, len(cluster)-1), rapid.SampledFrom(simulatedBackends)
 			configured, started := anyBackend.Draw(t, "backend"), false
 			check := func() {
@@ -199,6 +204,48 @@ func TestEveryPairStaysConnectedAndEveryChangeEnds(t *testing.T) {
 				}
 			}
 		})
+	})
+}
+
+// Agents take a new MTU in any order, and hear of each other late.
+func TestNoPodSendsMoreThanAnotherAccepts(t *testing.T) {
+	root := t.TempDir()
+	rapid.Check(t, func(t *rapid.T) {
+		cluster := newCluster(t, root)
+		start := func(n *simulated, mtu int) { n.start(fmt.Sprintf(`{"Type":"vxlan","MTU":%d}`, mtu+50)) }
+		mtus := rapid.SliceOfN(rapid.IntRange(1300, 1302), 3, 3).Draw(t, "MTUs")
+		for _, n := range cluster {
+			start(n, mtus[0])
+		}
+		for _, mtu := range mtus[1:] {
+			stale := rapid.Permutation(cluster).Draw(t, "order")
+			unsettled := func(n *simulated) bool { return len(n.inbox) > 0 || n.set.Changing() || n.lease.Offers != "" }
+			for step := 0; len(stale) > 0 || slices.ContainsFunc(cluster, unsettled); step++ {
+				switch n := cluster[step%len(cluster)]; {
+				case step > 100:
+					t.Fatalf("the change never ends: %s", n.lease.Offers)
+				case len(stale) > 0 && (step > 30 || rapid.Bool().Draw(t, "restart")):
+					start(stale[0], mtu)
+					stale = stale[1:]
+				case step > 30:
+					n.converge(len(n.inbox))
+				default:
+					n.converge(rapid.IntRange(0, len(n.inbox)).Draw(t, "leases"))
+				}
+				for _, from := range cluster {
+					for _, to := range cluster {
+						if sends := from.pass.Plan.MTU; sends > to.pass.Plan.ReceiveMTU || sends > from.pass.Plan.Devices[0].MTU {
+							t.Fatalf("%s has the plan %+v, and %s %+v", from.node.Name, from.pass.Plan, to.node.Name, to.pass.Plan)
+						}
+					}
+				}
+			}
+			for _, n := range cluster {
+				if plan := n.pass.Plan; plan.MTU != mtu || plan.ReceiveMTU != mtu || plan.Devices[0].MTU != mtu {
+					t.Fatalf("%s ends with %+v, want the MTU %d", n.node.Name, plan, mtu)
+				}
+			}
+		}
 	})
 }
 

@@ -127,7 +127,8 @@ func (s *Set) restore(in Inputs) {
 			continue
 		}
 		if i := slices.IndexFunc(offers, func(o offer) bool { return o.Format == b.format }); i >= 0 {
-			b.plan.Data = offers[i].Data
+			// A limit on sending is not kept, so a restart ends the wait for peers that stay smaller for good.
+			b.plan.Data, b.mtu.planned.ReceiveMTU = offers[i].Data, offers[i].ReceiveMTU
 		} else if len(s.running) == 0 && own.Runs(b.format.Type) == b.format.Type {
 			b.plan.Data = [2]string{own.Endpoints[0].Data, own.Endpoints[1].Data}
 		}

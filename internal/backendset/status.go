@@ -37,6 +37,10 @@ type WaitingPeer struct {
 func (s *Set) Status() (reports []status.Report, failure error) {
 	report, failure := s.progress()
 	reports = append(reports, report)
+	if s.head != nil && len(s.head.mtu.waiting) > 0 {
+		report, err := s.head.mtu.report()
+		reports, failure = append(reports, report), cmp.Or(failure, err)
+	}
 	for _, b := range s.running {
 		if stateful, ok := b.Backend.(backend.Stateful); ok {
 			report, err := stateful.Status()

@@ -6,7 +6,10 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A Stream is one UDP flow to an echo server, of a numbered datagram every
@@ -15,6 +18,8 @@ type Stream struct {
 	t    T
 	conn *net.UDPConn
 	halt func() // stops the sender, and waits for it
+	// fullSize pads each datagram to its route's MTU.
+	fullSize atomic.Bool
 
 	mu     sync.Mutex
 	sent   []time.Time // by number
@@ -72,7 +77,30 @@ func (s *Stream) send() {
 	number := uint32(len(s.sent))
 	s.sent = append(s.sent, time.Now())
 	s.mu.Unlock()
-	_, _ = s.conn.Write(binary.BigEndian.AppendUint32(nil, number)) // It counts as lost.
+	datagram := make([]byte, max(4, s.size()))
+	binary.BigEndian.PutUint32(datagram, number)
+	_, _ = s.conn.Write(datagram) // It counts as lost.
+}
+
+// FullSize makes each further datagram the largest that its sender need not fragment.
+func (s *Stream) FullSize() *Stream {
+	s.fullSize.Store(true)
+	return s
+}
+
+func (s *Stream) size() (payload int) {
+	if !s.fullSize.Load() {
+		return 0
+	}
+	level, option, headers := unix.IPPROTO_IP, unix.IP_MTU, IPv4.HeaderLen()+8
+	if s.conn.RemoteAddr().(*net.UDPAddr).IP.To4() == nil {
+		level, option, headers = unix.IPPROTO_IPV6, unix.IPV6_MTU, IPv6.HeaderLen()+8
+	}
+	// This fails between a change of route and the next datagram, which is then small.
+	if raw, err := s.conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { payload, _ = unix.GetsockoptInt(int(fd), level, option) })
+	}
+	return payload - headers
 }
 
 func (s *Stream) receive() {
@@ -106,6 +134,9 @@ func (s *Stream) WaitFlowing() {
 		return nil
 	})
 }
+
+// Halt ends a stream whose loss is of no interest.
+func (s *Stream) Halt() { s.halt() }
 
 // Stop ends the stream, gives the last echoes time to arrive, and counts.
 func (s *Stream) Stop() Loss {

@@ -15,8 +15,8 @@ type NodePlan struct {
 	Data [2]string
 	// MTU is the pods'.
 	MTU int
-	// ReceiveMTU is the most that peers' pods may still send, if a change makes that
-	// more than MTU. Otherwise it may be zero.
+	// ReceiveMTU is the most that peers' pods may send, which during a change may be
+	// more than MTU. Backends leave it to package backendset.
 	ReceiveMTU int
 	// Tunnels lists what the node accepts from its peers.
 	Tunnels []Tunnel

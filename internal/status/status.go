@@ -45,6 +45,8 @@ type Status struct {
 	Backend  string          `json:"backend"`
 	MTU      int             `json:"mtu"`
 	Tunnels  []model.Tunnel  `json:"tunnels"`
+	// ReceiveMTU is the most that pods accept. During a change it may be more than MTU.
+	ReceiveMTU int `json:"receiveMTU"`
 
 	// Sections holds the subsystems' details, and Rows what they say to people.
 	Sections map[string]json.RawMessage `json:"-"`

@@ -1,229 +1,12 @@
 package backends
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/vishvananda/netlink"
-
-	"twill/internal/backendset"
 	"twill/internal/lab"
-	"twill/internal/lab/vm"
-	"twill/internal/linux/kernel"
-	"twill/internal/status"
 )
-
-// A rollout is a cluster under steady traffic, whose backend changes.
-type rollout struct {
-	*testing.T
-	cluster *lab.Cluster
-	nodes   []*lab.Node
-	pods    []*lab.Pod
-	streams map[string]*lab.Stream
-}
-
-// newRollout makes nodes with strict reverse-path filtering, which is the harder case.
-func newRollout(t *testing.T, options lab.Options, count int) *rollout {
-	if options.Families == nil {
-		options.Families = lab.DualStack
-	}
-	r := &rollout{T: t, cluster: lab.New(t, options), streams: map[string]*lab.Stream{}}
-	for _, node := range r.cluster.AddNodes(count) {
-		node.Sysctl("net/ipv4/conf/all/rp_filter", "1")
-		r.nodes, r.pods = append(r.nodes, node), append(r.pods, node.AddPod())
-	}
-	return r
-}
-
-// step logs with the time, to hold against that of a loss.
-func (r *rollout) step(what string) {
-	r.Helper()
-	r.Log(time.Now().Format(time.StampMilli), what)
-}
-
-// pace keeps an emulated guest from dropping packets for want of CPU.
-func pace() time.Duration {
-	if vm.Inside() {
-		return 250 * time.Millisecond
-	}
-	return time.Millisecond
-}
-
-// startTraffic has each pair of pods exchange datagrams in each family.
-func (r *rollout) startTraffic() {
-	lab.Mesh(r, r.pods...)
-	for i, from := range r.pods {
-		for _, to := range r.pods[:i] {
-			for _, family := range r.cluster.Options.Families {
-				r.streams[fmt.Sprint(from.Node, " and ", to.Node, " in ", family)] = from.StreamEvery(pace(), to.Echo(family))
-			}
-		}
-	}
-}
-
-// stopTraffic fails the test if a stream lost a datagram.
-func (r *rollout) stopTraffic() {
-	r.Helper()
-	sent := 0
-	for name, stream := range r.streams {
-		stream.WaitFlowing()
-		loss := stream.Stop()
-		if sent += loss.Sent; loss.Lost > 0 {
-			r.Errorf("between %s: %+v", name, loss)
-		}
-	}
-	r.Logf("%d datagrams were sent", sent)
-	if clear(r.streams); r.Failed() {
-		r.FailNow() // The agents' logs then end where the loss is.
-	}
-}
-
-// configure changes the cluster's configuration. An agent reads it when it starts.
-func (r *rollout) configure(backend string) {
-	r.step("the backend is now " + backend)
-	r.cluster.Options.Backend = backend
-	if r.cluster.Options.Etcd {
-		if _, err := r.cluster.Etcd.Client.Put(r.Context(), lab.EtcdPrefix+"/config", r.cluster.NetConf()); err != nil {
-			r.Fatal(err)
-		}
-		return
-	}
-	for _, node := range r.nodes {
-		node.WriteFile(lab.NetConfPath, r.cluster.NetConf())
-	}
-}
-
-func (r *rollout) restart(nodes ...*lab.Node) {
-	for _, node := range nodes {
-		node.Agent.Restart()
-		r.step(node.Name + " has restarted")
-	}
-}
-
-// startFromDisk kills a node's agent, and has the next one come up before the API server answers.
-func (r *rollout) startFromDisk(node *lab.Node) {
-	if node.Agent.Running() {
-		node.Agent.Kill()
-	}
-	r.cluster.API.Cut()
-	node.Agent.Launch()
-	node.Agent.WaitLog("leased")
-	r.cluster.API.Restore()
-	node.Agent.WaitReady()
-	r.step(node.Name + " has started from its disk")
-}
-
-// changeTo takes the whole cluster to a backend, which has these devices.
-func (r *rollout) changeTo(backend string, devices ...string) {
-	r.Helper()
-	r.configure(backend)
-	r.restart(r.nodes...)
-	r.awaitDone(backend, devices...)
-}
-
-func (r *rollout) status(node *lab.Node) (s status.Status, err error) {
-	err = ask(r.Context(), node, string(status.Endpoint), &s)
-	return s, err
-}
-
-// awaitProgress waits until a node has moved so many peers, and waits for the named ones.
-func (r *rollout) awaitProgress(node *lab.Node, moved int, waiting ...*lab.Node) (change *backendset.Change) {
-	r.Helper()
-	lab.Eventually(r, func() error {
-		s, err := r.status(node)
-		change = backendset.Progress.Of(s)
-		if change == nil || len(change.Waiting)+change.Moved != moved+len(waiting) {
-			return fmt.Errorf("%s reports %+v: %w", node, change, err)
-		}
-		stuck := slices.DeleteFunc(slices.Clone(change.Waiting), func(p backendset.WaitingPeer) bool { return p.Backend == change.To })
-		if !slices.EqualFunc(stuck, waiting, func(p backendset.WaitingPeer, n *lab.Node) bool { return p.Name == n.Name }) {
-			return fmt.Errorf("%s reports %+v", node, change)
-		}
-		return nil
-	})
-	return change
-}
-
-// awaitDone waits until nothing is left of the change or the old backend.
-func (r *rollout) awaitDone(backend string, devices ...string) {
-	r.Helper()
-	want := struct {
-		Type string
-		Port uint16
-	}{Type: backend}
-	_ = json.Unmarshal([]byte(backend), &want) // A bare name is the type.
-	for _, node := range r.nodes {
-		lab.Eventually(r, func() error {
-			s, err := r.status(node)
-			links, linksErr := node.Netlink().LinkList()
-			var found []string
-			for _, link := range links {
-				if link.Attrs().Alias == kernel.OwnerAlias && strings.HasPrefix(link.Attrs().Name, "flannel") {
-					found = append(found, link.Attrs().Name)
-				}
-			}
-			slices.Sort(found)
-			filter, _ := node.ReadFile("/proc/sys/net/ipv4/conf/eth0/rp_filter")
-			_, noFile := node.ReadFile("/var/lib/twill/" + backendset.File)
-			switch change := backendset.Progress.Of(s); {
-			case err != nil || linksErr != nil:
-				return errors.Join(err, linksErr)
-			case change != nil || s.Backend != want.Type || s.Unready != "" || len(s.Problems) > 0 || want.Port != 0 && s.Tunnels[0].Port != want.Port:
-				return fmt.Errorf("%s runs %s on %v, with the change %+v, the problems %v, unready: %q", node, s.Backend, s.Tunnels, change, s.Problems, s.Unready)
-			case !slices.Equal(found, slices.Sorted(slices.Values(devices))):
-				return fmt.Errorf("%s has the devices %s", node, found)
-			case filter != "0\n" || noFile == nil:
-				return fmt.Errorf("%s has rp_filter %q on eth0, or still its file of the change", node, filter)
-			case !r.cluster.Options.Etcd && (node.Annotation("backend-offers") != "" || node.Annotation("backend-type") != want.Type):
-				return fmt.Errorf("%s publishes %s", node, node.Object().Annotations)
-			}
-			return nil
-		})
-	}
-}
-
-// wantRoute checks the link by which a pod's node sends to another pod.
-func (r *rollout) wantRoute(from, to *lab.Pod, link string) {
-	r.Helper()
-	lab.Eventually(r, func() error {
-		routes, err := from.Node.Netlink().RouteGet(to.IP(lab.IPv4).AsSlice())
-		if err != nil {
-			return err
-		}
-		found, err := from.Node.Netlink().LinkByIndex(routes[0].LinkIndex)
-		if err == nil && found.Attrs().Name != link {
-			err = fmt.Errorf("%s sends to %s by %s, want %s", from.Node, to.Node, found.Attrs().Name, link)
-		}
-		return err
-	})
-}
-
-// reboot takes from a node what a reboot would take of the overlay.
-func (r *rollout) reboot(node *lab.Node) {
-	node.Agent.Kill()
-	links, err := kernel.Dump(node.Netlink().LinkList)
-	routes, routesErr := kernel.Dump(func() ([]netlink.Route, error) { return node.Netlink().RouteList(nil, netlink.FAMILY_ALL) })
-	err = errors.Join(err, routesErr)
-	for _, route := range routes {
-		if route.Protocol == kernel.RouteProtocol {
-			err = errors.Join(err, node.Netlink().RouteDel(&route))
-		}
-	}
-	for _, link := range links {
-		if strings.HasPrefix(link.Attrs().Name, "flannel") {
-			err = errors.Join(err, node.Netlink().LinkDel(link))
-		}
-	}
-	if err != nil {
-		r.Fatal(err)
-	}
-	node.Sh("rm -r /run/flannel/*")
-}
 
 const (
 	vni2     = `{"Type": "vxlan", "VNI": 2}`
@@ -232,37 +15,81 @@ const (
 
 var vni2Devices = []string{"flannel.2", "flannel-v6.2"}
 
-func TestChangeCausesNoOutage(t *testing.T) {
-	t.Parallel()
-	for store, changes := range map[string]func(*rollout){
-		kubernetes: func(r *rollout) {
-			r.changeTo(vni2, vni2Devices...)
-			r.changeTo("host-gw")
-			r.changeTo(directRouting("vxlan"), vxlanDevices[:]...)
-			r.changeTo("vxlan", vxlanDevices[:]...)
-			r.wantRoute(r.pods[0], r.pods[1], "flannel.1")
-		},
-		etcd: func(r *rollout) {
-			r.changeTo(port4789, vxlanDevices[:]...)
-			r.changeTo("udp", "flannel0")
-			r.stopTraffic() // The udp backend pauses while its agent restarts.
-			r.changeTo("vxlan", vxlanDevices[:]...)
-			r.startTraffic()
-		},
-	} {
-		t.Run(store, func(t *testing.T) {
-			t.Parallel()
-			r := newRollout(t, lab.Options{Etcd: store == etcd}, 3)
-			r.startTraffic()
-			changes(r)
-			r.stopTraffic()
-			for _, node := range r.nodes {
-				if log := node.Agent.FullLog(); strings.Contains(log, "repaired") {
-					t.Errorf("the agent found fault with its own work:\n%s", log)
-				}
+// chains holds runs of changes that every kernel can make, each with its store.
+var chains = map[string]struct {
+	options lab.Options
+	changes func(*rollout)
+}{
+	"VNI and routing": {lab.Options{}, func(r *rollout) {
+		r.changeTo(vni2, vni2Devices...)
+		r.changeTo("host-gw")
+		r.changeTo(directRouting("vxlan"), vxlanDevices[:]...)
+		r.changeTo("vxlan", vxlanDevices[:]...)
+		r.wantRoute(r.pods[0], r.pods[1], "flannel.1")
+	}},
+	"port and udp": {lab.Options{Etcd: true}, func(r *rollout) {
+		r.changeTo(port4789, vxlanDevices[:]...)
+		r.changeTo("udp", "flannel0")
+		r.stopTraffic() // The udp backend pauses while its agent restarts.
+		r.configure("vxlan")
+		r.restart(r.nodes...)
+		r.startTraffic()
+		r.awaitDone("vxlan", vxlanDevices[:]...)
+	}},
+	"extension and alloc": {lab.Options{Etcd: true}, func(r *rollout) {
+		// The commands are slow, and the second would delete any backend's route.
+		r.changeTo(`{
+			"Type": "extension",
+			"SubnetAddCommand": "sleep 0.2; ip route replace $SUBNET via $PUBLIC_IP && ip route replace $IPV6SUBNET via $PUBLIC_IPV6",
+			"SubnetRemoveCommand": "ip route del $SUBNET; ip route del $IPV6SUBNET"
+		}`)
+		r.changeTo("host-gw")
+		for _, node := range r.nodes {
+			for _, family := range lab.DualStack {
+				r.cluster.Outside.Sh("ip route add %s via %s", node.Subnet(family), node.IP(family))
 			}
+		}
+		r.changeTo("alloc")
+		r.changeTo("vxlan", vxlanDevices[:]...)
+	}},
+}
+
+func TestChangeLosesNoPacket(t *testing.T) {
+	t.Parallel()
+	for name, chain := range chains {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			newRollout(t, chain.options, 3).losesNothing(chain.changes)
 		})
 	}
+}
+
+func TestChangeBesideFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	newRollout(t, lab.Options{}, 2).changesBesideFlannel("host-gw")
+}
+
+// changesBesideFlannel adds a node with upstream's agent and plugins, which is the last to change.
+func (r *rollout) changesBesideFlannel(backend string, devices ...string) {
+	flannel := r.cluster.AddNode(lab.NodeOptions{Flannel: true})
+	r.pods = append(r.pods, flannel.AddPod())
+	// Flannel leaves no room for the IPv6 tunnel's header, so its pods' largest packets fail before any change.
+	r.pods[len(r.pods)-1].Sh("ip link set eth0 mtu 1430")
+	r.losesNothing(func(*rollout) {
+		r.configure(backend)
+		r.restart(r.nodes...)
+		for _, node := range r.nodes {
+			r.awaitProgress(node, 1, flannel)
+		}
+		flannel.Agent.Restart() // It reads its peers' leases again.
+		flannel.Agent.Stop()
+		flannel.InstallAgent(lab.Twill)
+		flannel.WriteFile(lab.NetConfPath, r.cluster.NetConf())
+		flannel.Agent.Start()
+		r.nodes = append(r.nodes, flannel)
+		r.awaitDone(backend, devices...)
+	})
 }
 
 func TestChangeHalfwaySurvivesAndTurnsBack(t *testing.T) {

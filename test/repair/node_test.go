@@ -158,6 +158,8 @@ func TestANewUnderlayMTUReachesNewPods(t *testing.T) {
 		var pods []*lab.Pod
 		for _, n := range []*lab.Node{p.a, p.b} {
 			n.Sh("ip link set eth0 mtu %d", mtu)
+		}
+		for _, n := range []*lab.Node{p.a, p.b} {
 			equal(t, "FLANNEL_MTU", fmt.Sprint(mtu-70), func() string { return n.SubnetEnv()["FLANNEL_MTU"] })
 			pods = append(pods, n.AddPod())
 		}

@@ -35,7 +35,7 @@ func (n *nodeState) checkMTU() status.Check {
 		if pod.Pod.Name != "" {
 			name = pod.Pod.Namespace + "/" + pod.Pod.Name
 		}
-		if mtu := port.Attrs().MTU; mtu > n.MTU {
+		if mtu := port.Attrs().MTU; mtu > max(n.MTU, n.ReceiveMTU) {
 			larger = append(larger, fmt.Sprintf("%s (%d)", name, mtu))
 		} else if mtu < n.MTU {
 			smaller = append(smaller, fmt.Sprintf("%s (%d)", name, mtu))

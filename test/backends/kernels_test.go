@@ -4,23 +4,76 @@ package backends
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/internal/lab"
+	"twill/internal/lab/vm"
+	"twill/internal/subsystem/fastpath"
 )
+
+// newRolloutWithFastPath turns the fast path back on in a guest. Before Linux 6.6 its first
+// attachment to a link drops packets, so that comes before the traffic that counts.
+func newRolloutWithFastPath(t *testing.T, options lab.Options, count int) *rollout {
+	options.Flags = append(options.Flags, "--fast-path=auto")
+	r := newRollout(t, options, count)
+	r.startTraffic()
+	for _, pod := range r.pods {
+		lab.Eventually(t, func() error {
+			s, err := r.status(pod.Node)
+			isPort := func(i fastpath.Interface) bool { return i.Name == pod.Result.Interfaces[1].Name }
+			if found := fastpath.Section.Of(s); !found.On || !slices.ContainsFunc(found.Interfaces, isPort) {
+				return fmt.Errorf("the fast path on %s is %+v: %w", pod.Node, found, err)
+			}
+			return nil
+		})
+	}
+	for _, stream := range r.streams {
+		stream.Halt()
+	}
+	r.step("the fast path is on")
+	return r
+}
+
+// Older kernels check routes in other ways, and attach the fast path with a qdisc.
+func TestChangeOnTheOldestKernel(t *testing.T) {
+	t.Parallel()
+	if lab.Rerun(t, vm.Linux61) {
+		return
+	}
+	newRolloutWithFastPath(t, lab.Options{Backend: "host-gw"}, 3).losesNothing(func(r *rollout) {
+		r.changeTo("vxlan", vxlanDevices[:]...)
+		r.changeTo(port4789, vxlanDevices[:]...)
+	})
+}
 
 func TestChangeFromIPIPToGRE(t *testing.T) {
 	t.Parallel()
 	if lab.RerunFor(t, "ipip", "gre") {
 		return
 	}
-	r := newRollout(t, lab.Options{Backend: "ipip", Families: lab.IPv4Only, Etcd: true, Flags: noFastPath}, 3)
-	r.startTraffic()
-	r.changeTo("gre", "flannel.gre")
-	r.stopTraffic()
+	r := newRolloutWithFastPath(t, lab.Options{Backend: "ipip", Families: lab.IPv4Only, Etcd: true}, 3)
+	r.losesNothing(func(*rollout) { r.changeTo("gre", "flannel.gre") })
+}
+
+func TestChangeToWireGuardBesideFlannel(t *testing.T) {
+	lab.NeedFlannel(t)
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard") {
+		return
+	}
+	newRollout(t, lab.Options{}, 2).changesBesideFlannel(wireGuard, wgDevices[:]...)
+}
+
+func TestChangeOfWireGuardsMTU(t *testing.T) {
+	t.Parallel()
+	if lab.RerunFor(t, "wireguard") {
+		return
+	}
+	newRollout(t, lab.Options{Backend: "wireguard"}, 3).losesNothing(func(r *rollout) { r.narrowsAndWidens("wireguard", 80) })
 }
 
 func TestEncryptionTurnsOnAndOff(t *testing.T) {
@@ -28,7 +81,7 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	if lab.RerunFor(t, "wireguard") {
 		return
 	}
-	r := newRollout(t, lab.Options{Flags: []string{"--fast-path=off", "--network-policy=off"}}, 3)
+	r := newRolloutWithFastPath(t, lab.Options{}, 3)
 	a, b, c := r.nodes[0], r.nodes[1], r.nodes[2]
 	inClear := watchClear(a, b)
 	r.startTraffic()
@@ -64,7 +117,7 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	a.Agent.Launch()
 	a.Agent.WaitLog("would no longer be encrypted")
 	stream.WaitFlowing()
-	stream.Stop()
+	stream.Halt()
 	a.Sh("ip route del unreachable %s metric 99999", r.cluster.Network(lab.IPv4))
 	r.startTraffic()
 	r.configure(wireGuard)
@@ -86,7 +139,7 @@ func TestWireGuardsKeysAndModeChange(t *testing.T) {
 	if lab.RerunFor(t, "wireguard") {
 		return
 	}
-	r := newRollout(t, lab.Options{Backend: "wireguard", Etcd: true, Flags: noFastPath}, 3)
+	r := newRolloutWithFastPath(t, lab.Options{Backend: "wireguard", Etcd: true}, 3)
 	a := r.nodes[0]
 	r.startTraffic()
 
