@@ -20,9 +20,9 @@ metadata:
     k8s-app: flannel
 ---
 # Source: twill/templates/config.yaml
-# Applying this manifest again resets these two ConfigMaps, so keep your own
-# settings elsewhere. A ConfigMap named kube-flannel-cfg overrides each file that
-# it has, and `kubectl set env` on the DaemonSet overrides a mode.
+# Keep your own settings out of these two ConfigMaps, so that a later manifest applies
+# whole. A ConfigMap named kube-flannel-cfg overrides each file that it has, and
+# `kubectl set env` on the DaemonSet overrides a mode.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -193,7 +193,7 @@ spec:
       annotations:
         kubectl.kubernetes.io/default-container: kube-flannel
         # The agent reads its configuration once, so a change must restart it.
-        checksum/config: "3a14f7f3042adc3c"
+        checksum/config: "f0eb31c2c610431b"
     spec:
       serviceAccountName: flannel
       hostNetwork: true
@@ -343,10 +343,16 @@ spec:
   variables:
     - name: prefix
       expression: '"flannel.alpha.coreos.com/"'
+    - name: prefixes
+      # The manifest cannot know the agents' flags, so it also allows any other prefix
+      # that has a lease. "node-" is none: node-public-ip is the operator's.
+      expression: >-
+        [variables.prefix] + (object.metadata.?annotations.orValue({}).map(key, key) + oldObject.metadata.?annotations.orValue({}).map(key, key))
+        .filter(key, key.endsWith("kube-subnet-manager")).map(key, key.substring(0, size(key) - size("kube-subnet-manager")))
+        .filter(prefix, !prefix.endsWith("node-"))
     - name: lease
       expression: >-
         ["kube-subnet-manager", "backend-type", "backend-data", "backend-v6-data", "backend-offers", "public-ip", "public-ipv6"]
-        .map(name, variables.prefix + name)
     # Each comparison runs both ways, to catch what is added and what is removed.
     - name: sides
       expression: "[[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]]"
@@ -359,7 +365,8 @@ spec:
       messageExpression: '"twill''s agent may change only the annotations of its lease, under " + variables.prefix'
       expression: >-
         variables.sides.all(s, s[0].metadata.?annotations.orValue({}).all(key,
-          key in variables.lease || s[0].metadata.?annotations[?key] == s[1].metadata.?annotations[?key]))
+          s[0].metadata.?annotations[?key] == s[1].metadata.?annotations[?key] ||
+          variables.prefixes.exists(prefix, variables.lease.exists(name, key == prefix + name))))
     - reason: Forbidden
       message: twill's agent may change only the NetworkUnavailable condition
       expression: >-
@@ -372,6 +379,52 @@ spec:
           s[0].metadata.all(key, key in ["annotations", "managedFields"] || s[0].metadata[?key] == s[1].metadata[?key]) &&
           s[0].status.all(key, key == "conditions" || s[0].status[?key] == s[1].status[?key]))
 ---
+# Source: twill/templates/keep-settings.yaml
+# `kubectl apply` puts back whatever a manifest states. This refuses the part of
+# one that would undo a setting of yours; `kubectl edit` can still do so.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: twill-keep-settings
+  labels:
+    k8s-app: flannel
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: kube-flannel
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets], resourceNames: [kube-flannel-ds]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [configmaps], resourceNames: [twill-default-files, twill-default-modes]}
+  matchConditions:
+    - name: apply
+      expression: request.?options.?fieldManager.orValue("") in ["kubectl", "kubectl-client-side-apply"]
+    - name: manifest
+      expression: request.kind.kind == "ConfigMap" || "twill/manifest" in oldObject.spec.selector.?matchLabels.orValue({})
+  variables:
+    - name: defaultArgs
+      expression: '["--ip-masq","--kube-subnet-mgr","--healthz-port=8081"]'
+    - name: defaultData
+      expression: '{"FLANNELD_FAST_PATH":"auto","FLANNELD_NETWORK_POLICY":"enforce","FLANNELD_TUNNEL_FILTER":"enforce","cni-conf.json":"{\n  \"name\": \"cbr0\",\n  \"cniVersion\": \"1.0.0\",\n  \"plugins\": [\n    {\n      \"type\": \"flannel\",\n      \"capabilities\": {\"portMappings\": true, \"bandwidth\": true},\n      \"delegate\": {\"hairpinMode\": true, \"isDefaultGateway\": true}\n    }\n  ]\n}","net-conf.json":"{\n  \"Backend\": {\n    \"Type\": \"vxlan\"\n  }\n}"}'
+    - name: was
+      expression: oldObject.spec.template.spec.containers.filter(c, c.name == "kube-flannel")[0]
+    - name: now
+      expression: object.spec.template.spec.containers.filter(c, c.name == "kube-flannel")[0]
+    - name: undone
+      expression: >-
+        request.kind.kind == "ConfigMap" ?
+          oldObject.?data.orValue({}).filter(key, !object.?data[?key].hasValue() ||
+            object.data[key] != oldObject.data[key] && object.data[key].trim() == variables.defaultData[?key].orValue("")).map(key, string(key)) :
+          variables.was.?env.orValue([]).map(v, string(v.name)).filter(name, !variables.now.?env.orValue([]).exists(v, v.name == name)) +
+          (variables.now.?args.orValue([]) == variables.defaultArgs && variables.was.?args.orValue([]) != variables.defaultArgs ? ["args"] : [])
+  validations:
+    - reason: Forbidden
+      expression: size(variables.undone) == 0
+      messageExpression: >-
+        "this would undo your setting of " + variables.undone[0] +
+        "; upgrade with `twill install --cluster`, which keeps it, or change it with `kubectl edit`"
+---
 # Source: twill/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -381,4 +434,16 @@ metadata:
     k8s-app: flannel
 spec:
   policyName: twill-own-lease
+  validationActions: [Deny]
+
+---
+# Source: twill/templates/keep-settings.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: twill-keep-settings
+  labels:
+    k8s-app: flannel
+spec:
+  policyName: twill-keep-settings
   validationActions: [Deny]

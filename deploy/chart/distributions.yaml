@@ -9,10 +9,12 @@ k3s:
   prepare: start the servers with --flannel-backend=none --disable-network-policy
 rke2:
   prepare: >-
-    set `cni: none` in /etc/rancher/rke2/config.yaml on the servers and restart them, delete the HelmChart of the
-    old network in kube-system, and remove its file from /etc/cni/net.d on each node
+    set `cni: none` in /etc/rancher/rke2/config.yaml on the servers and restart them, which uninstalls
+    the old network's chart, and remove its file from /etc/cni/net.d on each node
 talos:
-  prepare: set cluster.network.cni.name to none in the machine configuration of the control plane
+  prepare: >-
+    set cluster.network.cni.name to none in the machine configuration of the control plane, or from Talos 1.14
+    delete its document KubeFlannelCNIConfig
 kind:
   prepare: create the cluster with networking.disableDefaultCNI set to true
 k0s:
@@ -22,5 +24,6 @@ microk8s:
   cniConfDir: /var/snap/microk8s/current/args/cni-network
   podNetwork: 10.1.0.0/16
   prepare: >-
-    delete the objects of /var/snap/microk8s/current/args/cni-network/cni.yaml, empty that folder, and add
-    --allocate-node-cidrs=true and --cluster-cidr=10.1.0.0/16 to /var/snap/microk8s/current/args/kube-controller-manager
+    delete the objects of /var/snap/microk8s/current/args/cni-network/cni.yaml, and on each node empty that folder, add
+    --allocate-node-cidrs=true and --cluster-cidr=10.1.0.0/16 to /var/snap/microk8s/current/args/kube-controller-manager,
+    and restart MicroK8s

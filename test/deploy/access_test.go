@@ -85,6 +85,7 @@ func TestAgentMayChangeOnlyItsOwnLease(t *testing.T) {
 		publish,
 		annotate(prefix+"backend-type", `"wireguard"`),
 		annotate(prefix+"backend-type", "null"),
+		`{"metadata": {"annotations": {"example.com/net-kube-subnet-manager": "true", "example.com/net-public-ip": "192.0.2.1"}}}`,
 		`{"status": {"conditions": [{"type": "NetworkUnavailable", "status": "False"}]}}`,
 	} {
 		if err := patchStatus(t, agent, "own", patch); err != nil {
@@ -94,7 +95,9 @@ func TestAgentMayChangeOnlyItsOwnLease(t *testing.T) {
 	for reason, patches := range map[string][]string{
 		"only the annotations of its lease": {
 			annotate("new", `"x"`), annotate("owner", `"x"`), annotate("owner", "null"),
-			annotate(prefix+"public-ip-overwrite", `"192.0.2.9"`),
+			annotate(prefix+"public-ip-overwrite", `"192.0.2.9"`), annotate("example.com/public-ip", `"192.0.2.9"`),
+			`{"metadata": {"annotations": {"` + prefix + `node-kube-subnet-manager": "true", "` + prefix + `node-public-ip": "192.0.2.9"}}}`,
+			`{"metadata": {"annotations": {"example.com/kube-subnet-manager": "true", "example.com/other": "x"}}}`,
 			`{"metadata": {"annotations": null}}`,
 		},
 		"only the NetworkUnavailable condition": {

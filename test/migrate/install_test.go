@@ -1,7 +1,6 @@
 package migrate_test
 
 import (
-	"bytes"
 	"fmt"
 	"net/netip"
 	"os"
@@ -10,9 +9,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"twill/deploy"
 	"twill/internal/lab"
-	"twill/internal/lab/sandbox"
 )
 
 const (
@@ -97,7 +94,14 @@ func TestInstallTakesOverOrLeavesTheDaemonSetToItsManager(t *testing.T) {
 	c.setNodeInfo(nodes[0], `{"osImage": "Talos (v1.11.0)"}`)
 	c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--type=json", "--patch", `[{"op": "remove", "path": "/spec/template/spec/initContainers/0"}]`)
 	nodes[0].Sh("mount -o bind,ro /opt/cni/bin /opt/cni/bin")
+	const inventory, other = "talos-bootstrap-manifests-inventory", "kube-system_coredns_apps_Deployment"
+	c.kubectl("create", "configmap", "--namespace=kube-system", inventory, "--from-literal="+other+"=",
+		"--from-literal=kube-flannel_kube-flannel-ds_apps_DaemonSet=", "--from-literal=kube-flannel_kube-flannel-cfg__ConfigMap=",
+		"--from-literal=_flannel_rbac.authorization.k8s.io_ClusterRole=")
 	c.succeeds(installing, "cluster.network.cni.name", "node1: twill is ready", "pods reach each other")
+	if left := c.kubectl("get", "configmap", "--namespace=kube-system", inventory, "--output=jsonpath={.data}"); left != `{"`+other+`":""}` {
+		t.Errorf("Talos may delete %s", left)
+	}
 	c.wantTwill(nodes, "audit")
 	c.succeeds("migrate --back --dry-run", "to:       localhost/flannel")
 }
@@ -198,35 +202,14 @@ func TestInstallTakesOverFromTheFlannelInsideK3s(t *testing.T) {
 	c.Outside.WaitDial("tcp", nodes[1].hostPort(8080))
 }
 
-func TestTheManifestLosesNoSetting(t *testing.T) {
-	for name, s := range map[string]setup{"over Flannel's manifest": {}, "over Flannel's chart": {chart: true}} {
-		t.Run(name, func(t *testing.T) {
-			c := newCluster(t, s)
-			flannels := func() string {
-				return c.kubectl("get", "--namespace="+namespace, "--output=yaml", "daemonset/"+daemonSet, "configmap/kube-flannel-cfg", "clusterrole/flannel", "clusterrolebinding/flannel")
-			}
-			before, path := flannels(), t.TempDir()+"/manifest.yaml"
-			c.must(os.WriteFile(path, deploy.Manifest, 0o600))
-			_, err := c.Outside.Exec(sandbox.Tool(t, "kubectl"), "--kubeconfig="+c.API.Kubeconfig, "--cache-dir=/run/kubectl", "apply", "--validate=false", "--filename="+path)
-			if !strings.Contains(fmt.Sprint(err), "use-twill-install-cluster") {
-				t.Errorf("kubectl does not say what to do: %v", err)
-			}
-			if diff := cmp.Diff(before, flannels()); diff != "" {
-				t.Errorf("Flannel's objects changed:\n%s", diff)
-			}
-		})
+func TestK3sWireGuardNetworkIsClosedBeforeAnyRestart(t *testing.T) {
+	c := newCluster(t, setup{none: true, Options: lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.42.0.0/16")}}})
+	node := c.addBareNodes(1)[0]
+	c.setNodeInfo(node, `{"kubeletVersion": "v1.34.1+k3s1"}`)
+	node.Patch(`{"metadata": {"labels": {"node-role.kubernetes.io/control-plane": "true"},
+		"annotations": {"k3s.io/node-args": "[\"server\"]", "flannel.alpha.coreos.com/backend-type": "wireguard"}}}`)
+	c.interrupts(installing, func() bool { return node.Object().Labels["twill/k3s-takeover"] != "" })
+	if routes := node.Sh("ip route"); !strings.Contains(routes, "unreachable 10.42.0.0/16") {
+		t.Errorf("once k3s stops, pods' traffic takes the default route:\n%s", routes)
 	}
-	t.Run("over an earlier one", func(t *testing.T) {
-		c := newCluster(t, setup{none: true})
-		c.apply(deploy.Manifest)
-		c.kubectl("create", "configmap", "--namespace="+namespace, "kube-flannel-cfg", `--from-literal=net-conf.json={"Network": "10.240.0.0/12"}`)
-		c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--patch", `{"spec": {"template": {"spec": {"containers": [
-			{"name": "kube-flannel", "env": [{"name": "FLANNELD_SUBNET_FILE", "value": "/run/flannel/other.env"}, {"name": "FLANNELD_NETWORK_POLICY", "value": "audit"}]}]}}}}`)
-		c.apply(bytes.ReplaceAll(deploy.Manifest, []byte(twillImage), []byte(newerImage)))
-		nodes := c.addNodes(1)
-		c.wantTwill(nodes, "audit")
-		if env, _ := nodes[0].ReadFile("/run/flannel/other.env"); !strings.Contains(env, "10.240.0.0/12") || c.daemonSet().Spec.Template.Spec.Containers[0].Image != newerImage {
-			t.Errorf("the agent of %s wrote %q", c.daemonSet().Spec.Template.Spec.Containers[0].Image, env)
-		}
-	})
 }

@@ -5,7 +5,6 @@ package migrate_test
 
 import (
 	"fmt"
-	"os"
 	"strings"
 	"testing"
 	"text/template"
@@ -61,7 +60,8 @@ func newCluster(t *testing.T, s setup) *cluster {
 	})
 	c.kubectl("delete", "--wait=false", "--namespace="+namespace, "daemonset/"+daemonSet, "clusterrole/twill", "clusterrolebinding/twill",
 		"configmap/twill-default-files", "configmap/twill-default-modes",
-		"validatingadmissionpolicybinding/twill-own-lease", "validatingadmissionpolicy/twill-own-lease")
+		"validatingadmissionpolicybinding/twill-own-lease", "validatingadmissionpolicy/twill-own-lease",
+		"validatingadmissionpolicybinding/twill-keep-settings", "validatingadmissionpolicy/twill-keep-settings")
 	if s.none {
 		return c
 	}
@@ -86,11 +86,11 @@ func (c *cluster) kubectl(args ...string) string {
 	return c.Outside.Run(sandbox.Tool(c.T, "kubectl"), append([]string{"--kubeconfig=" + c.API.Kubeconfig, "--cache-dir=/run/kubectl"}, args...)...)
 }
 
-func (c *cluster) apply(manifest []byte) {
+func (c *cluster) apply(manifest []byte, flags ...string) {
 	c.Helper()
-	path := c.TempDir() + "/manifest.yaml"
-	c.must(os.WriteFile(path, manifest, 0o600))
-	c.kubectl("apply", "--validate=false", "--filename="+path)
+	if refusal := c.tryApply(manifest, flags...); refusal != "" {
+		c.Fatal(refusal)
+	}
 }
 
 func (c *cluster) daemonSet() *appsv1.DaemonSet {

@@ -22,10 +22,20 @@ spec:
   variables:
     - name: prefix
       expression: {{ include "twill.annotationPrefix" . | quote | squote }}
+    - name: prefixes
+      {{- if (.Values.twill).manifest }}
+      # The manifest cannot know the agents' flags, so it also allows any other prefix
+      # that has a lease. "node-" is none: node-public-ip is the operator's.
+      expression: >-
+        [variables.prefix] + (object.metadata.?annotations.orValue({}).map(key, key) + oldObject.metadata.?annotations.orValue({}).map(key, key))
+        .filter(key, key.endsWith("kube-subnet-manager")).map(key, key.substring(0, size(key) - size("kube-subnet-manager")))
+        .filter(prefix, !prefix.endsWith("node-"))
+      {{- else }}
+      expression: "[variables.prefix]"
+      {{- end }}
     - name: lease
       expression: >-
         ["kube-subnet-manager", "backend-type", "backend-data", "backend-v6-data", "backend-offers", "public-ip", "public-ipv6"]
-        .map(name, variables.prefix + name)
     # Each comparison runs both ways, to catch what is added and what is removed.
     - name: sides
       expression: "[[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]]"
@@ -38,7 +48,8 @@ spec:
       messageExpression: '"twill''s agent may change only the annotations of its lease, under " + variables.prefix'
       expression: >-
         variables.sides.all(s, s[0].metadata.?annotations.orValue({}).all(key,
-          key in variables.lease || s[0].metadata.?annotations[?key] == s[1].metadata.?annotations[?key]))
+          s[0].metadata.?annotations[?key] == s[1].metadata.?annotations[?key] ||
+          variables.prefixes.exists(prefix, variables.lease.exists(name, key == prefix + name))))
     - reason: Forbidden
       message: twill's agent may change only the NetworkUnavailable condition
       expression: >-

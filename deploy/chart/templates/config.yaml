@@ -1,8 +1,8 @@
 {{- $manifest := (.Values.twill).manifest }}
 {{- if $manifest }}
-# Applying this manifest again resets these two ConfigMaps, so keep your own
-# settings elsewhere. A ConfigMap named kube-flannel-cfg overrides each file that
-# it has, and `kubectl set env` on the DaemonSet overrides a mode.
+# Keep your own settings out of these two ConfigMaps, so that a later manifest applies
+# whole. A ConfigMap named kube-flannel-cfg overrides each file that it has, and
+# `kubectl set env` on the DaemonSet overrides a mode.
 apiVersion: v1
 kind: ConfigMap
 metadata:

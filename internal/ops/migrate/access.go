@@ -7,6 +7,10 @@ import (
 	"strings"
 )
 
+// manifestGuard names the admission policy that keeps a later manifest from undoing
+// settings. No manifest applies over the DaemonSet that these commands leave.
+const manifestGuard = "twill-keep-settings"
+
 // access is what twill needs beside the DaemonSet, from its own manifest.
 type access struct {
 	// rights add to Flannel's, which stay as they are for the way back.
@@ -21,6 +25,9 @@ func (t template) account() string { return cmp.Or(t.spec().text("serviceAccount
 func (c *cluster) access(account, annotationPrefix string) (a access) {
 	for _, object := range shipped() {
 		kind, metadata := object.text("kind"), object.at("metadata")
+		if metadata.name() == manifestGuard {
+			continue
+		}
 		if strings.HasPrefix(kind, "ClusterRole") {
 			metadata["name"] = "twill"
 		}
@@ -38,6 +45,7 @@ func (c *cluster) access(account, annotationPrefix string) (a access) {
 			spec, user := object.at("spec"), fmt.Sprintf("system:serviceaccount:%s:%s", c.namespace, account)
 			spec.find("matchConditions", "name", "agent")["expression"] = "request.userInfo.username == " + strconv.Quote(user)
 			spec.find("variables", "name", "prefix")["expression"] = strconv.Quote(annotationPrefix)
+			spec.find("variables", "name", "prefixes")["expression"] = "[variables.prefix]"
 			fallthrough
 		case "ValidatingAdmissionPolicyBinding":
 			a.admission = append(a.admission, object)

@@ -74,8 +74,15 @@ func (in *clusterInstall) installFresh(ctx context.Context) error {
 	if k3s == nil { // With no network to lose, one node shows that the name is right.
 		s.nodes = []string{in.firstReachable()}
 	}
+	first := []string{"version"}
+	if k3s != nil && k3s.backend == "wireguard" { // Its Flannel stops whenever k3s does.
+		first = []string{BlockClearCommand}
+		for _, network := range s.config.Networks {
+			first = append(first, network.String())
+		}
+	}
 	err = in.eachNode(ctx, s.nodes, func(node string) (string, error) {
-		_, err := in.runOnce(ctx, twill.job("version"), node)
+		_, err := in.runOnce(ctx, twill.job(first...), node)
 		return "has the image", err
 	})
 	if err != nil {

@@ -79,10 +79,14 @@ func (in *clusterInstall) change(ctx context.Context) error {
 	if in.options.NetConf != "" {
 		return fmt.Errorf("--net-conf: %s has a configuration, which is kept; to change it, edit its ConfigMap", describe(in.daemonSet))
 	}
-	if in.distribution.name == "talos" && !in.template().runsTwill() {
+	talos := in.distribution.name == "talos"
+	if talos && !in.template().runsTwill() {
 		in.printLine("note: `talosctl upgrade-k8s` brings Flannel back unless you %s", in.distribution.Prepare)
 	}
-	return in.replaceAgents(ctx)
+	if err := in.replaceAgents(ctx); err != nil || in.DryRun || !talos {
+		return err
+	}
+	return in.leaveTalosInventory(ctx)
 }
 
 var errNoImage = errors.New("name twill's image with --image; `make push` builds one")

@@ -13,6 +13,7 @@ var managerMarks = []struct{ key, manager string }{
 	{"kustomize.toolkit.fluxcd.io/name", "Flux"},
 	{"objectset.rio.cattle.io/hash", "Rancher's deploy controller"},
 	{"addon.kops.k8s.io/name", "kOps"},
+	{"k0s.k0sproject.io/stack", "k0s's manifest deployer"},
 }
 
 // manager names the program that would undo a change to an object, other than Helm.
