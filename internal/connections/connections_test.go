@@ -92,6 +92,27 @@ func TestAnyGraphIsWellFormed(t *testing.T) {
 	})
 }
 
+func TestAGraphDrawsTheApplicationAndEveryDenialButNoHubsArrows(t *testing.T) {
+	dns, front := pod("dns", 100, "a"), pod("front", 101, "a")
+	dns.Namespace = "kube-system"
+	r := Report{Connections: []Connection{tcp(front, dns, 9153, Denied, 1)}}
+	for i := range byte(8) {
+		service, node := pod(fmt.Sprint("service", i), i, "a"), End{Kind: Node, Name: fmt.Sprint("node", i)}
+		r.Connections = append(r.Connections, tcp(front, service, 80, Allowed, 1), tcp(service, dns, 53, Allowed, 1), tcp(node, service, 8081, Allowed, 1))
+	}
+	var svg strings.Builder
+	if err := WriteGraph(&svg, r, false); err != nil {
+		t.Fatal(err)
+	}
+	for text, want := range map[string]int{
+		": allowed</title>": 8, "front to service": 8, "front to dns: denied": 1, "from 8 workloads: 53<": 1, "to 8 workloads: 8081<": 1, "node3": 0,
+	} {
+		if got := strings.Count(svg.String(), text); got != want {
+			t.Errorf("%q appears %d times, want %d", text, got, want)
+		}
+	}
+}
+
 func TestSuggestedRulesAreExactlyTheConnectionsThatGotThrough(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		r := anyReport(t)

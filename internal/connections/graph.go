@@ -6,17 +6,14 @@ import (
 	"fmt"
 	"html"
 	"io"
-	"net/netip"
 	"slices"
 	"strings"
 )
 
 const (
-	// Past maxAddresses, those without a name share one box.
-	maxAddresses = 8
-	maxPorts     = 3
-	maxTitle     = 24
-	legendWidth  = 560.0
+	maxPorts    = 3
+	maxTitle    = 24
+	legendWidth = 560.0
 )
 
 var (
@@ -65,59 +62,12 @@ func stroke(verdict Verdict) string {
 	return fmt.Sprintf(`fill="none" stroke="%s" stroke-width="1.6" stroke-dasharray="%s"`, colours[verdict], dashes[verdict])
 }
 
-func graphOf(r Report) (boxes []*box, arrows []*arrow) {
-	unnamed := map[netip.Addr]bool{}
-	for _, c := range r.Connections {
-		for _, e := range []End{c.Source, c.Destination} {
-			if e.Name == "" {
-				unnamed[e.Address] = true
-			}
-		}
-	}
-	byName := map[[2]string]*box{}
-	boxOf := func(e End, role string) *box {
-		title, subtitle := cmp.Or(e.Name, e.Address.String()), string(e.Kind)
-		if kind, name, found := strings.Cut(e.Workload, "/"); found {
-			title, subtitle = name, kind+" in "+e.Namespace
-		} else if e.Name == "" && len(unnamed) > maxAddresses {
-			title, subtitle = "other addresses", role
-		}
-		name := [2]string{title, subtitle}
-		if byName[name] == nil {
-			byName[name] = &box{title: title, subtitle: subtitle, kind: e.Kind}
-			boxes = append(boxes, byName[name])
-		}
-		return byName[name]
-	}
-	type route struct {
-		from, to *box
-		verdict  Verdict
-	}
-	byRoute := map[route]*arrow{}
-	for _, c := range r.Connections {
-		k := route{boxOf(c.Source, "clients"), boxOf(c.Destination, "servers"), c.Verdict}
-		if byRoute[k] == nil {
-			byRoute[k] = &arrow{from: k.from, to: k.to, verdict: c.Verdict}
-			if k.from == k.to {
-				k.from.loops = append(k.from.loops, byRoute[k])
-			} else {
-				arrows = append(arrows, byRoute[k])
-			}
-		}
-		byRoute[k].ports = append(byRoute[k].ports, c.PortName())
-	}
-	for _, a := range byRoute {
-		slices.SortFunc(a.ports, func(a, b string) int { return cmp.Or(len(a)-len(b), cmp.Compare(a, b)) })
-		a.ports = slices.Compact(a.ports)
-	}
-	return boxes, arrows
-}
-
-func (a *arrow) text() string {
+func listPorts(ports []string, limit int) string {
+	ports = slices.Compact(slices.SortedFunc(slices.Values(ports), func(a, b string) int { return cmp.Or(len(a)-len(b), cmp.Compare(a, b)) }))
 	// TCP goes without saying.
-	text := strings.ReplaceAll(strings.Join(a.ports[:min(len(a.ports), maxPorts)], ", "), "/TCP", "")
-	if len(a.ports) > maxPorts {
-		text += fmt.Sprintf(" +%d", len(a.ports)-maxPorts)
+	text := strings.ReplaceAll(strings.Join(ports[:min(len(ports), limit)], ", "), "/TCP", "")
+	if len(ports) > limit {
+		text += fmt.Sprintf(" +%d", len(ports)-limit)
 	}
 	return escape(text)
 }
@@ -163,7 +113,7 @@ func (a *arrow) label(svg *bytes.Buffer) {
 	if a.backward {
 		x, y, anchor = left+13, a.startY, "start"
 	}
-	fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" text-anchor="%s" font-size="11" fill="%s">%s</text>`+"\n", x, y-3, anchor, colours[a.verdict], a.text())
+	fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" text-anchor="%s" font-size="11" fill="%s">%s</text>`+"\n", x, y-3, anchor, colours[a.verdict], listPorts(a.ports, maxPorts))
 }
 
 func (b *box) draw(svg *bytes.Buffer) {
@@ -173,13 +123,14 @@ func (b *box) draw(svg *bytes.Buffer) {
 		}
 		return escape(text)
 	}
-	middle, y := b.x+boxWidth/2, b.y-3-loopHeight*float64(len(b.loops))/2
+	middle, y := b.x+boxWidth/2, b.y-3-captionHeight*float64(len(b.captions))/2
 	fmt.Fprintf(svg, `<g text-anchor="middle"><title>%s, %s</title>`, escape(b.title), escape(b.subtitle))
 	fmt.Fprintf(svg, `<rect x="%.0f" y="%.0f" width="%.0f" height="%.0f" rx="7" fill="%s" stroke="#5f6368"/>`, b.x, b.y-b.height/2, boxWidth, b.height, fills[b.kind])
 	fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" font-size="13" font-weight="bold">%s</text>`, middle, y, shorten(b.title, maxTitle))
 	fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" font-size="11" fill="#555">%s</text>`, middle, y+16, shorten(b.subtitle, maxTitle+8))
-	for i, loop := range b.loops {
-		fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" font-size="11" fill="%s">to itself: %s</text>`, middle, y+16+loopHeight*float64(i+1), colours[loop.verdict], loop.text())
+	for i, c := range b.captions {
+		fmt.Fprintf(svg, `<text x="%.0f" y="%.0f" font-size="11" fill="%s">%s: %s<title>%s</title></text>`,
+			middle, y+16+captionHeight*float64(i+1), colours[c.verdict], c.peers, listPorts(c.ports, 2), escape(strings.Join(c.names, ", ")))
 	}
 	svg.WriteString("</g>\n")
 }

@@ -2,6 +2,7 @@ package connections
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -9,12 +10,21 @@ import (
 type box struct {
 	title, subtitle string
 	kind            Kind
+	namespace       string
 	column          int
 	x, y, height    float64
 	// left and right hold the neighbours in the columns beside it, once for each arrow.
 	left, right []*box
-	// loops holds the arrows to itself, which are written inside it.
-	in, out, loops []*arrow
+	in, out     []*arrow
+	captions    []caption
+}
+
+// A caption is a line in a box, in place of arrows.
+type caption struct {
+	// peers is like "to itself", and names lists them.
+	peers        string
+	names, ports []string
+	verdict      Verdict
 }
 
 // An arrow stands for all the connections of one verdict between two boxes.
@@ -30,10 +40,10 @@ type arrow struct {
 }
 
 const (
-	boxWidth, boxHeight = 200.0, 48.0
+	boxWidth, boxHeight = 220.0, 48.0
 	columnGap, rowGap   = 170.0, 22.0
 	arrowSpacing        = 17.0
-	loopHeight          = 14.0
+	captionHeight       = 14.0
 	margin, topMargin   = 24.0, 64.0
 )
 
@@ -65,7 +75,7 @@ func layOut(boxes []*box, arrows []*arrow) (width, height float64) {
 		first.out, last.in = append(first.out, a), append(last.in, a)
 	}
 	for _, b := range boxes {
-		b.height = max(boxHeight+loopHeight*float64(len(b.loops)), arrowSpacing*float64(max(len(b.in), len(b.out))+1))
+		b.height = max(boxHeight+captionHeight*float64(len(b.captions)), arrowSpacing*float64(max(len(b.in), len(b.out))+1))
 	}
 	height = orderColumns(columns)
 	for _, b := range boxes {
@@ -141,7 +151,9 @@ func orderColumns(columns [][]*box) (height float64) {
 			}
 			wanted := map[*box]float64{}
 			for _, b := range column {
-				if len(neighbours(b)) == 0 {
+				if len(b.left)+len(b.right) == 0 {
+					wanted[b] = math.Inf(1) // Out of the arrows' way.
+				} else if len(neighbours(b)) == 0 {
 					wanted[b] = b.y
 				}
 				for _, n := range neighbours(b) {
