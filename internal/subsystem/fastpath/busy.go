@@ -6,8 +6,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/prometheus/procfs"
-
 	"twill/internal/smallfile"
 )
 
@@ -63,19 +61,15 @@ type podTraffic struct {
 
 // findBusyPods marks the ports that should now get their programs.
 func (h *hooks) findBusyPods() error {
-	var counts procfs.NetDev
+	var counts map[string]linkPackets
 	for index, p := range h.ports {
 		if p.wanted || counts == nil && p.traffic.quiet && time.Since(h.counted) < busyWindow {
 			continue
 		}
 		if counts == nil {
 			h.counted = time.Now()
-			// One read covers every link, at a tenth of the cost of a netlink dump.
-			self, err := procfs.Self()
-			if err == nil {
-				counts, err = self.NetDev()
-			}
-			if err != nil {
+			var err error
+			if counts, err = readLinkPackets(); err != nil {
 				return fmt.Errorf("reading the pods' counters: %w", err)
 			}
 		}
@@ -85,12 +79,38 @@ func (h *hooks) findBusyPods() error {
 		}
 		age := time.Since(p.traffic.since)
 		windows := uint64(max(1, age/busyWindow))
-		if count.RxPackets >= p.traffic.sent+busySent*windows || count.TxPackets >= p.traffic.received+busyReceived*windows {
+		if count.rx >= p.traffic.sent+busySent*windows || count.tx >= p.traffic.received+busyReceived*windows {
 			p.wanted = true
 			h.changes.Add(index)
 		} else if age >= busyWindow {
-			p.traffic = podTraffic{time.Now(), count.RxPackets, count.TxPackets, true}
+			p.traffic = podTraffic{time.Now(), count.rx, count.tx, true}
 		}
 	}
 	return nil
+}
+
+type linkPackets struct{ rx, tx uint64 }
+
+// readLinkPackets covers every link, at a tenth of the cost of a netlink dump.
+// Package procfs would leave enough garbage to make an idle agent collect it.
+func readLinkPackets() (map[string]linkPackets, error) {
+	const rxColumn, txColumn = 1, 9
+	table, err := smallfile.Read("/proc/net/dev")
+	counts := make(map[string]linkPackets, bytes.Count(table, []byte(":")))
+	for line := range bytes.Lines(table) {
+		name, columns, _ := bytes.Cut(line, []byte(":")) // The headings have no colon, and so no columns.
+		var count linkPackets
+		column := 0
+		for field := range bytes.FieldsSeq(columns) {
+			switch column {
+			case rxColumn:
+				count.rx, _ = strconv.ParseUint(string(field), 10, 64)
+			case txColumn:
+				count.tx, _ = strconv.ParseUint(string(field), 10, 64)
+				counts[string(bytes.TrimSpace(name))] = count
+			}
+			column++
+		}
+	}
+	return counts, err
 }
