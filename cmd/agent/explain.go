@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -86,14 +87,21 @@ func explainQuery(ctx context.Context, query lookup.Query) (e explanation, err e
 
 func explainPlan(ctx context.Context, plan lookup.Plan) (explanation, error) {
 	e := explanation{Service: plan.Service, Fault: plan.Fault, Unknown: plan.Unknown}
-	if plan.SourceChanges && plan.Fault == "" {
-		e.Unknown = "policies may see a node's address as the source, and twill cannot tell which; ask again from that address to a pod"
-		return e, nil
+	node, err := status.Endpoint.Call(ctx, status.Request{Peers: true})
+	if err != nil {
+		return e, err
 	}
 	for i, target := range plan.Targets {
-		one, err := enforcer.ExplainEndpoint.Call(ctx, policy.Query{Source: plan.Source.Addr.String(), Destination: target.Addr.String(), Port: target.Port.String()})
+		_, sources := node.Sources(plan, target)
+		one, err := explainTarget(ctx, plan, sources[0], target)
 		if err != nil {
 			return e, err
+		}
+		for _, source := range sources[1:] {
+			if other, err := explainTarget(ctx, plan, source, target); err != nil || other.Allowed != one.Allowed {
+				return explanation{Service: plan.Service, Unknown: fmt.Sprintf(
+					"it depends on whether %s is masqueraded to %s, as is usual; ask from that address to %s", source, sources[0], target)}, err
+			}
 		}
 		if i == 0 || e.Allowed && !one.Allowed {
 			e.Explanation = one
@@ -103,6 +111,25 @@ func explainPlan(ctx context.Context, plan lookup.Plan) (explanation, error) {
 		}
 	}
 	return e, nil
+}
+
+// explainTarget joins the verdict on a packet as it leaves the source with that on it as it arrives.
+func explainTarget(ctx context.Context, plan lookup.Plan, arrivesFrom netip.Addr, target lookup.Target) (enforcer.Explanation, error) {
+	ask := func(source netip.Addr, dest lookup.Target) (enforcer.Explanation, error) {
+		return enforcer.ExplainEndpoint.Call(ctx, policy.Query{Source: source.String(), Destination: dest.Addr.String(), Port: dest.Port.String()})
+	}
+	leavesFor := target
+	if plan.Detours() {
+		leavesFor = *plan.Via
+	}
+	e, err := ask(plan.Source.Addr, leavesFor)
+	if err != nil || arrivesFrom == plan.Source.Addr && leavesFor == target {
+		return e, err
+	}
+	arrival, err := ask(arrivesFrom, target)
+	e.Connection += ", which arrives as " + arrival.Connection
+	e.Ingress, e.Allowed = arrival.Ingress, e.Egress.Allowed && arrival.Ingress.Allowed
+	return e, err
 }
 
 func (e explanation) err() error {

@@ -11,8 +11,8 @@ import (
 )
 
 // list visits a collection a page at a time, until visit returns false.
-func list[T any](ctx context.Context, api *kubeapi.Client, path, selector string, visit func(*T) bool) error {
-	for query := (url.Values{"limit": {"200"}, "labelSelector": {selector}}); ; {
+func list[T any](ctx context.Context, api *kubeapi.Client, path string, query url.Values, visit func(*T) bool) error {
+	for query.Set("limit", "200"); ; {
 		page, err := kubeapi.GetJSON[struct {
 			Metadata struct{ Continue string }
 			Items    []*T
@@ -33,8 +33,22 @@ func list[T any](ctx context.Context, api *kubeapi.Client, path, selector string
 
 // These have only the fields that are read, which keeps Kubernetes' own types out of the agent.
 
+type metadata struct{ Namespace, Name string }
+
+func (m metadata) name() string { return m.Namespace + "/" + m.Name }
+
 type pod struct {
-	Spec   struct{ NodeName string }
+	Metadata metadata
+	Spec     struct {
+		NodeName    string
+		HostNetwork bool
+		Containers  []struct {
+			Ports []struct {
+				Protocol, HostIP        string
+				HostPort, ContainerPort uint16
+			}
+		}
+	}
 	Status struct {
 		Phase  string
 		PodIPs []struct{ IP netip.Addr }
@@ -42,16 +56,18 @@ type pod struct {
 }
 
 type service struct {
-	Metadata struct{ Namespace, Name string }
+	Metadata metadata
 	Spec     struct {
-		ClusterIPs, ExternalIPs             []string
-		ExternalName, InternalTrafficPolicy string
-		Ports                               []servicePort
+		ClusterIPs, ExternalIPs, LoadBalancerSourceRanges          []string
+		ExternalName, InternalTrafficPolicy, ExternalTrafficPolicy string
+		Ports                                                      []servicePort
 	}
 	Status struct {
-		LoadBalancer struct{ Ingress []struct{ IP string } }
+		LoadBalancer struct{ Ingress []loadBalancer }
 	}
 }
+
+type loadBalancer struct{ IP, IPMode string }
 
 type servicePort struct {
 	Name, Protocol string

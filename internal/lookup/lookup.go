@@ -12,7 +12,6 @@ import (
 	"slices"
 	"strings"
 
-	"twill/internal/finding"
 	"twill/internal/kubeapi"
 )
 
@@ -24,59 +23,6 @@ type Query struct {
 	Port string
 	// Namespace is that of a name without one.
 	Namespace string
-}
-
-// An End is one end of a connection.
-type End struct {
-	Addr netip.Addr `json:"address"`
-	// Pod is NAMESPACE/NAME, and Node a Node's name. Either may be unknown.
-	Pod  string `json:"pod,omitempty"`
-	Node string `json:"node,omitempty"`
-}
-
-func (e End) String() string {
-	if e.Pod == "" {
-		return e.Addr.String()
-	}
-	return fmt.Sprintf("%s (%s)", e.Pod, e.Addr)
-}
-
-// A Target is where packets go after any Service's translation.
-type Target struct {
-	End
-	Port Port `json:"port"`
-}
-
-// A Plan is what a Query comes to.
-type Plan struct {
-	Source End `json:"source"`
-	// Service is NAMESPACE/NAME if the destination is one. Via is then the
-	// address and port that kube-proxy translates, unless the Service is headless.
-	Service string   `json:"service,omitempty"`
-	Via     *Target  `json:"via,omitempty"`
-	Targets []Target `json:"targets"`
-	// Fault says why the Service leads nowhere.
-	Fault string `json:"fault,omitempty"`
-	// Unknown says what the lookup could not find out.
-	Unknown string `json:"unknown,omitempty"`
-	// SourceChanges says that the targets see another source address than Source's.
-	SourceChanges bool `json:"sourceChanges,omitempty"`
-}
-
-func (t Target) String() string { return fmt.Sprintf("%s %s", t.End, t.Port) }
-
-// Report says what the lookup found of a Service, as the first steps of a trace.
-func (p Plan) Report() (report finding.Report) {
-	const check = "service"
-	if p.Fault != "" {
-		report = append(report, finding.Check{Check: check, Faults: []string{p.Fault}})
-	} else if p.Service != "" && len(p.Targets) > 0 {
-		report = append(report, finding.Check{Check: check, Found: fmt.Sprintf("%s leads to its endpoints (%d)", p.Service, len(p.Targets))})
-	}
-	if p.Unknown != "" {
-		report = append(report, finding.Check{Check: check, Unknown: p.Unknown})
-	}
-	return report
 }
 
 // A Resolver answers queries.
@@ -92,6 +38,12 @@ type Resolver struct {
 // Resolve makes the plan for a query. Two ends with several addresses are taken
 // to use the first family that they share.
 func (r Resolver) Resolve(ctx context.Context, query Query) (Plan, error) {
+	plan, err := r.resolve(ctx, query)
+	_, plan.FromPodNetwork = r.Locate(plan.Source.Addr)
+	return plan, err
+}
+
+func (r Resolver) resolve(ctx context.Context, query Query) (Plan, error) {
 	sources, _, err := r.find(ctx, query.Source, query.Namespace, false)
 	if err != nil {
 		return Plan{}, err
@@ -115,33 +67,29 @@ func (r Resolver) Resolve(ctx context.Context, query Query) (Plan, error) {
 	return Plan{}, fmt.Errorf("%s and %s have no IP version in common; give two addresses of one", query.Source, query.Dest)
 }
 
-// followAddress plans for a destination that may turn out to be a Service's.
+// followAddress plans for a destination that may turn out to be a Service's, or a host port.
 func (r Resolver) followAddress(ctx context.Context, source End, dest Target, port string) (Plan, error) {
 	plan := Plan{Source: source, Targets: []Target{dest}}
-	// A pod on the host's network sends from whichever address the route picks.
-	_, sourceIsPod := r.Locate(source.Addr)
-	plan.SourceChanges = source.Pod != "" && !sourceIsPod
 	if _, isPod := r.Locate(dest.Addr); isPod {
 		return plan, nil
 	}
 	service, err := r.serviceAt(ctx, dest)
 	switch {
-	case errors.Is(err, ErrNoKubernetes), err == nil && service == nil:
-		return plan, nil
+	case errors.Is(err, ErrNoKubernetes):
 	case err != nil:
 		plan.Unknown = fmt.Sprintf("cannot tell whether %s is a Service's address: %v", dest.Addr, err)
-		return plan, nil
-	case slices.Contains(service.Spec.ClusterIPs, dest.Addr.String()):
+	case service != nil && slices.Contains(service.Spec.ClusterIPs, dest.Addr.String()):
 		return r.followService(ctx, service, []End{source}, port)
+	case service != nil:
+		return r.followExternal(ctx, service, source, dest)
+	case dest.Node != "" && dest.Port != ICMP:
+		if target, err := r.hostPortAt(ctx, dest); err != nil {
+			plan.Unknown = fmt.Sprintf("cannot tell whether %s is a pod's host port: %v", dest, err)
+		} else if target != nil {
+			plan.Via, plan.Targets = &dest, []Target{*target}
+		}
 	}
-	// It is an external address or a node port, where kube-proxy hides the source.
-	if i := slices.IndexFunc(service.Spec.Ports, func(p servicePort) bool { return dest.Node != "" && p.nodePort() == dest.Port }); i >= 0 {
-		port = service.Spec.Ports[i].port().String()
-	}
-	plan, err = r.followService(ctx, service, []End{source}, port)
-	plan.Via, plan.SourceChanges = nil, true
-	plan.Unknown = fmt.Sprintf("the way through %s, an outer address of the Service, is not followed", dest.Addr)
-	return plan, err
+	return plan, nil
 }
 
 // ErrNoKubernetes is the NoAPI of a network that has no Services.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 
@@ -23,13 +24,9 @@ func (r Resolver) serviceAt(ctx context.Context, dest Target) (found *service, e
 	if r.API == nil {
 		return nil, r.NoAPI
 	}
-	address := dest.Addr.String()
-	err = list(ctx, r.API, "/api/v1/services", "", func(s *service) bool {
-		// Several Services may share an outer address, which may be a node's.
-		outer := slices.Contains(s.Spec.ExternalIPs, address) || slices.Contains(s.Status.LoadBalancer.Ingress, struct{ IP string }{address})
-		if slices.Contains(s.Spec.ClusterIPs, address) || slices.ContainsFunc(s.Spec.Ports, func(p servicePort) bool {
-			return outer && p.port() == dest.Port || dest.Node != "" && p.nodePort() == dest.Port
-		}) {
+	err = list(ctx, r.API, "/api/v1/services", url.Values{}, func(s *service) bool {
+		// Several Services may share an external address, which may be a node's.
+		if _, _, external := s.externalPort(dest); external || slices.Contains(s.Spec.ClusterIPs, dest.Addr.String()) {
 			found = s
 		}
 		return found == nil
@@ -39,7 +36,7 @@ func (r Resolver) serviceAt(ctx context.Context, dest Target) (found *service, e
 
 // followService finds the endpoints that kube-proxy chooses from.
 func (r Resolver) followService(ctx context.Context, s *service, sources []End, portText string) (Plan, error) {
-	plan := Plan{Source: sources[0], Service: s.Metadata.Namespace + "/" + s.Metadata.Name}
+	plan := Plan{Source: sources[0], Service: s.Metadata.name()}
 	if s.Spec.ExternalName != "" {
 		plan.Unknown = fmt.Sprintf("%s is only another name for %s; give an address of that", plan.Service, s.Spec.ExternalName)
 		return plan, nil
@@ -49,9 +46,6 @@ func (r Resolver) followService(ctx context.Context, s *service, sources []End, 
 			return plan, fmt.Errorf("%s and the Service %s have no IP version in common", sources[0], plan.Service)
 		}
 	}
-	_, sourceIsPod := r.Locate(plan.Source.Addr)
-	plan.SourceChanges = !sourceIsPod
-
 	port, found, err := s.choosePort(portText)
 	switch {
 	case err != nil:
@@ -62,13 +56,25 @@ func (r Resolver) followService(ctx context.Context, s *service, sources []End, 
 	case plan.Via != nil:
 		plan.Via.Port = port.port()
 	}
-	var set endpointSet
+	set := endpointSet{policy: "internalTrafficPolicy"}
+	if s.Spec.InternalTrafficPolicy == "Local" && !s.isHeadless() {
+		set.onlyOn = plan.Source.Node
+	}
+	if plan.Via != nil && plan.Source.Node == "" {
+		plan.Unknown = "this follows packets that reach an endpoint's own node; another node would give them its address"
+	}
+	err = r.addEndpoints(ctx, &plan, s, port, set)
+	return plan, err
+}
+
+// addEndpoints gives a plan its Targets, or its Fault.
+func (r Resolver) addEndpoints(ctx context.Context, plan *Plan, s *service, port servicePort, set endpointSet) error {
 	path := "/apis/discovery.k8s.io/v1/namespaces/" + s.Metadata.Namespace + "/endpointslices"
-	if err := list(ctx, r.API, path, "kubernetes.io/service-name="+s.Metadata.Name, func(slice *endpointSlice) bool {
+	if err := list(ctx, r.API, path, url.Values{"labelSelector": {"kubernetes.io/service-name=" + s.Metadata.Name}}, func(slice *endpointSlice) bool {
 		set.add(slice, s, port, plan.Source)
 		return true
 	}); err != nil {
-		return plan, fmt.Errorf("listing the endpoints of %s: %w", plan.Service, err)
+		return fmt.Errorf("listing the endpoints of %s: %w", plan.Service, err)
 	}
 	if plan.Targets = set.chosen(); len(plan.Targets) == 0 {
 		plan.Fault = "the Service " + plan.Service + " " + set.whyNone(port)
@@ -76,7 +82,7 @@ func (r Resolver) followService(ctx context.Context, s *service, sources []End, 
 	if len(plan.Targets) > maxTargets {
 		plan.Targets, plan.Unknown = plan.Targets[:maxTargets], fmt.Sprintf("only %d of its %d endpoints are followed", maxTargets, len(plan.Targets))
 	}
-	return plan, nil
+	return nil
 }
 
 func (s *service) clusterIPFor(sources []End) (End, *Target) {
@@ -116,6 +122,9 @@ func (s *service) listPorts() string {
 
 // An endpointSet sorts a Service's endpoints by whether they get traffic, and why not.
 type endpointSet struct {
+	// onlyOn is the node to which a traffic policy limits them, if one does.
+	policy, onlyOn string
+
 	ready, terminating          []Target
 	unready, portless, notLocal int
 }
@@ -138,7 +147,7 @@ func (set *endpointSet) add(slice *endpointSlice, s *service, port servicePort, 
 		switch conditions := endpoint.Conditions; {
 		case !hasPort:
 			set.portless++
-		case s.Spec.InternalTrafficPolicy == "Local" && !s.isHeadless() && source.Node != "" && source.Node != target.Node:
+		case set.onlyOn != "" && set.onlyOn != target.Node:
 			set.notLocal++
 		case ptr.Deref(conditions.Ready, true):
 			set.ready = append(set.ready, target)
@@ -165,7 +174,7 @@ func (set *endpointSet) whyNone(port servicePort) string {
 	case set.unready > 0:
 		return fmt.Sprintf("has no endpoints that are ready, and %d that are not; see its pods' readiness probes", set.unready)
 	case set.notLocal > 0:
-		return "has no endpoints on the source's node, and its internalTrafficPolicy is Local"
+		return fmt.Sprintf("has no endpoints on %s, and its %s is Local", set.onlyOn, set.policy)
 	case set.portless > 0:
 		return fmt.Sprintf("has no endpoints for port %s: none of its pods has the targetPort %s; correct that, or name the port in the pods",
 			port.port(), port.TargetPort.String())

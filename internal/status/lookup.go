@@ -4,7 +4,10 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/vishvananda/netlink"
+
 	"twill/internal/control"
+	"twill/internal/linux/kernel"
 	"twill/internal/lookup"
 )
 
@@ -21,4 +24,31 @@ func (s Status) Locate(addr netip.Addr) (node string, isPod bool) {
 		node = s.Peers[i].Name
 	}
 	return node, s.Networks.Contains(addr)
+}
+
+// Sources is plan.Sources with what this node knows. The status must have its Peers.
+func (s Status) Sources(plan lookup.Plan, target lookup.Target) (atEntry, atTarget []netip.Addr) {
+	return plan.Sources(target, s.Networks.Contains(target.Addr), s.sourceOf)
+}
+
+// sourceOf returns the address from which a node sends to another, or none. A
+// peer is taken to use a tunnel if this node uses one to reach it.
+func (s Status) sourceOf(node string, to netip.Addr) netip.Addr {
+	if node == s.Node {
+		if routes, err := netlink.RouteGet(to.AsSlice()); err == nil {
+			return kernel.Addr(routes[0].Src)
+		}
+	}
+	i := slices.IndexFunc(s.Peers, func(p Peer) bool { return p.Name == node && p.Subnet.Addr().Is4() == to.Is4() })
+	if i < 0 {
+		return netip.Addr{}
+	}
+	peer := s.Peers[i]
+	if routes, err := netlink.RouteGet(peer.Subnet.Addr().AsSlice()); err == nil && s.Networks.Contains(to) && s.Networks.Contains(kernel.Addr(routes[0].Src)) {
+		return peer.Subnet.Addr() // Its tunnel device holds it.
+	}
+	if peer.Address.Is4() != to.Is4() {
+		return netip.Addr{}
+	}
+	return peer.Address
 }

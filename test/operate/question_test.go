@@ -53,7 +53,7 @@ func TestAQuestionFollowsAServiceAndNamesWhatIsWrongWithIt(t *testing.T) {
 	prints(t, p.a, "policy explain 10.244.1.2 10.96.7.7 80", "The Service default/good", "allowed: ")
 	prints(t, p.a, "doctor pod1 10.96.7.7 80", "ok kube-proxy", "the way on node2 is not followed")
 	l.says("doctor pod1 headless 7", true, "ok node2 endpoint")
-	l.says("doctor pod1 192.0.2.9 80", true, "unknown service the way through 192.0.2.9")
+	l.says("doctor pod1 192.0.2.9 80", true, "ok node1 kube-proxy this node translates 192.0.2.9", "ok node2 endpoint")
 	for question, words := range map[string]string{
 		"empty": "has no endpoints; check that its selector", "unready": "no endpoints that are ready", "misnamed": "none of its pods has the targetPort http",
 		"local": "internalTrafficPolicy is Local", "good 81": "has no port 81; it has 80/tcp", "nobody": `there is no pod or Service "nobody"`,
@@ -87,7 +87,7 @@ func TestTheDoctorNamesPodsWhoseMTUIsOutOfDate(t *testing.T) {
 	// As if it had started before the underlay's MTU fell.
 	pod.Sh("ip link set eth0 mtu 8950")
 	n.Sh("ip link set %s mtu 8950", pod.Result.Interfaces[1].Name)
-	diagnoses(t, n, nil, "default/pod1 (8950)", "restart them")
+	diagnoses(t, n, nil, "default/pod1 (8950)", "the agent resizes")
 }
 
 // obstacle returns a random rule of another program's for the forward hook.

@@ -71,16 +71,20 @@ func (c *Client) Resolve(ctx context.Context, nodes []Node, query lookup.Query) 
 	}}.Resolve(ctx, query)
 }
 
-// Involved returns the nodes with an end of a connection, the source's first.
-func Involved(nodes []Node, plan lookup.Plan) (involved []Node) {
+// Involved returns the nodes on a connection's way, in its order.
+func Involved(nodes []Node, plan lookup.Plan) []Node {
+	var source, entry, targets []Node
 	for _, node := range nodes {
-		if node.Name == plan.Source.Node {
-			involved = slices.Insert(involved, 0, node)
-		} else if slices.ContainsFunc(plan.Targets, func(t lookup.Target) bool { return t.Node == node.Name }) {
-			involved = append(involved, node)
+		switch {
+		case node.Name == plan.Source.Node:
+			source = append(source, node)
+		case plan.Via != nil && node.Name == plan.Via.Node:
+			entry = append(entry, node)
+		case slices.ContainsFunc(plan.Targets, func(t lookup.Target) bool { return t.Node == node.Name }):
+			targets = append(targets, node)
 		}
 	}
-	return involved
+	return slices.Concat(source, entry, targets)
 }
 
 // PlanFlag hands a plan to a node, which then needs no right to look anything up.

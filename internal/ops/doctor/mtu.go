@@ -43,10 +43,11 @@ func (n *nodeState) checkMTU() status.Check {
 	}
 	switch {
 	case len(larger) > 0:
-		return status.Failed(check, "the network carries %d bytes, and these pods still have a larger MTU, so their large packets may be lost: %s; restart them",
+		return status.Failed(check, "the network carries %d bytes, and these pods still have a larger MTU, so their large packets may be lost: %s; "+
+			"the agent resizes those that it can, and `twill status` says what stops it; restart any that remain",
 			n.MTU, finding.Some(larger))
 	case len(smaller) > 0:
-		return status.Checked(check, fmt.Sprintf("the network carries %d bytes; these pods use less until they restart: %s", n.MTU, finding.Some(smaller)))
+		return status.Checked(check, fmt.Sprintf("the network carries %d bytes; these pods use less: %s", n.MTU, finding.Some(smaller)))
 	}
 	return status.Checked(check, fmt.Sprintf("every pod has %d", n.MTU))
 }

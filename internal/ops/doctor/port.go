@@ -43,7 +43,7 @@ func (t trace) checkPort(ctx context.Context, target lookup.Target) status.Check
 		if !here {
 			text += ", or a firewall there rejects the node"
 		}
-		if t.plan.Via != nil {
+		if t.plan.Service != "" {
 			return status.Failed(check, "%s; check the Service's targetPort, and that the program listens on all addresses", text)
 		}
 		return status.Failed(check, "%s; check the port, and that the program listens on all addresses", text)
@@ -72,19 +72,22 @@ func knock(ctx context.Context, protocol string, to netip.AddrPort) error {
 	return err
 }
 
-// checkTranslation asks the kernel what kube-proxy, in whichever mode, does to
-// a packet for the Service.
+// checkTranslation asks the kernel what kube-proxy, in whichever mode, or a
+// host port's rules do to a packet.
 func checkTranslation(plan lookup.Plan) status.Check {
-	const check = "kube-proxy"
+	check, remedy := "kube-proxy", "check that kube-proxy runs here"
+	if plan.Service == "" {
+		check, remedy = "host port", "check that the conflist has portmap, and restart the pod"
+	}
 	service := netip.AddrPortFrom(plan.Via.Addr, plan.Via.Port.Number)
 	reached, err := translate(plan.Via.Port.Protocol, service)
 	switch {
 	case err != nil:
 		return status.Undecided(check, "cannot tell where this node sends %s: %v", plan.Via, err)
 	case reached == service:
-		return status.Failed(check, "no rule on this node translates %s; check that kube-proxy runs here", plan.Via)
-	case plan.Unknown == "" && !slices.ContainsFunc(plan.Targets, func(t lookup.Target) bool { return netip.AddrPortFrom(t.Addr, t.Port.Number) == reached }):
-		return status.Failed(check, "this node sends %s to %s, which is not an endpoint; if that lasts, see kube-proxy's log", plan.Via, reached)
+		return status.Failed(check, "no rule on this node translates %s; %s", plan.Via, remedy)
+	case plan.Unknown == "" && !plan.LocalOnly && !slices.ContainsFunc(plan.Targets, func(t lookup.Target) bool { return netip.AddrPortFrom(t.Addr, t.Port.Number) == reached }):
+		return status.Failed(check, "this node sends %s to %s, which is not an endpoint; if that lasts, %s", plan.Via, reached, remedy)
 	}
 	return status.Checked(check, fmt.Sprintf("this node translates %s", plan.Via))
 }

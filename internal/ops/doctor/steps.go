@@ -114,7 +114,10 @@ func (t *tracer) route(context.Context) status.Check {
 	if on, err := sysctl.Proc.IsOn(forwarding); err == nil && !on {
 		return status.Failed(check, "%v", sysctl.SwitchedOff(forwarding))
 	}
-	from := &netlink.RouteGetOptions{SrcAddr: t.source.AsSlice()}
+	from := &netlink.RouteGetOptions{}
+	if t.isHere(t.source) {
+		from.SrcAddr = t.source.AsSlice()
+	}
 	if t.bridge != nil {
 		from.IifIndex = t.bridge.Attrs().Index
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
@@ -73,12 +74,28 @@ func (n *nodeState) isOwn(addr netip.Addr) bool {
 func (n *nodeState) isHere(addr netip.Addr) bool { return n.IsLocal(addr) || n.isOwn(addr) }
 
 func (t trace) involves(target lookup.Target) bool {
-	return t.isHere(t.plan.Source.Addr) || t.isHere(target.Addr)
+	return t.isHere(t.plan.Source.Addr) || t.isEntry(target) || t.isHere(target.Addr)
+}
+
+// isEntry is plan.Entry for a node that may not know its name, since its agent may be down.
+func (t trace) isEntry(target lookup.Target) bool {
+	if via := t.plan.Via; via != nil && via.Node != "" {
+		return via.Node == t.Node || t.isOwn(via.Addr)
+	}
+	return t.isHere(t.plan.Source.Addr) || t.plan.Source.Node == "" && t.isHere(target.Addr)
 }
 
 func (t trace) run(ctx context.Context) finding.Report {
-	report := finding.Report{}
-	if t.plan.Via != nil && len(t.plan.Targets) > 0 && t.isHere(t.plan.Source.Addr) {
+	report, via := finding.Report{}, t.plan.Via
+	if t.plan.Detours() && t.isHere(t.plan.Source.Addr) && len(t.plan.Targets) > 0 {
+		toEntry := t
+		toEntry.plan = lookup.Plan{Source: t.plan.Source, FromPodNetwork: t.plan.FromPodNetwork}
+		if report = follow(ctx, toEntry.stepsThrough(*via)); report.Err() != nil {
+			return report
+		}
+	}
+	// A node's address that a cloud translates is not its own, and cannot be tried from here.
+	if via != nil && slices.ContainsFunc(t.plan.Targets, t.isEntry) && (via.Node == "" || t.isOwn(via.Addr)) {
 		report = append(report, checkTranslation(t.plan))
 	}
 	reports := make([]finding.Report, len(t.plan.Targets))
@@ -86,7 +103,7 @@ func (t trace) run(ctx context.Context) finding.Report {
 	group.SetLimit(targetsAtOnce)
 	for i, target := range t.plan.Targets {
 		group.Go(func() error {
-			if reports[i] = follow(ctx, t.stepsTo(target)); t.plan.Service != "" {
+			if reports[i] = follow(ctx, t.stepsTo(target)); t.plan.Service != "" && len(reports[i]) > 0 {
 				reports[i] = condense(target, reports[i])
 			}
 			return nil
@@ -127,20 +144,37 @@ func condense(target lookup.Target, steps finding.Report) finding.Report {
 	return report
 }
 
-func (t trace) stepsTo(target lookup.Target) (steps []step) {
-	source := t.plan.Source
-	out, back := &tracer{nodeState: t.nodeState, source: source.Addr, dest: target.Addr}, &tracer{nodeState: t.nodeState, source: target.Addr, dest: source.Addr}
-	switch {
-	case t.isHere(source.Addr):
-		steps = slices.Concat(out.podSteps(), t.filters(target), []step{out.route, out.resolve, out.encapsulate, out.arrive})
+// stepsThrough returns this node's steps on the way to a target.
+func (t trace) stepsThrough(target lookup.Target) []step {
+	source := t.plan.Source.Addr
+	atEntry, atTarget := t.Sources(t.plan, target)
+	// One node can answer for both ends' policies only if they see the same packet.
+	alone := !t.bothNodes && !t.plan.Detours() && slices.Equal(atEntry, atTarget)
+	out, back := &tracer{nodeState: t.nodeState, source: source, dest: target.Addr}, &tracer{nodeState: t.nodeState, source: target.Addr, dest: atTarget[0]}
+	onward := []step{out.route, out.resolve, out.encapsulate, out.arrive}
+	switch entry := t.isEntry(target); {
+	case entry && t.isHere(source):
+		return slices.Concat(out.podSteps(), t.filters(atEntry, target, alone), onward)
 	case t.isHere(target.Addr):
-		steps = slices.Concat(t.filters(target), back.podSteps(), []step{ofReplies(back.route), ofReplies(back.resolve), ofReplies(back.encapsulate)})
+		return slices.Concat(t.filters(atTarget, target, alone), back.podSteps(), []step{ofReplies(back.route), ofReplies(back.resolve), ofReplies(back.encapsulate)})
+	case entry:
+		return slices.Concat(t.filters(atEntry, target, alone), onward)
 	}
-	if t.isHere(target.Addr) || t.isHere(source.Addr) && (!t.bothNodes || target.Node == "") {
+	return nil
+}
+
+// stepsTo adds the target's port, and names the parts of the way that nobody follows.
+func (t trace) stepsTo(target lookup.Target) []step {
+	steps, entry := t.stepsThrough(target), t.isEntry(target)
+	if t.isHere(target.Addr) || entry && (!t.bothNodes || target.Node == "") {
 		steps = append(steps, func(ctx context.Context) status.Check { return t.checkPort(ctx, target) })
 	}
-	for _, end := range []lookup.End{source, target.End} {
-		if !t.isHere(end.Addr) && (!t.bothNodes || end.Node == "") {
+	ends := []lookup.End{t.plan.Source, target.End}
+	if via := t.plan.Via; via != nil && via.Node != "" && !entry {
+		ends = append(ends, via.End)
+	}
+	for _, end := range ends {
+		if !t.isHere(end.Addr) && (!t.bothNodes || end.Node == "" && entry) {
 			steps = append(steps, func(context.Context) status.Check { return outOfSight(end) })
 		}
 	}
@@ -172,23 +206,27 @@ func outOfSight(end lookup.End) status.Check {
 	return status.Undecided("beyond", "the way on %s is not followed; --cluster follows it there", end.Node)
 }
 
-// filters returns the steps of the subsystems that may drop the packet.
-func (t trace) filters(target lookup.Target) (steps []step) {
-	source := t.plan.Source.Addr
-	masqueraded := t.Networks.Contains(source) && !t.isHere(source) && !t.Networks.Contains(target.Addr)
-	if t.plan.SourceChanges || masqueraded {
-		return []step{func(context.Context) status.Check {
-			return status.Undecided("filters", "policies and firewalls may see a node's address as the source, and doctor cannot tell which")
-		}}
-	}
+// filters returns the steps of the subsystems that may drop the packet, whichever of the sources it has.
+func (t trace) filters(sources []netip.Addr, target lookup.Target, alone bool) (steps []step) {
 	packet := subsystem.Packet{
-		Source: source, Dest: target.Addr, Port: target.Port, In: t.linkTo(source), Out: t.linkTo(target.Addr),
-		Translated: t.plan.Via != nil && t.isHere(source), BothNodes: t.bothNodes,
+		Source: sources[0], Dest: target.Addr, Port: target.Port, In: t.linkTo(sources[0]), Out: t.linkTo(target.Addr),
+		Translated: t.plan.Via != nil && t.isEntry(target), BothNodes: !alone,
 	}
 	for _, s := range t.subsystems {
-		if filter, ok := s.(subsystem.Tracer); ok {
-			steps = append(steps, func(ctx context.Context) status.Check { return filter.Trace(ctx, &t.Examination, packet) })
+		filter, ok := s.(subsystem.Tracer)
+		if !ok {
+			continue
 		}
+		steps = append(steps, func(ctx context.Context) status.Check {
+			usual, other := filter.Trace(ctx, &t.Examination, packet), packet
+			for _, other.Source = range sources[1:] {
+				if result := filter.Trace(ctx, &t.Examination, other); result.Passed() != usual.Passed() {
+					return status.Undecided(usual.Check, "it depends on whether %s is masqueraded to %s, as is usual; then: %s",
+						other.Source, packet.Source, usual.Found+usual.Unknown+strings.Join(usual.Faults, "; "))
+				}
+			}
+			return usual
+		})
 	}
 	return steps
 }
