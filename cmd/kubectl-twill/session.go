@@ -63,9 +63,14 @@ func (s *session) resolve(ctx context.Context, args []string) (lookup.Plan, erro
 }
 
 func (s *session) query(timeout time.Duration, args ...string) cluster.Query {
-	query := cluster.Query{Args: args, Timeout: cmp.Or(s.timeout, timeout)}
+	return cluster.Query{Args: args, Pace: s.pace(timeout)}
+}
+
+// pace shows progress on a terminal.
+func (s *session) pace(timeout time.Duration) cluster.Pace {
+	pace := cluster.Pace{Timeout: cmp.Or(s.timeout, timeout)}
 	if terminal, err := os.Stderr.Stat(); err == nil && terminal.Mode()&os.ModeCharDevice != 0 {
-		query.Progress = func(done, all int) {
+		pace.Progress = func(done, all int) {
 			line := fmt.Sprintf("%d of %d nodes", done, all)
 			if done == all {
 				line = fmt.Sprintf("%*s", len(line), "")
@@ -73,7 +78,7 @@ func (s *session) query(timeout time.Duration, args ...string) cluster.Query {
 			fmt.Fprint(os.Stderr, line, "\r")
 		}
 	}
-	return query
+	return pace
 }
 
 // relay runs a command on one node, and prints what it prints.
@@ -93,7 +98,7 @@ func (s *session) connections(ctx context.Context, query connections.Query, visi
 	if err := s.connect(ctx, s.node); err != nil {
 		return err
 	}
-	return s.client.Connections(ctx, s.nodes, query, cmp.Or(s.timeout, slowTimeout), visit)
+	return s.client.Connections(ctx, s.nodes, query, s.pace(slowTimeout), visit)
 }
 
 // printAll asks every node, and prints the answers as JSON or with asText.

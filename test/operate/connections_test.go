@@ -10,6 +10,7 @@ import (
 
 	"twill/internal/connections"
 	"twill/internal/lab"
+	"twill/internal/lab/sandbox"
 )
 
 func TestConnectionsCoverEveryNodeAndCountOnce(t *testing.T) {
@@ -38,7 +39,11 @@ func TestConnectionsCoverEveryNodeAndCountOnce(t *testing.T) {
 	if output := l.says("connections --node node2 --denied", true); strings.Contains(output, "default/closed") {
 		t.Errorf("node2 denied nothing:\n%s", output)
 	}
-	l.says("connections --graph -", true, "<svg")
+	l.says("connections -A --graph -", true, "<svg")
+	onTerminal := l.Sh("%s -qec '%s connections --kubeconfig=%s' /dev/null", sandbox.Tool(t, "script"), lab.Binary("kubectl-twill"), l.kubeconfig)
+	if !strings.Contains(onTerminal, "1 of 2 nodes\r") || strings.Contains(output, "of 2 nodes") {
+		t.Errorf("progress belongs on a terminal, and only there:\n%q", onTerminal)
+	}
 	stream := web.Stream(server)
 	l.says("policy suggest default --for 2s", true, "kind: NetworkPolicy", "app: db", "port: 7")
 	stream.Stop()

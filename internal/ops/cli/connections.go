@@ -66,6 +66,7 @@ that were denied in the last hour. --for and --watch also gather each new one.`,
 	flags.BoolVarP(&query.Watch, "watch", "w", false, "print connections as they begin")
 	flags.DurationVar(&query.Duration, "for", 0, "gather connections for this long, such as 10m")
 	flags.StringVarP(&query.Namespace, "namespace", "n", "", "show only connections with a pod of this namespace")
+	flags.BoolP("all-namespaces", "A", false, "show every namespace, which is the default")
 	flags.StringVar(&query.Pod, "pod", "", "show only connections with this pod, as NAME or NAMESPACE/NAME")
 	flags.Uint16Var(&query.Port, "port", 0, "show only connections to this port, of a pod or a Service")
 	BindJSON(flags, &asJSON)
@@ -73,6 +74,7 @@ that were denied in the last hour. --for and --watch also gather each new one.`,
 	flags.BoolVar(&query.Selectors, "selectors", false, "with --json, give each pod the labels that select its workload")
 	flags.StringVar(&relay, "relay", "", "")
 	flags.Lookup("relay").Hidden = true
+	command.MarkFlagsMutuallyExclusive("namespace", "all-namespaces")
 	command.MarkFlagsMutuallyExclusive("graph", "json")
 	command.MarkFlagsMutuallyExclusive("graph", "watch")
 	return command

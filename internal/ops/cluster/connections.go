@@ -19,17 +19,21 @@ import (
 
 // Connections hands visit each report of each node, one at a time, until the
 // query or ctx ends. It returns an error that names the nodes that failed. A
-// watch that has no end also reports each at once, in a note.
-func (c *Client) Connections(ctx context.Context, nodes []Node, query connections.Query, timeout time.Duration, visit func(connections.Report) error) error {
+// watch that has no end also reports each at once, in a note. A node counts for
+// progress with its first report.
+func (c *Client) Connections(ctx context.Context, nodes []Node, query connections.Query, pace Pace, visit func(connections.Report) error) error {
 	var mu sync.Mutex
-	failed := tally{}
+	failed, countOne := tally{}, pace.counter(len(nodes))
 	group, running := errgroup.WithContext(ctx)
 	if !query.Follow {
 		group.SetLimit(parallelism)
 	}
 	for _, node := range nodes {
 		group.Go(func() (visitErr error) {
-			failure := c.follow(running, node, query, timeout, func(report connections.Report) bool {
+			count := sync.OnceFunc(countOne)
+			defer count()
+			failure := c.follow(running, node, query, pace.Timeout, func(report connections.Report) bool {
+				count()
 				if query.Watch && len(nodes) > 1 {
 					// Both ends' nodes see it, and a watch cannot wait to merge them.
 					report.Connections = slices.DeleteFunc(report.Connections, func(one connections.Connection) bool {

@@ -102,7 +102,7 @@ func (c *Client) Trace(ctx context.Context, nodes []Node, plan lookup.Plan, time
 	if nodes = Involved(nodes, plan); len(nodes) == 0 {
 		return nil, fmt.Errorf("neither %s nor %s is a node's or a pod's address", plan.Source, plan.Targets[0].End)
 	}
-	for _, answer := range Ask[finding.Report](ctx, c, nodes, Query{Args: []string{"doctor", "--json", PlanFlag(plan)}, Timeout: timeout}) {
+	for _, answer := range Ask[finding.Report](ctx, c, nodes, Query{Args: []string{"doctor", "--json", PlanFlag(plan)}, Pace: Pace{Timeout: timeout}}) {
 		if answer.Answer == nil {
 			answer.Answer = &finding.Report{{Check: "agent", Unknown: "the way on this node is not followed: " + answer.Error}}
 		}

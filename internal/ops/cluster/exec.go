@@ -86,32 +86,42 @@ type Answer[T any] struct {
 	Error  string `json:"error,omitempty"`
 }
 
-// A Query is a command that prints JSON, and how to run it.
-type Query struct {
-	Args []string
+// A Pace says how long to wait for nodes, and whom to tell meanwhile.
+type Pace struct {
 	// Timeout is for each node.
 	Timeout time.Duration
 	// Progress, if set, is told how many nodes have answered or failed.
 	Progress func(done, all int)
 }
 
+// counter returns a function to call for each of the nodes, from any goroutine.
+func (p Pace) counter(all int) func() {
+	var mu sync.Mutex
+	done := 0
+	return func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if done++; p.Progress != nil {
+			p.Progress(done, all)
+		}
+	}
+}
+
+// A Query is a command that prints JSON, and how to run it.
+type Query struct {
+	Args []string
+	Pace
+}
+
 // Ask runs a query on the nodes, and returns their answers in the same order.
 func Ask[T any](ctx context.Context, c *Client, nodes []Node, query Query) []Answer[T] {
-	var (
-		group errgroup.Group
-		mu    sync.Mutex
-		done  int
-	)
+	var group errgroup.Group
 	group.SetLimit(parallelism)
-	answers := make([]Answer[T], len(nodes))
+	answers, count := make([]Answer[T], len(nodes)), query.counter(len(nodes))
 	for i, node := range nodes {
 		group.Go(func() error {
 			answers[i] = askOne[T](ctx, c, node, query)
-			mu.Lock()
-			defer mu.Unlock()
-			if done++; query.Progress != nil {
-				query.Progress(done, len(nodes))
-			}
+			count()
 			return nil
 		})
 	}
