@@ -27,14 +27,18 @@ groups:
           description: Nothing is repaired there, and new nodes and policies are not learned. See its pod.
       - alert: TwillAgentMissing
         # A node with no agent's pod is no target, but the other agents count it, once in each family.
+        # While their number grows, as in a migration from Flannel, it waits.
         expr: >-
-          max by (job) (sum by (job, instance) (twill_peers) / count by (job, instance) (twill_addresses))
+          max by (job) (
+            (sum by (job, instance) (twill_peers{state!="skipped"}) - sum by (job, instance) (twill_windows_peers))
+            / count by (job, instance) (twill_addresses))
           + 1 - count by (job) (up) > 0
+          unless count by (job) (up) > count by (job) (up offset 10m)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Nodes with a lease but no twill agent: {{ $value }}."
-          description: "`kubectl twill status` names them. Nodes that still run Flannel count too."
+          summary: "Linux nodes with a lease but no twill agent: {{ $value }}."
+          description: "`kubectl twill status` names them. No policy is enforced on one that still runs Flannel."
       - alert: TwillNoAgents
         expr: absent(twill_info)
         for: 5m

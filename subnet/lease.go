@@ -26,6 +26,8 @@ type Lease struct {
 	Age time.Time `json:",omitzero"`
 	// Live says that the node is Ready and not being deleted, where the store can tell.
 	Live bool `json:"-"`
+	// Windows says that the node runs it, where the store can tell. It then has no twill agent, and answers no ping.
+	Windows bool `json:"-"`
 	// Defect says why the store could not read the lease. Such a peer is
 	// skipped and reported.
 	Defect string `json:",omitempty"`
@@ -44,7 +46,7 @@ type Endpoint struct {
 // Equal reports whether two leases say the same.
 func (l Lease) Equal(other Lease) bool {
 	return l.Name == other.Name && l.Backend == other.Backend && l.Endpoints == other.Endpoints && l.Offers == other.Offers &&
-		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Live == other.Live && l.Defect == other.Defect
+		slices.Equal(l.Addresses, other.Addresses) && l.Age.Equal(other.Age) && l.Live == other.Live && l.Windows == other.Windows && l.Defect == other.Defect
 }
 
 // CompareAge orders leases from old to new, and by name where the store cannot tell.

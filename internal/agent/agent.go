@@ -58,6 +58,8 @@ type Agent struct {
 	pass model.Pass
 	// refused holds the peers with an entry that the kernel refuses.
 	refused map[model.PeerKey]bool
+	// windowsPeers holds the accepted ones.
+	windowsPeers map[model.PeerKey]bool
 }
 
 // Run runs the agent until ctx ends. Stopping leaves the data path up.
@@ -65,7 +67,7 @@ func Run(ctx context.Context, options Options) error {
 	a := &Agent{
 		options: options, journal: journal.New(options.Log), started: time.Now(),
 		control: http.NewServeMux(), health: newHealth(options.Log),
-		wakeups: make(chan struct{}, 1), errands: make(chan func()),
+		wakeups: make(chan struct{}, 1), errands: make(chan func()), windowsPeers: map[model.PeerKey]bool{},
 	}
 	a.peers = peers.NewTable(a.journal)
 	a.metrics = newMetrics(a)

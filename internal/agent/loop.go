@@ -95,6 +95,9 @@ func (a *Agent) apply() error {
 		if change.New != nil {
 			a.kernel.Want(change.New.Plan.Entries)
 		}
+		if delete(a.windowsPeers, change.PeerKey); change.New != nil && change.New.Lease.Windows {
+			a.windowsPeers[change.PeerKey] = true
+		}
 	}
 
 	a.planner.backstops.sync(a.kernel, pass)

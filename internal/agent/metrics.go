@@ -91,6 +91,7 @@ func nodeMetrics(s status.Status) []status.Metric {
 		}
 	}
 	return append(samples,
+		status.Gauge("windows_peers", "Peers that run Windows, and so no agent, once in each family.", s.WindowsPeers),
 		status.Bool("ready", "Whether the node has converged.", s.Unready == ""),
 		status.Gauge("problems", "Open problems, which `twill status` lists.", len(s.Problems)),
 		status.Gauge("node_problems", "Open problems of this node's own, and not of a peer.", ownProblems),

@@ -46,6 +46,7 @@ func (a *Agent) describeNode(s *status.Status) {
 	}
 	s.Node, s.Problems, s.ProblemsRaised = a.view.Own.Name, a.journal.Problems(), a.journal.Raised()
 	s.Repairs, s.RepairTotals = a.journal.Repairs()
+	s.WindowsPeers = len(a.windowsPeers)
 	s.PeerCounts = map[status.PeerState]int{
 		status.Programmed: len(a.pass.Peers) - len(a.refused), status.Pending: len(a.refused), status.Skipped: len(a.peers.Skipped()),
 	}
@@ -69,7 +70,7 @@ func (a *Agent) describePeers(s *status.Status) {
 	clear(s.PeerCounts)
 	add := func(key model.PeerKey, lease *subnet.Lease, state status.PeerState, problem error) {
 		endpoint := lease.Endpoints[key.Family]
-		peer := status.Peer{Name: key.Name, Family: key.Family, Subnet: endpoint.Subnet, Address: endpoint.PublicIP, State: state}
+		peer := status.Peer{Name: key.Name, Family: key.Family, Subnet: endpoint.Subnet, Address: endpoint.PublicIP, State: state, Windows: lease.Windows}
 		if !peer.Address.IsValid() { // The other family's tunnel carries this one.
 			peer.Address = lease.Endpoints[1-key.Family].PublicIP
 		}

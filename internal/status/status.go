@@ -54,6 +54,8 @@ type Status struct {
 
 	// PeerCounts counts each peer once in each family.
 	PeerCounts map[PeerState]int `json:"peerCounts"`
+	// WindowsPeers counts those of them that run Windows, and are not skipped.
+	WindowsPeers int `json:"windowsPeers,omitempty"`
 	// Peers has those with a problem first, and is then sorted by name.
 	Peers []Peer `json:"peers"`
 
@@ -108,6 +110,7 @@ type Peer struct {
 	Address netip.Addr    `json:"address"`
 	State   PeerState     `json:"state"`
 	Problem string        `json:"problem,omitempty"`
+	Windows bool          `json:"windows,omitempty"`
 }
 
 // SortPeers puts peers with a problem first, and the rest in order of name.

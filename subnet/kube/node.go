@@ -71,7 +71,7 @@ func (d *nodeDecoder) decode(object kubeapi.Object) *node {
 	n := &node{lease: subnet.Lease{
 		Name: name, Backend: found[backendKey], Offers: found[offersKey], Age: object.Created(),
 		Live:      hasCondition(object, "Ready", "True") && object.Meta().Get(metaDeletionTimestamp) == nil,
-		Addresses: readAddresses(object, "InternalIP", "ExternalIP"),
+		Addresses: readAddresses(object, "InternalIP", "ExternalIP"), Windows: runsWindows(object),
 	}}
 	for family, keys := range familyKeys {
 		endpoint := &n.lease.Endpoints[family]
@@ -89,6 +89,15 @@ func (d *nodeDecoder) decode(object kubeapi.Object) *node {
 		}
 	}
 	return n
+}
+
+func runsWindows(object kubeapi.Object) bool {
+	for key, value := range object.Labels() {
+		if string(key) == "kubernetes.io/os" {
+			return string(value) == "windows"
+		}
+	}
+	return false
 }
 
 func readPodCIDRs(object kubeapi.Object, lease *subnet.Lease) {

@@ -44,10 +44,18 @@ func probesFind(t *testing.T, n *lab.Node, want ...string) (s status.Status) {
 	return s
 }
 
-func TestProbesNoticeEachKindOfOutageWithin30Seconds(t *testing.T) {
+// The clusters wait for their rounds together, which is most of the test's time.
+func TestProbesNoticeEachKindOfOutageWithin30SecondsAndNothingElse(t *testing.T) {
 	t.Parallel()
+	for _, backend := range []string{"vxlan", "host-gw", "alloc"} {
+		defer startMixedCluster(t, backend)()
+	}
 	c := lab.New(t, lab.Options{Families: lab.DualStack})
 	nodes := c.AddNodes(4) // As many as one node probes in every round.
+	windows := c.AddNode()
+	windows.Patch(`{"metadata": {"labels": {"kubernetes.io/os": "windows"}}}`)
+	windows.Agent.Stop()
+	windows.Sh("nft 'table inet windows { chain c { type filter hook input priority 0; policy drop; }; }'")
 	lift := dropOnSwitch(c, fmt.Sprintf("ip daddr %s udp dport 8472 drop; ip6 daddr %s ip6 length > 1300", nodes[1].IP(lab.IPv4), nodes[2].IP(lab.IPv6)))
 	nodes[3].Run("ip", "link", "set", "eth0", "down")
 	start := time.Now()
@@ -64,7 +72,7 @@ func TestProbesNoticeEachKindOfOutageWithin30Seconds(t *testing.T) {
 	}
 	prints(t, nodes[0], "status", "4 unreachable: node2, node3, node4", "UDP port 8472 is blocked", "MTU black hole on the way to node3", "no answer from node4")
 	metrics, _ := nodes[0].Get(lab.HealthURL + "/metrics")
-	if err := containsAll(metrics, []string{`twill_peers_unreachable{reason="dead"} 2`, `twill_peers_unreachable{reason="mtu"} 1`, "twill_node_problems 0"}); err != nil {
+	if err := containsAll(metrics, []string{`twill_peers_unreachable{reason="dead"} 2`, `twill_peers_unreachable{reason="mtu"} 1`, "twill_node_problems 0", "twill_windows_peers 2"}); err != nil {
 		t.Error(err)
 	}
 
@@ -73,28 +81,35 @@ func TestProbesNoticeEachKindOfOutageWithin30Seconds(t *testing.T) {
 	if s := probesFind(t, nodes[0]); len(s.Problems) > 0 {
 		t.Errorf("problems outlast the outage: %v", s.Problems)
 	}
+	healthy(t, nodes[0])
 }
 
-// Flannel's node runs nothing that answers, and without pods it has no gateway.
-func TestProbesFindNoFaultInAHealthyMixedCluster(t *testing.T) {
-	t.Parallel()
-	for _, backend := range []string{"vxlan", "host-gw"} {
-		t.Run(backend, func(t *testing.T) {
-			t.Parallel()
-			c := lab.New(t, lab.Options{Backend: backend, Families: lab.DualStack})
-			nodes := c.AddNodes(3)
-			// This leaves node2 as Flannel would: no agent of twill's, and no route that refuses.
-			nodes[1].Agent.Stop()
-			nodes[1].Sh("ip route flush type unreachable; ip -6 route flush type unreachable")
-			if lab.HasFlannel() {
-				nodes[1].InstallAgent(lab.Flannel)
-				nodes[1].Agent.Launch()
+// startMixedCluster starts a cluster with a dead node, and a healthy one that is as Flannel leaves
+// it: nothing there answers but the kernel, and without pods it has no gateway. It returns the check.
+func startMixedCluster(t *testing.T, backend string) (findsOnlyTheDead func()) {
+	c := lab.New(t, lab.Options{Etcd: true, Backend: backend, Families: lab.DualStack})
+	nodes := c.AddNodes(3)
+	nodes[1].Agent.Stop()
+	if backend == "alloc" { // Its routes are the network's business.
+		for _, n := range nodes {
+			for _, family := range lab.DualStack {
+				c.Outside.Sh("ip route add %s via %s", n.Subnet(family), n.IP(family))
 			}
-			// When the dead node is reported, the other has had as many rounds.
-			nodes[2].Run("ip", "link", "set", "eth0", "down")
-			probesFind(t, nodes[0], "node3 IPv4 dead", "node3 IPv6 dead")
-		})
+		}
+	} else {
+		nodes[1].Sh("ip route flush type unreachable; ip -6 route flush type unreachable")
 	}
+	if lab.HasFlannel() && backend != "alloc" {
+		nodes[1].InstallAgent(lab.Flannel)
+		nodes[1].Agent.Launch()
+	}
+	dead, err := statusOf(nodes[2])
+	if err != nil {
+		t.Fatal(err)
+	}
+	nodes[2].Run("ip", "link", "set", "eth0", "down")
+	// When the dead node is reported, the other has had as many rounds.
+	return func() { probesFind(t, nodes[0], dead.Node+" IPv4 dead", dead.Node+" IPv6 dead") }
 }
 
 func TestProbesCanBeTurnedOff(t *testing.T) {

@@ -16,10 +16,10 @@ import (
 func (n *nodeState) checkPeers(ctx context.Context, limit int) status.Check {
 	const check = "peers"
 	peers := slices.DeleteFunc(slices.Clone(n.Peers), func(peer status.Peer) bool {
-		return peer.State != status.Programmed || !peer.Address.IsValid()
+		return peer.State != status.Programmed || !peer.Address.IsValid() || peer.Windows
 	})
 	if len(peers) == 0 {
-		return status.Checked(check, "there are none")
+		return status.Checked(check, "there are none to ping")
 	}
 	if limit <= 0 {
 		return status.Checked(check, "none was pinged")

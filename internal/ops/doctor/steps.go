@@ -187,5 +187,8 @@ func (t *tracer) arrive(ctx context.Context) status.Check {
 	if i >= 0 {
 		peer = t.Peers[i]
 	}
+	if peer.Windows {
+		return status.Undecided(check, "%s runs Windows, which answers no ping", peer.Name)
+	}
 	return t.testPeers(ctx, check, fmt.Sprintf("%s at %s answers", peer.Name, peer.Address), peer)
 }

@@ -84,7 +84,7 @@ func (p *prober) Start(env subsystem.Env) (bool, error) {
 func (p *prober) Sync(pass *model.Pass) error {
 	p.ring.update(pass)
 	for _, change := range pass.Changed {
-		if change.New == nil {
+		if !answersPings(change.New) {
 			p.forget(change.PeerKey)
 		}
 	}
@@ -102,8 +102,8 @@ func (p *prober) Sync(pass *model.Pass) error {
 func (p *prober) targets(pass *model.Pass) []model.PeerKey {
 	keys := slices.AppendSeq(p.ring.keys(), maps.Keys(p.failing))
 	if len(p.failing) < maxFailing {
-		for key := range pass.Peers { // A map's order is random.
-			if !slices.Contains(keys, key) {
+		for key, peer := range pass.Peers { // A map's order is random.
+			if answersPings(peer) && !slices.Contains(keys, key) {
 				keys = append(keys, key)
 				break
 			}
@@ -149,7 +149,7 @@ func (p *prober) finishRound(pass *model.Pass) {
 	for i, fault := range r.faults {
 		key := r.keys[i]
 		switch known := p.failing[key]; {
-		case fault == probe.Fault{} || pass.Peers[key] == nil:
+		case fault == probe.Fault{} || !answersPings(pass.Peers[key]):
 			p.forget(key)
 		case known == nil:
 			p.failing[key] = &failure{since: p.lastRound}

@@ -26,6 +26,9 @@ type successor struct {
 	distance uint64
 }
 
+// answersPings is false for a peer that has left, and for Windows, whose firewall drops them.
+func answersPings(peer *model.Peer) bool { return peer != nil && !peer.Lease.Windows }
+
 func position(name string) uint64 {
 	sum := sha256.Sum256([]byte(name))
 	return binary.BigEndian.Uint64(sum[:])
@@ -35,17 +38,19 @@ func position(name string) uint64 {
 // which keeps the average cost of a change constant.
 func (r *ring) update(pass *model.Pass) {
 	rebuild := pass.Replanned || slices.ContainsFunc(pass.Changed, func(change model.PeerChange) bool {
-		return change.New == nil && r.has(change.PeerKey)
+		return !answersPings(change.New) && r.has(change.PeerKey)
 	})
 	if rebuild {
 		*r = ring{self: position(pass.Node.Name)}
-		for key := range pass.Peers {
-			r.add(key)
+		for key, peer := range pass.Peers {
+			if answersPings(peer) {
+				r.add(key)
+			}
 		}
 		return
 	}
 	for _, change := range pass.Changed {
-		if pass.Peers[change.PeerKey] != nil && !r.has(change.PeerKey) {
+		if answersPings(pass.Peers[change.PeerKey]) && !r.has(change.PeerKey) {
 			r.add(change.PeerKey)
 		}
 	}

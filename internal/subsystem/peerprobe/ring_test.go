@@ -8,6 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"twill/internal/model"
+	"twill/subnet"
 )
 
 func keyOf(i int) model.PeerKey { return model.PeerKey{Name: fmt.Sprint("node", i)} }
@@ -23,7 +24,7 @@ func TestEveryNodeProbesAndIsProbedByAsManyInAnyCluster(t *testing.T) {
 		for self := range size {
 			peers := map[model.PeerKey]*model.Peer{}
 			for i := range size {
-				peers[keyOf(i)] = new(model.Peer)
+				peers[keyOf(i)] = &model.Peer{Lease: new(subnet.Lease)}
 			}
 			delete(peers, keyOf(self))
 			r := ringOf(keyOf(self).Name, peers)
@@ -48,7 +49,7 @@ func TestTheRingFollowsChanges(t *testing.T) {
 			for _, i := range batch {
 				change := model.PeerChange{PeerKey: keyOf(i), Old: pass.Peers[keyOf(i)]}
 				if delete(pass.Peers, keyOf(i)); change.Old == nil || rapid.Bool().Draw(t, "stays") {
-					change.New = new(model.Peer)
+					change.New = &model.Peer{Lease: &subnet.Lease{Windows: rapid.Bool().Draw(t, "windows")}}
 					pass.Peers[keyOf(i)] = change.New
 				}
 				pass.Changed = append(pass.Changed, change)

@@ -44,7 +44,14 @@ tests:
       - {series: 'twill_peers{job="short",instance="a",state="programmed"}', values: 4x60}
       - {series: 'twill_addresses{job="short",instance="a",family="IPv4"}', values: 253x60}
       - {series: 'twill_addresses{job="short",instance="a",family="IPv6"}', values: 999x60}
-      - {series: 'twill_peers{job="whole",instance="a",state="programmed"}', values: 2x60}
+      - {series: 'twill_peers{job="whole",instance="a",state="programmed"}', values: 4x60}
+      - {series: 'twill_windows_peers{job="whole",instance="a"}', values: 2x60}
+      - {series: 'twill_windows_peers{job="short",instance="a"}', values: 0x60}
+      - {series: 'twill_windows_peers{job="migrating",instance="a"}', values: 0x60}
+      - {series: 'twill_peers{job="migrating",instance="a",state="programmed"}', values: 4x60}
+      - {series: 'twill_addresses{job="migrating",instance="a",family="IPv4"}', values: 253x60}
+      - {series: 'up{job="migrating",instance="a"}', values: 1x60}
+      - {series: 'up{job="migrating",instance="b"}', values: _x8 1x52}
       - {series: 'twill_addresses{job="whole",instance="a",family="IPv4"}', values: 253x60}
       - {series: 'twill_addresses{job="whole",instance="a",family="IPv6"}', values: 999x60}
       - {series: 'up{job="short",instance="a"}', values: 1x60}
@@ -57,6 +64,9 @@ tests:
       - eval_time: 15m
         expr: *TwillAgentMissing
         exp_samples: [{labels: '{job="short"}', value: 1}]
+      - eval_time: 35m
+        expr: *TwillAgentMissing
+        exp_samples: [{labels: '{job="short"}', value: 1}, {labels: '{job="migrating"}', value: 1}]
   - name: TwillNoAgents
     interval: 1m
     input_series:
