@@ -113,6 +113,17 @@ func TestAGraphDrawsTheApplicationAndEveryDenialButNoHubsArrows(t *testing.T) {
 	}
 }
 
+func TestASuggestionWarnsThatClientsMayComeThroughOtherNodes(t *testing.T) {
+	for node, warns := range map[string]bool{"own": false, "other": true} {
+		web, client := pod("web", 2, "own"), End{Kind: Node, Name: node, Address: netip.MustParseAddr("10.244.2.0")}
+		var text strings.Builder
+		err := Suggest(&text, "shop", Report{Connections: []Connection{tcp(client, web, 80, Allowed, 1), tcp(web, pod("db", 3, "own"), 80, Allowed, 1)}})
+		if err != nil || strings.Contains(text.String(), "admits only the nodes that were seen") != warns {
+			t.Errorf("from the %s node: %v\n%s", node, err, &text)
+		}
+	}
+}
+
 func TestSuggestedRulesAreExactlyTheConnectionsThatGotThrough(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		r := anyReport(t)

@@ -123,6 +123,9 @@ func (s *suggestion) allow(c *Connection) {
 	if needsIngress {
 		add(&s.draftOf(to).ingress, from)
 	}
+	if needsIngress && from.Kind == Node {
+		s.warnings[describe(to)+" admits only the nodes that were seen; if clients come through a node port or a load balancer, widen that to all"] = true
+	}
 }
 
 func describe(e End) string {
