@@ -10,7 +10,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 
@@ -137,12 +136,11 @@ func (h *hooks) forget(index int) {
 func (h *hooks) updatePort(d tc.Device) error {
 	index, attrs := d.Index(), d.Link.Attrs()
 	pod, isPod := h.pods[index]
-	isTunnel := h.layout.hasTunnel(index)
 	if slices.Contains(h.layout.unused, index) {
 		delete(h.ports, index) // Its qdisc stays, since removing one drops packets.
 		return nil
 	}
-	if !isPod && !isTunnel && !slices.Contains(h.layout.underlays, index) {
+	if !isPod && !h.layout.hasTunnel(index) && !h.layout.hasUnderlay(index) {
 		_ = h.attacher.Detach(d) // The programs find no pod's packets there.
 		h.forget(index)
 		return nil
@@ -164,10 +162,8 @@ func (h *hooks) updatePort(d tc.Device) error {
 	var err error
 	if isPod {
 		err = h.attachPod(d, pod)
-	} else if err = h.programs.configure(h.layout, h.isQueued); err == nil && isTunnel {
-		err = h.attach(d, h.programs.FromTunnel, h.programs.ToTunnel)
-	} else if err == nil {
-		err = h.attach(d, h.programs.FromUnderlay, h.programs.ToUnderlay)
+	} else if err = h.programs.configure(h.layout, h.isQueued); err == nil {
+		err = h.attach(d)
 	}
 	if attachedBefore {
 		h.programs.relearn()
@@ -217,11 +213,11 @@ func addQdiscs(bpfDir string, indexes []int) error {
 
 func (h *hooks) isQueued(index int) bool { return h.ports[index] != nil && h.ports[index].queued }
 
-func (h *hooks) attach(d tc.Device, ingress, egress *ebpf.Program) error {
-	if err := h.attacher.Attach(d, tc.Egress, egress); err != nil {
+func (h *hooks) attach(d tc.Device) error {
+	if err := h.attacher.Attach(d, tc.Egress, h.programs.TwillEgress); err != nil {
 		return err
 	}
-	return h.attacher.Attach(d, tc.Ingress, ingress)
+	return h.attacher.Attach(d, tc.Ingress, h.programs.TwillIngress)
 }
 
 func (h *hooks) attachPod(d tc.Device, endpoint model.Endpoint) error {
@@ -232,7 +228,7 @@ func (h *hooks) attachPod(d tc.Device, endpoint model.Endpoint) error {
 	if err := h.programs.Pods.Put(uint32(d.Index()), pod); err != nil {
 		return fmt.Errorf("adding it to the table of pods: %w", err)
 	}
-	return h.attach(d, h.programs.FromPod, h.programs.ToPod)
+	return h.attach(d)
 }
 
 // interfaces lists those that should have the programs.

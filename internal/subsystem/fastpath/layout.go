@@ -20,8 +20,8 @@ type layout struct {
 	tunnels  [2]tunnel
 	// unused holds the indexes of the VXLAN devices while the backend changes.
 	unused []int
-	// underlays holds interface indexes.
-	underlays []int
+	// underlays holds interface indexes, or zero.
+	underlays [2]int
 	// bridgedUnderlay says that an underlay is itself a bridge.
 	bridgedUnderlay bool
 }
@@ -77,13 +77,13 @@ func layoutOf(pass *model.Pass) layout {
 			l.tunnels[t.Family] = tunnel{t.Device, device.Index, t.Port, uint16(vxlan.PortLow), uint16(vxlan.PortHigh)}
 		}
 	}
-	for _, u := range pass.Node.Underlay {
+	for family, u := range pass.Node.Underlay {
 		if u.Valid() {
-			l.underlays = append(l.underlays, u.Index)
+			l.underlays[family] = u.Index
 		}
 	}
 	l.bridgedUnderlay = slices.ContainsFunc(pass.Host.Interfaces, func(i kernel.Interface) bool {
-		return i.Link.Type() == "bridge" && slices.Contains(l.underlays, i.Index)
+		return i.Link.Type() == "bridge" && l.hasUnderlay(i.Index)
 	})
 	return l
 }
@@ -101,7 +101,9 @@ func (l layout) hasTunnel(index int) bool {
 	return slices.ContainsFunc(l.tunnels[:], func(t tunnel) bool { return t.index == index })
 }
 
+func (l layout) hasUnderlay(index int) bool { return slices.Contains(l.underlays[:], index) }
+
 func (l layout) equal(other layout) bool {
 	return l.networks == other.networks && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay &&
-		slices.Equal(l.underlays, other.underlays) && slices.Equal(l.unused, other.unused)
+		l.underlays == other.underlays && slices.Equal(l.unused, other.unused)
 }

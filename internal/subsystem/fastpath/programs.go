@@ -115,7 +115,7 @@ func (p *programs) configure(l layout, isQueued func(index int) bool) error {
 		network, prefix := &networks[family], l.networks[family]
 		copy(network.Prefix.Bytes[:], prefix.Addr().AsSlice())
 		copy(network.Mask.Bytes[:], net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen()))
-		network.TunnelIfindex = uint32(l.tunnels[family].index)
+		network.UnderlayIfindex, network.TunnelIfindex = uint32(l.underlays[family]), uint32(l.tunnels[family].index)
 		network.TunnelPort = swapOrder(l.tunnels[family].port)
 		network.FirstPort, network.LastPort = l.tunnels[family].sourcePorts()
 		network.MayWrap = l.tunnels[family].offloads() && !isQueued(l.tunnels[family].index)

@@ -84,12 +84,13 @@ type bpfNetwork struct {
 		_     structs.HostLayout
 		Bytes [16]uint8
 	}
-	TunnelIfindex uint32
-	TunnelPort    uint16
-	FirstPort     uint16
-	LastPort      uint16
-	MayWrap       bool
-	_             [1]byte
+	UnderlayIfindex uint32
+	TunnelIfindex   uint32
+	TunnelPort      uint16
+	FirstPort       uint16
+	LastPort        uint16
+	MayWrap         bool
+	_               [1]byte
 }
 
 type bpfPod struct {
@@ -237,12 +238,8 @@ const (
 	bpfMapTotals         = "totals"
 	bpfMapWrappings      = "wrappings"
 	bpfMapYoungs         = "youngs"
-	bpfProgFromPod       = "from_pod"
-	bpfProgFromTunnel    = "from_tunnel"
-	bpfProgFromUnderlay  = "from_underlay"
-	bpfProgToPod         = "to_pod"
-	bpfProgToTunnel      = "to_tunnel"
-	bpfProgToUnderlay    = "to_underlay"
+	bpfProgTwillEgress   = "twill_egress"
+	bpfProgTwillIngress  = "twill_ingress"
 	bpfVarFamilies       = "families"
 	bpfVarFlowsUntil     = "flows_until"
 	bpfVarLastOpened     = "last_opened"
@@ -300,12 +297,8 @@ type bpfSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
-	FromPod      *ebpf.ProgramSpec `ebpf:"from_pod"`
-	FromTunnel   *ebpf.ProgramSpec `ebpf:"from_tunnel"`
-	FromUnderlay *ebpf.ProgramSpec `ebpf:"from_underlay"`
-	ToPod        *ebpf.ProgramSpec `ebpf:"to_pod"`
-	ToTunnel     *ebpf.ProgramSpec `ebpf:"to_tunnel"`
-	ToUnderlay   *ebpf.ProgramSpec `ebpf:"to_underlay"`
+	TwillEgress  *ebpf.ProgramSpec `ebpf:"twill_egress"`
+	TwillIngress *ebpf.ProgramSpec `ebpf:"twill_ingress"`
 }
 
 // bpfMapSpecs contains maps before they are loaded into the kernel.
@@ -410,22 +403,14 @@ type bpfVariables struct {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
-	FromPod      *ebpf.Program `ebpf:"from_pod"`
-	FromTunnel   *ebpf.Program `ebpf:"from_tunnel"`
-	FromUnderlay *ebpf.Program `ebpf:"from_underlay"`
-	ToPod        *ebpf.Program `ebpf:"to_pod"`
-	ToTunnel     *ebpf.Program `ebpf:"to_tunnel"`
-	ToUnderlay   *ebpf.Program `ebpf:"to_underlay"`
+	TwillEgress  *ebpf.Program `ebpf:"twill_egress"`
+	TwillIngress *ebpf.Program `ebpf:"twill_ingress"`
 }
 
 func (p *bpfPrograms) Close() error {
 	return _BpfClose(
-		p.FromPod,
-		p.FromTunnel,
-		p.FromUnderlay,
-		p.ToPod,
-		p.ToTunnel,
-		p.ToUnderlay,
+		p.TwillEgress,
+		p.TwillIngress,
 	)
 }
 

@@ -60,7 +60,7 @@ type bench struct {
 
 func newBench(t *testing.T) bench {
 	b := bench{load(t), t, bpfFlowKey{Tuple: encode(client, service), Ifindex: loopback}}
-	b.must(b.configure(layout{networks: [2]netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}}, func(int) bool { return false }))
+	b.must(b.configure(layout{underlays: [2]int{loopback}, networks: [2]netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}}, func(int) bool { return false }))
 	b.must(b.Flows.Put(b.key, bpfFlow{To: encode(client, server), ReplyIfindex: loopback, Watched: true}))
 	setTime(b.FlowsUntil, uptime()+time.Hour)
 	time.Sleep(clockStep) // Until probes are later than the configuration.
@@ -83,12 +83,12 @@ func (b bench) run(program *ebpf.Program, frame []byte) (verdict uint32, result 
 
 // teach stands in for the slow path, for the first probe.
 func (b bench) teach() {
-	b.run(b.FromPod, datagram(client, service, 64, nil))
+	b.run(b.TwillIngress, datagram(client, service, 64, nil))
 	// Program.Run cannot give a packet a tag, so a program of the test's does.
 	next, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.ProgramArray, KeySize: 4, ValueSize: 4, MaxEntries: 1})
 	b.must(err)
 	defer next.Close()
-	b.must(next.Put(uint32(0), b.ToUnderlay))
+	b.must(next.Put(uint32(0), b.TwillEgress))
 	const tcIndex = 44
 	tagger, err := ebpf.NewProgram(&ebpf.ProgramSpec{Type: ebpf.SchedCLS, Instructions: asm.Instructions{
 		asm.Mov.Imm(asm.R2, probeTag),
@@ -106,7 +106,7 @@ func (b bench) teach() {
 
 func (b bench) wantUntouched(name string, frame []byte) {
 	b.t.Helper()
-	if verdict, result := b.run(b.FromPod, frame); verdict != passed || !bytes.Equal(result, frame) {
+	if verdict, result := b.run(b.TwillIngress, frame); verdict != passed || !bytes.Equal(result, frame) {
 		b.t.Errorf("%s: got %d and\n%x for\n%x", name, verdict, result, frame)
 	}
 }
@@ -116,7 +116,7 @@ func TestAnActionRewritesAsTheSlowPathDid(t *testing.T) {
 	b.teach()
 	rapid.Check(t, func(t *rapid.T) {
 		payload := rapid.SliceOfN(rapid.Byte(), 0, 1200).Draw(t, "payload")
-		verdict, result := b.run(b.FromPod, datagram(client, service, 64, payload))
+		verdict, result := b.run(b.TwillIngress, datagram(client, service, 64, payload))
 		if want := datagram(client, server, 63, payload); verdict != redirected || !bytes.Equal(result, want) {
 			t.Errorf("got %d and\n%x, want\n%x", verdict, result, want)
 		}
@@ -142,7 +142,7 @@ func TestAnActionAppliesOnlyToPacketsLikeItsProbe(t *testing.T) {
 		variable *ebpf.Variable
 		time     time.Duration
 	}{"with no lease": {b.FlowsUntil, uptime()}, "after a change": {b.ValidSince, uptime() + 1}} {
-		if verdict, _ := b.run(b.FromPod, query); verdict != redirected {
+		if verdict, _ := b.run(b.TwillIngress, query); verdict != redirected {
 			t.Fatalf("the packet itself got %d", verdict)
 		}
 		before := timeIn(change.variable)
@@ -175,7 +175,7 @@ func TestATornActionIsNotUsed(t *testing.T) {
 	b.wantUntouched("another flow's action", datagram(other, service, 64, nil))
 
 	b.must(b.Flows.Put(b.key, flow))
-	if verdict, _ := b.run(b.FromPod, query); verdict != redirected {
+	if verdict, _ := b.run(b.TwillIngress, query); verdict != redirected {
 		t.Errorf("the whole action gave %d", verdict)
 	}
 }

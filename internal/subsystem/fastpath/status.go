@@ -160,16 +160,12 @@ func (f *FastPath) report(ctx context.Context, inspect func(context.Context, fun
 // tunnelEnds says where the tunnel leads. The programs' flows end at its device.
 type tunnelEnds struct {
 	layout
-	underlay [2]int
-	peers    bart.Table[netip.Addr]
+	peers bart.Table[netip.Addr]
 }
 
 func (t *tunnelEnds) read(pass *model.Pass) {
 	if pass == nil {
 		return
-	}
-	for family, underlay := range pass.Node.Underlay {
-		t.underlay[family] = underlay.Index
 	}
 	for key, peer := range pass.Peers {
 		endpoint := peer.Lease.Endpoints[key.Family]
@@ -180,7 +176,7 @@ func (t *tunnelEnds) read(pass *model.Pass) {
 func (t *tunnelEnds) leg(index int, tuple conntrack.Tuple, far netip.AddrPort) Leg {
 	leg := Leg{Interface: index, Source: tuple.Source, Destination: tuple.Dest}
 	if peer, found := t.peers.Lookup(far.Addr()); found && t.hasTunnel(index) {
-		leg.Interface, leg.Peer = t.underlay[subnet.FamilyOf(far.Addr())], peer
+		leg.Interface, leg.Peer = t.underlays[subnet.FamilyOf(far.Addr())], peer
 	}
 	return leg
 }

@@ -79,7 +79,7 @@ func (m *flowManager) settle(young, peer *bpfYoung) error {
 // of data that conntrack has missed, and would take that knowledge with them.
 // It changes no timeout, since it cannot tell an idle connection from a dead one.
 func adopt(ctx context.Context, attacher *tc.Attacher, l layout) error {
-	devices, err := attacher.Read(kernel.LinkChanges{Indexes: l.underlays})
+	devices, err := attacher.Read(kernel.LinkChanges{Indexes: slices.DeleteFunc(l.underlays[:], func(index int) bool { return index == 0 })})
 	if err != nil || !slices.ContainsFunc(slices.Collect(maps.Values(devices)), attacher.Attached) {
 		return err
 	}

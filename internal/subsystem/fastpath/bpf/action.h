@@ -52,10 +52,9 @@ static __always_inline bool was_decrypted(struct __sk_buff *skb)
 }
 
 // Returns the packet's probe, if it can be one.
-static __always_inline struct probe *start_probe(struct __sk_buff *skb, const struct packet *p, enum purpose purpose,
-						 const enum hook hook)
+static __always_inline struct probe *start_probe(struct __sk_buff *skb, const struct packet *p, enum purpose purpose)
 {
-	if (skb->tc_index || p->unusual || (hook == FROM_UNDERLAY && was_decrypted(skb)))
+	if (skb->tc_index || p->unusual || was_decrypted(skb))
 		return NULL;
 
 	__u32 number = TAG_PROBE | (__sync_fetch_and_add(&probes_started, 1) & ~TAG_KIND & 0xffff);

@@ -1,4 +1,4 @@
-// The fast path's tc programs: two each for a pod's veth, the underlay and the VXLAN device.
+// The fast path's tc programs, one for each side of a pod's veth, the underlay and the VXLAN device.
 // TC_ACT_UNSPEC hands a packet to the next filter, and then to the slow path.
 //
 // A flow leads from one of those interfaces to another. What lies between the VXLAN
@@ -19,16 +19,21 @@ struct plan {
 	struct tuple to;
 };
 
+// A frame that is still in the tunnel's packet has the key that it would have at the device.
+static __always_inline bool is_unwrapping(struct __sk_buff *skb, const struct packet *p)
+{
+	return p->key.ifindex != skb->ifindex;
+}
+
 // Reports whether a packet is to be carried. If not, it has changed nothing.
-static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p, struct plan *plan, const enum hook hook,
-				   const bool tunnelled, const bool v6)
+static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p, struct plan *plan, const bool v6)
 {
 	const bool tcp = p->ip.protocol == IPPROTO_TCP;
 	// A batch of datagrams is cut up at its socket, which a NIC's offload flags could mislead.
-	bool fit = p->now < flows_until && !p->unusual && p->ip.ttl > 1 && (tcp || hook == FROM_POD || !skb->gso_size);
+	bool fit = p->now < flows_until && !p->unusual && p->ip.ttl > 1 && (tcp || !skb->gso_size || is_pod(skb->ifindex));
 	// A program cannot clear a large packet's tunnel offload flags. A socket ignores
 	// them, but they would mislead a NIC further on.
-	bool for_sockets_only = tunnelled && skb->gso_size;
+	bool for_sockets_only = skb->gso_size && is_unwrapping(skb, p);
 
 	plan->flow = NULL;
 	plan->young = find_young(p->hash);
@@ -46,7 +51,7 @@ static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p
 }
 
 // Does to a plain packet, in one step, what the slow path did to an earlier one.
-static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct plan *plan, const enum hook hook, const bool v6)
+static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct plan *plan, const bool v6)
 {
 	struct counters *total = counters();
 	__u32 ifindex = plan->action.ifindex;
@@ -59,10 +64,10 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct
 	if (apply(skb, p, &plan->to, &plan->action, v6))
 		return TC_ACT_SHOT;
 	// A pod's frame is addressed to the bridge or beyond, not to its veth.
-	if (hook == FROM_POD)
+	if (skb->pkt_type != PACKET_HOST)
 		bpf_skb_change_type(skb, PACKET_HOST);
-	if (hook != FROM_TUNNEL && ifindex == networks[v6].tunnel_ifindex) {
-		int verdict = wrap(skb, p, hook, v6);
+	if (ifindex == networks[v6].tunnel_ifindex && ifindex != p->key.ifindex) {
+		int verdict = wrap(skb, p, false, v6);
 
 		if (verdict != TC_ACT_UNSPEC)
 			return verdict;
@@ -72,9 +77,15 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct
 	return to_peer ? bpf_redirect_peer(ifindex, 0) : bpf_redirect(ifindex, 0);
 }
 
+// On the underlay, a packet for a Service or for a masqueraded pod looks like one for
+// the node. A TCP flow of those is admitted with that of the other direction.
+static __always_inline bool is_of_pod(const struct packet *p, const bool v6)
+{
+	return !is_underlay(p->key.ifindex) || in_pod_network(&p->key.tuple.dst, v6);
+}
+
 // Readies a plain packet for the slow path, and makes it a probe if there is something to learn.
-static __always_inline void show(struct __sk_buff *skb, const struct packet *p, const struct plan *plan, const bool of_pod,
-				 const enum hook hook, const bool v6)
+static __always_inline void show(struct __sk_buff *skb, const struct packet *p, const struct plan *plan, const bool v6)
 {
 	const bool tcp = p->ip.protocol == IPPROTO_TCP, takes_young = p->now < young_until;
 	struct young *young = plan->young;
@@ -82,7 +93,7 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 	enum purpose purpose;
 
 	if (plan->flow) {
-		show_flow(skb, plan->flow, p, hook);
+		show_flow(skb, plan->flow, p);
 		if (!(p->flags & TCP_SYN))
 			return;
 	}
@@ -108,7 +119,7 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 			if (young->finished)
 				return;
 		}
-		if ((tcp && !of_pod) || p->now >= flows_until || p->flags & (TCP_FIN | TCP_RST))
+		if ((tcp && !is_of_pod(p, v6)) || p->now >= flows_until || p->flags & (TCP_FIN | TCP_RST))
 			return;
 
 		enum sighting sighting = sight(p);
@@ -120,73 +131,53 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 		else
 			return;
 	}
-	start_probe(skb, p, purpose, hook);
+	start_probe(skb, p, purpose);
 }
 
-static __always_inline int enter(struct __sk_buff *skb, struct packet *p, const enum hook hook, const bool v6)
-{
-	// On the underlay, a packet for a Service or for a masqueraded pod looks like one for
-	// the node. A TCP flow of those is admitted with that of the other direction.
-	const bool of_pod = hook != FROM_UNDERLAY || in_pod_network(&p->key.tuple.dst, v6);
-	struct plan plan;
+// How a frame comes out of the tunnel.
+struct unwrapping {
+	__u32 mark, priority;
+};
 
-	p->now = bpf_ktime_get_coarse_ns();
-	p->hash = hash_key(&p->key, v6);
-	if (of_pod)
-		note_traffic(p);
-	if (decide(skb, p, &plan, hook, false, v6))
-		return carry(skb, p, &plan, hook, v6);
-	show(skb, p, &plan, of_pod, hook, v6);
-	return TC_ACT_UNSPEC;
-}
-
-// Takes a frame out of the tunnel. One that is not carried goes to the device's own hook, which shows it.
-static __always_inline int unwrap(struct __sk_buff *skb, struct packet *p, const bool v6)
+// Reads the frame inside a packet of the tunnel's into p. Returns false if it is the device's to unwrap.
+static __always_inline bool look_inside(struct __sk_buff *skb, struct packet *p, struct unwrapping *unwrapping, const bool v6)
 {
-	__u32 ifindex, mark, priority;
 	__u64 identity;
 
 	{
 		struct outer outer;
 		__be16 src_port;
 
-		if (!parse_tunnelled(skb, p, &outer, &src_port, v6))
-			return TC_ACT_UNSPEC;
+		if (!parse_tunnelled(skb, p, &outer, &src_port, v6) || p->now >= tunnel_until || p->unusual)
+			return false;
 		identity = inbound_identity(skb, p, &outer, v6);
 	}
-	p->now = bpf_ktime_get_coarse_ns();
-	if (p->now >= tunnel_until || p->unusual)
-		return TC_ACT_UNSPEC;
-	{
-		struct tunnel_action action;
-		bool found = find_tunnel_action(&action, identity, p->now);
 
-		p->key.ifindex = networks[v6].tunnel_ifindex;
-		p->hash = hash_key(&p->key, v6);
-		if (!found) {
-			probe_tunnel(skb, p, identity, FROM_UNDERLAY);
-			return leave_to_device(p);
-		}
-		ifindex = action.ifindex, mark = action.mark, priority = action.priority;
+	struct tunnel_action action;
+
+	p->key.ifindex = networks[v6].tunnel_ifindex;
+	p->hash = hash_key(&p->key, v6);
+	if (!find_tunnel_action(&action, identity, p->now)) {
+		probe_tunnel(skb, p, identity, FOR_UNWRAPPING);
+		leave_to_device(p);
+		return false;
 	}
-	note_traffic(p);
-
-	struct plan plan;
-	bool queued = could_overtake(p);
-
+	*unwrapping = (struct unwrapping){action.mark, action.priority};
 	// A busy flow would never leave the device if it always waited for the queue to empty.
-	if ((!queued || p->size > SMALL_PACKET) && decide(skb, p, &plan, FROM_UNDERLAY, true, v6))
-		return strip_tunnel(skb, v6) ? leave_to_device(p) : carry(skb, p, &plan, FROM_TUNNEL, v6);
+	return p->size > SMALL_PACKET || !could_overtake(p);
+}
+
+// Takes a frame that is not carried out of the tunnel, and to the device's own hook, which shows it.
+static __always_inline int unwrap(struct __sk_buff *skb, const struct packet *p, const struct unwrapping *unwrapping, const bool v6)
+{
 	// The device merges a stream's segments, which saves more than this would.
-	if (queued)
-		return p->size > SMALL_PACKET ? leave_to_device(p) : TC_ACT_UNSPEC;
 	if (skb->gso_size || p->size > SMALL_PACKET || p->remarked || strip_tunnel(skb, v6))
 		return leave_to_device(p);
 	if (write_macs(skb, &p->envelope.macs))
 		return TC_ACT_SHOT;
-	skb->mark = mark;
-	skb->priority = priority;
-	return count_wrapped(bpf_redirect(ifindex, BPF_F_INGRESS));
+	skb->mark = unwrapping->mark;
+	skb->priority = unwrapping->priority;
+	return count_wrapped(bpf_redirect(p->key.ifindex, BPF_F_INGRESS));
 }
 
 // Reports whether the pod that a frame is leaving for is the one that it is addressed
@@ -207,14 +198,14 @@ static __always_inline bool reaches_pod(const struct packet *p, struct action *a
 }
 
 // Learns from a plain packet that is leaving the node as a probe.
-static __always_inline void learn(struct __sk_buff *skb, const struct packet *p, __u32 tag, const enum hook hook, const bool v6)
+static __always_inline void learn(struct __sk_buff *skb, const struct packet *p, __u32 tag, const bool v6)
 {
 	struct action action = {.envelope = p->envelope, .ifindex = skb->ifindex, .mark = skb->mark, .priority = skb->priority};
 	struct probe probe;
 
-	if (skb->mark & MARK_SLOW_PATH || (hook == TO_POD && !reaches_pod(p, &action)) || !end_probe(&probe, tag, p))
+	if (skb->mark & MARK_SLOW_PATH || (is_pod(p->key.ifindex) && !reaches_pod(p, &action)) || !end_probe(&probe, tag, p))
 		return;
-	if (hook == TO_UNDERLAY && !in_pod_network(&probe.key.tuple.src, v6) && !in_pod_network(&p->key.tuple.dst, v6))
+	if (!is_of_pod(p, v6) && !in_pod_network(&probe.key.tuple.src, v6))
 		return;
 	if (probe.purpose == FOR_ADMISSION) {
 		request(REQUEST_ADMISSION, &probe.key, &p->key);
@@ -231,7 +222,7 @@ static __always_inline void learn(struct __sk_buff *skb, const struct packet *p,
 	action.seal.learned = probe.started;
 	action.seal.max_size = size_to_allow(skb, p->size, handshake ? MAX_IP_LENGTH : SMALL_PACKET, 0);
 	if (probe.purpose == FOR_FLOW)
-		learn_flow(&probe, p, &action, hook, v6);
+		learn_flow(&probe, p, &action, v6);
 	else if (probe.purpose == FOR_SYN_ACK)
 		learn_syn_ack(&probe, p, &action, v6);
 	else if (probe.purpose == FOR_HANDSHAKE)
@@ -240,65 +231,77 @@ static __always_inline void learn(struct __sk_buff *skb, const struct packet *p,
 		learn_answers(&probe, p, &action, v6);
 }
 
-static __always_inline int ingress(struct __sk_buff *skb, const enum hook hook, const bool v6)
+static __always_inline int enter(struct __sk_buff *skb, const bool v6)
 {
-	// On the other hooks, a tag is from another network namespace.
+	// On other interfaces than the VXLAN device, a tag is from another network namespace.
 	__u32 tag = take_tag(skb);
+	struct unwrapping unwrapping = {};
 	struct packet p = {};
 
 	if (!parse_ip(skb, &p, v6))
 		return TC_ACT_UNSPEC;
-	if (hook == FROM_UNDERLAY && is_tunnelled(skb, &p, v6))
-		return unwrap(skb, &p, v6);
-	if ((hook == FROM_POD && !in_pod_network(&p.key.tuple.src, v6)) || !parse_transport(skb, ETH_HLEN, &p, hook, v6))
-		return TC_ACT_UNSPEC;
-	if (hook == FROM_TUNNEL && (tag & TAG_KIND) == TAG_PROBE)
-		learn_unwrapping(skb, &p, tag);
-	return enter(skb, &p, hook, v6);
+	p.now = bpf_ktime_get_coarse_ns();
+	if (is_underlay(skb->ifindex) && is_tunnelled(skb, &p, v6)) {
+		if (!look_inside(skb, &p, &unwrapping, v6))
+			return TC_ACT_UNSPEC;
+	} else {
+		if ((is_pod(skb->ifindex) && !in_pod_network(&p.key.tuple.src, v6)) || !parse_transport(skb, ETH_HLEN, &p, v6))
+			return TC_ACT_UNSPEC;
+		if ((tag & TAG_KIND) == TAG_PROBE && p.key.ifindex == networks[v6].tunnel_ifindex)
+			learn_unwrapping(skb, &p, tag);
+		p.hash = hash_key(&p.key, v6);
+	}
+	if (is_of_pod(&p, v6))
+		note_traffic(&p);
+
+	struct plan plan;
+
+	if (decide(skb, &p, &plan, v6))
+		return is_unwrapping(skb, &p) && strip_tunnel(skb, v6) ? leave_to_device(&p) : carry(skb, &p, &plan, v6);
+	if (is_unwrapping(skb, &p))
+		return unwrap(skb, &p, &unwrapping, v6);
+	show(skb, &p, &plan, v6);
+	return TC_ACT_UNSPEC;
 }
 
-static __always_inline int egress(struct __sk_buff *skb, const enum hook hook, const bool v6)
+static __always_inline int leave(struct __sk_buff *skb, const bool v6)
 {
 	__u32 tag = take_tag(skb);
 	bool is_probe = (tag & TAG_KIND) == TAG_PROBE;
 
 	if (tag && !is_probe)
 		undisguise(skb, tag, v6);
-	if (!is_probe && hook != TO_TUNNEL)
+	if (!is_probe && skb->ifindex != networks[v6].tunnel_ifindex)
 		return TC_ACT_UNSPEC;
 
 	struct packet p = {};
 
 	if (!parse_ip(skb, &p, v6))
 		return TC_ACT_UNSPEC;
-	if (hook == TO_UNDERLAY && is_tunnelled(skb, &p, v6)) {
+	if (is_underlay(skb->ifindex) && is_tunnelled(skb, &p, v6)) {
 		learn_wrapping(skb, &p, tag, v6);
 		return TC_ACT_UNSPEC;
 	}
-	if (!parse_transport(skb, ETH_HLEN, &p, hook, v6))
+	if (!parse_transport(skb, ETH_HLEN, &p, v6))
 		return TC_ACT_UNSPEC;
 	if (is_probe)
-		learn(skb, &p, tag, hook, v6);
-	if (hook != TO_TUNNEL)
+		learn(skb, &p, tag, v6);
+	if (skb->ifindex != networks[v6].tunnel_ifindex)
 		return TC_ACT_UNSPEC;
 	p.now = bpf_ktime_get_coarse_ns();
-	return count_wrapped(wrap(skb, &p, hook, v6));
+	return count_wrapped(wrap(skb, &p, true, v6));
 }
 
-#define PROGRAM(name, side, hook)                                          \
+#define PROGRAM(name, side)                                                \
 	SEC("tc")                                                          \
 	int name(struct __sk_buff *skb)                                    \
 	{                                                                  \
 		if (families[0] && skb->protocol == bpf_htons(ETH_P_IP))   \
-			return side(skb, hook, false);                     \
+			return side(skb, false);                           \
 		if (families[1] && skb->protocol == bpf_htons(ETH_P_IPV6)) \
-			return side(skb, hook, true);                      \
+			return side(skb, true);                            \
 		return TC_ACT_UNSPEC;                                      \
 	}
 
-PROGRAM(from_pod, ingress, FROM_POD)
-PROGRAM(to_pod, egress, TO_POD)
-PROGRAM(from_underlay, ingress, FROM_UNDERLAY)
-PROGRAM(to_underlay, egress, TO_UNDERLAY)
-PROGRAM(from_tunnel, ingress, FROM_TUNNEL)
-PROGRAM(to_tunnel, egress, TO_TUNNEL)
+PROGRAM(twill_ingress, enter)
+PROGRAM(twill_egress, leave)

@@ -135,7 +135,7 @@ static __always_inline void count_flow(struct flow *flow, const struct packet *p
 }
 
 // For a packet of an admitted flow that takes the slow path.
-static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, const struct packet *p, const enum hook hook)
+static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, const struct packet *p)
 {
 	if (p->flags & (TCP_SYN | TCP_FIN | TCP_RST)) {
 		forget(&p->key, flow);
@@ -155,18 +155,16 @@ static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, 
 			flow->shown = p->now;
 		}
 	}
-	if (p->now < flow->next_probe || !start_probe(skb, p, FOR_FLOW, hook))
+	if (p->now < flow->next_probe || !start_probe(skb, p, FOR_FLOW))
 		return;
 	flow->next_probe = p->now + PROBE_TIME;
-	if (hook == FROM_POD) {
-		struct bpf_sock *sk = skb->sk;
 
-		flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
-	}
+	struct bpf_sock *sk = skb->sk;
+
+	flow->from_socket = sk && (sk->family == AF_INET || sk->family == AF_INET6);
 }
 
-static __always_inline void learn_flow(const struct probe *probe, const struct packet *p, struct action *action,
-				       const enum hook hook, const bool v6)
+static __always_inline void learn_flow(const struct probe *probe, const struct packet *p, struct action *action, const bool v6)
 {
 	struct flow *flow = bpf_map_lookup_elem(&flows, &probe->key);
 
@@ -177,7 +175,7 @@ static __always_inline void learn_flow(const struct probe *probe, const struct p
 		forget(&probe->key, flow);
 		return;
 	}
-	if (hook == TO_POD && p->ip.protocol == IPPROTO_TCP) {
+	if (p->ip.protocol == IPPROTO_TCP && is_pod(p->key.ifindex)) {
 		struct flow *reply = find_reply(flow);
 
 		action->to_socket = reply && reply->from_socket;

@@ -49,14 +49,13 @@ static __always_inline bool parse_tcp(struct __sk_buff *skb, __u32 offset, struc
 }
 
 // Reads on from the IP header at offset, which is in p.
-static __always_inline bool parse_transport(struct __sk_buff *skb, __u32 offset, struct packet *p, const enum hook hook,
-					    const bool v6)
+static __always_inline bool parse_transport(struct __sk_buff *skb, __u32 offset, struct packet *p, const bool v6)
 {
 	__u32 headers_len = IP_HEADER_LEN(v6);
 
 	// Ethernet pads short frames. Nothing else may follow the packet.
 	if (offset + p->ip.length != skb->len)
-		p->unusual |= hook == FROM_POD || skb->len > ETH_ZLEN || offset + p->ip.length > skb->len;
+		p->unusual |= skb->len > ETH_ZLEN || offset + p->ip.length > skb->len || is_pod(skb->ifindex);
 	p->key.ifindex = skb->ifindex;
 	p->key.tuple.protocol = p->ip.protocol;
 	p->key.tuple.family = v6;
@@ -88,11 +87,6 @@ static __always_inline bool parse_ip(struct __sk_buff *skb, struct packet *p, co
 {
 	return !skb->vlan_present && read_ip(skb, ETH_HLEN, &p->ip, &p->key.tuple.src, &p->key.tuple.dst, v6) &&
 	       read_header(skb, 0, &p->envelope.macs);
-}
-
-static __always_inline bool parse(struct __sk_buff *skb, struct packet *p, const enum hook hook, const bool v6)
-{
-	return parse_ip(skb, p, v6) && parse_transport(skb, ETH_HLEN, p, hook, v6);
 }
 
 // Reports whether a packet, after parse_ip, is for the tunnel's port.
@@ -140,5 +134,5 @@ static __always_inline bool parse_tunnelled(struct __sk_buff *skb, struct packet
 		p->ip.tos = (p->ip.tos & ~ECN_MASK) | outer_ecn;
 		p->remarked = true;
 	}
-	return parse_transport(skb, ETH_HLEN + TUNNEL_OVERHEAD(v6), p, FROM_UNDERLAY, v6);
+	return parse_transport(skb, ETH_HLEN + TUNNEL_OVERHEAD(v6), p, v6);
 }

@@ -19,9 +19,6 @@
 #define WRAPPING_BITS 12
 #define SIGHTING_BITS 17
 
-// Where a packet is seen.
-enum hook { FROM_POD, TO_POD, FROM_UNDERLAY, TO_UNDERLAY, FROM_TUNNEL, TO_TUNNEL };
-
 // An IPv4 address fills the first word, and the rest is zero.
 union address {
 	__u8 bytes[16];
@@ -194,7 +191,7 @@ struct counters {
 struct network {
 	// The pod network that holds the node's subnet.
 	union address prefix, mask;
-	__u32 tunnel_ifindex;
+	__u32 underlay_ifindex, tunnel_ifindex;
 	__be16 tunnel_port; // Zero without VXLAN.
 	// The range from which the VXLAN device picks its source ports.
 	__u16 first_port, last_port;
@@ -275,6 +272,17 @@ static __always_inline struct counters *counters(void)
 	__u32 only = 0;
 
 	return bpf_map_lookup_elem(&totals, &only);
+}
+
+// One pair of programs serves every interface, which leaves the verifier a third of the code.
+static __always_inline bool is_underlay(__u32 ifindex)
+{
+	return ifindex == networks[0].underlay_ifindex || ifindex == networks[1].underlay_ifindex;
+}
+
+static __always_inline bool is_pod(__u32 ifindex)
+{
+	return !is_underlay(ifindex) && ifindex != networks[0].tunnel_ifindex && ifindex != networks[1].tunnel_ifindex;
 }
 
 static __always_inline bool in_pod_network(const union address *address, const bool v6)

@@ -52,7 +52,7 @@ static __always_inline bool find_tunnel_action(struct tunnel_action *action, __u
 }
 
 // Makes a probe of a frame that is left to the device, if its peer is busy.
-static __always_inline void probe_tunnel(struct __sk_buff *skb, const struct packet *p, __u64 identity, const enum hook hook)
+static __always_inline void probe_tunnel(struct __sk_buff *skb, const struct packet *p, __u64 identity, const enum purpose purpose)
 {
 	struct wrapping *wrapping = find_slot(&wrappings, identity, WRAPPING_BITS);
 
@@ -65,12 +65,12 @@ static __always_inline void probe_tunnel(struct __sk_buff *skb, const struct pac
 	if (++wrapping->frames <= BUSY_FRAMES || p->now < wrapping->next_probe)
 		return;
 
-	struct probe *probe = start_probe(skb, p, hook == TO_TUNNEL ? FOR_WRAPPING : FOR_UNWRAPPING, hook);
+	struct probe *probe = start_probe(skb, p, purpose);
 
 	if (probe) {
 		wrapping->next_probe = p->now + PROBE_TIME;
 		probe->hash = identity;
-		probe->frame_hash = hook == TO_TUNNEL ? bpf_get_hash_recalc(skb) : 0;
+		probe->frame_hash = purpose == FOR_WRAPPING ? bpf_get_hash_recalc(skb) : 0;
 	}
 }
 
@@ -117,7 +117,7 @@ static __always_inline void learn_unwrapping(struct __sk_buff *skb, const struct
 
 // Sends a frame to its peer, with the MAC addresses in p. Returns TC_ACT_UNSPEC, with
 // the frame untouched, if the device has to.
-static __always_inline int wrap(struct __sk_buff *skb, const struct packet *p, const enum hook hook, const bool v6)
+static __always_inline int wrap(struct __sk_buff *skb, const struct packet *p, const bool at_device, const bool v6)
 {
 	// A program cannot ask for an outer checksum on each segment of a large packet, which IPv6 needs.
 	if (!networks[v6].may_wrap || (v6 && skb->gso_size) || p->unusual || ETH_HLEN + p->ip.length != skb->len ||
@@ -128,8 +128,8 @@ static __always_inline int wrap(struct __sk_buff *skb, const struct packet *p, c
 	struct tunnel_action action;
 
 	if (!find_tunnel_action(&action, identity, p->now) || p->size > action.seal.max_size) {
-		if (hook == TO_TUNNEL)
-			probe_tunnel(skb, p, identity, hook);
+		if (at_device)
+			probe_tunnel(skb, p, identity, FOR_WRAPPING);
 		return TC_ACT_UNSPEC;
 	}
 
