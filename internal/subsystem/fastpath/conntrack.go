@@ -12,6 +12,9 @@ import (
 	"twill/internal/linux/sysctl"
 )
 
+// udpStreamAge is how long a UDP flow must last for conntrack to give it the longer timeout.
+const udpStreamAge = 2 * time.Second
+
 // relaxed has conntrack accept a connection's packets wherever they lie in the sequence,
 // and forget the acknowledgement that it awaits, and the last that it saw.
 var relaxed = conntrack.Update{
@@ -42,6 +45,8 @@ type settings struct {
 	healthy, failing time.Duration
 	// closing is that of one which an end has closed.
 	closing time.Duration
+	// stream is that of a UDP flow that has lasted for udpStreamAge.
+	stream time.Duration
 	// shortest is the least that a busy connection's entry can have left after a packet.
 	shortest time.Duration
 	// announces says that deleting an entry causes an event.
@@ -56,10 +61,13 @@ func readSettings() (settings, error) {
 		return time.Duration(seconds) * time.Second
 	}
 	s := settings{
-		healthy: timeout("tcp_timeout_established"), closing: timeout("tcp_timeout_close_wait"),
+		healthy: timeout("tcp_timeout_established"), closing: timeout("tcp_timeout_close_wait"), stream: timeout("udp_timeout_stream"),
 		failing: min(timeout("tcp_timeout_unacknowledged"), timeout("tcp_timeout_max_retrans")),
 	}
-	s.shortest = min(s.healthy, s.failing, timeout("udp_timeout"), timeout("udp_timeout_stream"))
+	s.shortest = min(s.healthy, s.failing, s.stream)
+	if first := timeout("udp_timeout"); first <= 2*udpStreamAge {
+		s.shortest = min(s.shortest, first)
+	}
 	events, _ := readSetting("events") // A kernel may be built without them.
 	s.announces = events != 0
 	return s, failure

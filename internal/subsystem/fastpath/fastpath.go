@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/spf13/pflag"
 
@@ -37,6 +38,7 @@ type FastPath struct {
 	bpfDir  string
 	log     *slog.Logger
 	journal *journal.Journal
+	started time.Time
 
 	// attaching loads the programs and keeps them on their hooks. It owns hooks.
 	attaching *job.Job
@@ -83,7 +85,7 @@ func (f *FastPath) Flags(flags *pflag.FlagSet) {
 
 // Start implements subsystem.Subsystem.
 func (f *FastPath) Start(env subsystem.Env) (bool, error) {
-	f.bpfDir, f.log, f.journal = env.BPFDir, env.Log, env.Journal
+	f.bpfDir, f.log, f.journal, f.started = env.BPFDir, env.Log, env.Journal, time.Now()
 	f.attaching, f.managing = env.Jobs.New(), env.Jobs.New()
 	ReportEndpoint.Handle(env.Control, func(ctx context.Context, _ struct{}) (Report, error) { return f.report(ctx, env.Inspect) })
 	if f.off {
@@ -138,7 +140,9 @@ func (f *FastPath) attach(ctx context.Context, endpoints func() (*model.Endpoint
 			f.mu.Unlock()
 			return f.turnOff(err.Error())
 		} else if err != nil {
-			f.setReason(err.Error())
+			if ctx.Err() == nil {
+				f.setReason(err.Error())
+			}
 			return err
 		}
 	}
@@ -158,7 +162,7 @@ func (f *FastPath) load(ctx context.Context, l layout) error {
 	}
 	programs, err := loadPrograms([2]bool{l.networks[0].IsValid(), l.networks[1].IsValid()})
 	if err == nil {
-		if err = adopt(ctx, attacher, l); err != nil {
+		if err = adopt(ctx, attacher, l, f.started.Add(leaseTime)); err != nil {
 			err = errors.Join(err, programs.Close())
 		}
 	}

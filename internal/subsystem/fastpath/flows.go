@@ -122,8 +122,21 @@ func (m *flowManager) refreshConntrack(key *bpfFlowKey, flow *bpfFlow, shown boo
 	return true, m.conntrack.Update(e.Original, update)
 }
 
-// sweep refreshes the entries of the flows that have stalled or gone idle, and forgets those that are over.
-func (m *flowManager) sweep() error {
+// refreshStream counts a UDP flow's timeout from its last packet, which conntrack may have missed.
+func (m *flowManager) refreshStream(key *bpfFlowKey, flow *bpfFlow) error {
+	if flow.Packets == 0 || time.Duration(flow.Seen) < time.Duration(flow.Admitted)+udpStreamAge {
+		return nil
+	}
+	e, err := m.conntrack.Get(key.Tuple.decode())
+	if left := m.settings.stream - (uptime() - time.Duration(flow.Seen)); err == nil && isEstablished(e) && left >= e.Timeout+time.Second {
+		return m.conntrack.Update(e.Original, conntrack.Update{Timeout: left})
+	}
+	return err
+}
+
+// sweep refreshes the entries of the flows that have stalled or gone idle, and forgets those
+// that are over. A UDP flow has gone idle if it has had no packet since idleSince.
+func (m *flowManager) sweep(idleSince time.Duration) error {
 	settings, err := readSettings()
 	if err != nil {
 		return err
@@ -132,7 +145,8 @@ func (m *flowManager) sweep() error {
 	if m.flows > int(m.programs.Flows.MaxEntries())*3/4 {
 		idleTime = sweepPeriod
 	}
-	m.settings, m.lastSweep = settings, now
+	refreshedUpTo := m.streamsRefreshed
+	m.settings, m.lastSweep, m.streamsRefreshed = settings, now, idleSince
 	if m.flows == 0 {
 		return nil
 	}
@@ -147,6 +161,8 @@ func (m *flowManager) sweep() error {
 		over, failing := now-seen >= idleTime, false
 		if key.Tuple.Protocol == unix.IPPROTO_TCP && (shown || stalled || over || wasFailing[*key]) {
 			failing, err = m.refreshConntrack(key, flow, shown || wasFailing[*key])
+		} else if key.Tuple.Protocol == unix.IPPROTO_UDP && seen > refreshedUpTo && (seen <= idleSince || over) {
+			err = m.refreshStream(key, flow)
 		}
 		if over && !failing && m.isIdle(flow.replyKey(), now-idleTime) {
 			return ignoreEnded(m.programs.Flows.Delete(key))

@@ -25,8 +25,10 @@ type hooks struct {
 	log      *slog.Logger
 
 	layout layout
-	pods   map[int]model.Endpoint
-	ports  map[int]*port
+	// pods indexes endpoints by port.
+	endpoints *model.Endpoints
+	pods      map[int]model.Endpoint
+	ports     map[int]*port
 	// counted is when the pods' counters were last read.
 	counted time.Time
 	// changes holds the links that have to be read again.
@@ -65,9 +67,10 @@ func (h *hooks) update(ctx context.Context, l layout, changes kernel.LinkChanges
 
 func (h *hooks) readPods(endpoints func() (*model.Endpoints, error)) error {
 	table, err := endpoints()
-	if err != nil {
+	if err != nil || table == h.endpoints {
 		return err
 	}
+	h.endpoints = table
 	pods := map[int]model.Endpoint{}
 	for _, pod := range table.List {
 		pods[pod.Port] = pod

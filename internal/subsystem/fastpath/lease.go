@@ -49,7 +49,7 @@ func (m *flowManager) renew() error {
 	if err != nil {
 		return err
 	}
-	found := limits{all: rules.Forwarded, tunnel: rules.Tunnelled, young: rules.Helper, unwatched: rules.Unannounced}
+	found := limits{all: rules.Forwarded, tunnel: rules.Tunnelled, young: rules.Young, unwatched: rules.Unannounced}
 	if accounting != 0 {
 		found.all = "nf_conntrack_acct is on, and conntrack must count every packet"
 	}

@@ -49,6 +49,8 @@ type flowManager struct {
 	failing    map[bpfFlowKey]bool
 	lastChange time.Duration
 	lastSweep  time.Duration
+	// streamsRefreshed is the time before which the UDP flows that went idle have been seen to.
+	streamsRefreshed time.Duration
 	// flows is at least the number in the table.
 	flows int
 }
@@ -114,7 +116,7 @@ func (m *flowManager) turn() error {
 		return err
 	}
 	if uptime()-m.lastSweep >= m.sweepPeriod() {
-		return m.sweep()
+		return m.sweep(uptime() - m.settings.stream/4)
 	}
 	return nil
 }
@@ -164,7 +166,7 @@ func (m *flowManager) serveRequests(deadline time.Time) error {
 func (m *flowManager) stop() error {
 	m.grant(0, limits{})
 	time.Sleep(clockStep) // For packets that are on their way.
-	return errors.Join(m.settleYoung(uptime()+1), m.sweep())
+	return errors.Join(m.settleYoung(uptime()+1), m.sweep(uptime()))
 }
 
 // ignoreEnded drops an error that only says that a flow has ended.

@@ -200,6 +200,7 @@ type bpfYoung struct {
 	To         bpfTuple
 	Limit      uint32
 	_          [4]byte
+	Digest     uint64
 	Peer       uint64
 	Action     bpfAction
 	End        uint32

@@ -82,8 +82,8 @@ func (b bench) run(program *ebpf.Program, frame []byte) (verdict uint32, result 
 }
 
 // teach stands in for the slow path, for the first probe.
-func (b bench) teach() {
-	b.run(b.TwillIngress, datagram(client, service, 64, nil))
+func (b bench) teach(payload []byte) {
+	b.run(b.TwillIngress, datagram(client, service, 64, payload))
 	// Program.Run cannot give a packet a tag, so a program of the test's does.
 	next, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.ProgramArray, KeySize: 4, ValueSize: 4, MaxEntries: 1})
 	b.must(err)
@@ -101,7 +101,7 @@ func (b bench) teach() {
 	}})
 	b.must(err)
 	defer tagger.Close()
-	b.run(tagger, datagram(client, server, 63, nil))
+	b.run(tagger, datagram(client, server, 63, payload))
 }
 
 func (b bench) wantUntouched(name string, frame []byte) {
@@ -113,7 +113,7 @@ func (b bench) wantUntouched(name string, frame []byte) {
 
 func TestAnActionRewritesAsTheSlowPathDid(t *testing.T) {
 	b := newBench(t)
-	b.teach()
+	b.teach(nil)
 	rapid.Check(t, func(t *rapid.T) {
 		payload := rapid.SliceOfN(rapid.Byte(), 0, 1200).Draw(t, "payload")
 		verdict, result := b.run(b.TwillIngress, datagram(client, service, 64, payload))
@@ -125,7 +125,7 @@ func TestAnActionRewritesAsTheSlowPathDid(t *testing.T) {
 
 func TestAnActionAppliesOnlyToPacketsLikeItsProbe(t *testing.T) {
 	b := newBench(t)
-	b.teach()
+	b.teach(nil)
 	query := datagram(client, service, 64, []byte("a query"))
 	for name, frame := range map[string][]byte{
 		"another TTL":       datagram(client, service, 63, nil),
@@ -152,10 +152,22 @@ func TestAnActionAppliesOnlyToPacketsLikeItsProbe(t *testing.T) {
 	}
 }
 
+// A router's lower MTU reaches a pod only through the slow path, and no event tells of it.
+func TestOnlySmallPacketsGoOnWithoutAProbe(t *testing.T) {
+	b := newBench(t)
+	payload := make([]byte, 1400)
+	b.teach(payload)
+	time.Sleep(time.Second + clockStep)
+	if verdict, _ := b.run(b.TwillIngress, datagram(client, service, 64, payload[:1200])); verdict != redirected {
+		t.Errorf("a small packet got %d", verdict)
+	}
+	b.wantUntouched("a large packet", datagram(client, service, 64, payload))
+}
+
 // Another CPU may be writing an entry, or the kernel giving its memory to another flow.
 func TestATornActionIsNotUsed(t *testing.T) {
 	b := newBench(t)
-	b.teach()
+	b.teach(nil)
 	var flow bpfFlow
 	b.must(b.Flows.Lookup(b.key, &flow))
 	query := datagram(client, service, 64, nil)

@@ -78,10 +78,16 @@ func (m *flowManager) settle(young, peer *bpfYoung) error {
 // adopt readies for a change of programs. Those of an agent that was killed may know
 // of data that conntrack has missed, and would take that knowledge with them.
 // It changes no timeout, since it cannot tell an idle connection from a dead one.
-func adopt(ctx context.Context, attacher *tc.Attacher, l layout) error {
+func adopt(ctx context.Context, attacher *tc.Attacher, l layout, leaseEnd time.Time) error {
 	devices, err := attacher.Read(kernel.LinkChanges{Indexes: slices.DeleteFunc(l.underlays[:], func(index int) bool { return index == 0 })})
 	if err != nil || !slices.ContainsFunc(slices.Collect(maps.Values(devices)), attacher.Attached) {
 		return err
+	}
+	// Until their lease ends, they take on more connections.
+	select {
+	case <-time.After(time.Until(leaseEnd)):
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 	table, err := conntrack.Open()
 	if err != nil {

@@ -98,7 +98,9 @@ static __always_inline void show(struct __sk_buff *skb, const struct packet *p, 
 			return;
 	}
 	if (p->flags & TCP_SYN) {
-		if (young)
+		if (young && state == YOUNG_CLOSED)
+			move_young(young, p->hash, YOUNG_CLOSED, YOUNG_FREE);
+		else if (young)
 			move_young(young, p->hash, YOUNG_OPEN, YOUNG_CATCHING_UP);
 		if (!takes_young || p->data)
 			return;

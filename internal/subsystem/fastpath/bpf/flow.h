@@ -14,6 +14,9 @@ enum { MIN_AGE = 2, MAX_AGE = 512 };
 // How often at most the agent is asked to refresh one flow's entry.
 #define REFRESH_PAUSE (100 * MILLISECOND)
 
+// Conntrack gives a UDP entry its longer timeout when it sees a packet this long after the first.
+#define UDP_STREAM_AGE (2 * SECOND + 20 * MILLISECOND)
+
 // Apart from the other variables, which the agent maps into its memory.
 struct sightings {
 	__u32 words[1 << SIGHTING_BITS];
@@ -24,17 +27,38 @@ static __u64 next_wake;
 
 enum sighting { SEEN_FIRST, SEEN_AGAIN, SEEN_BUSY };
 
-static __always_inline enum sighting sight(const struct packet *p)
+static __always_inline __u32 *find_sighting(const struct packet *p)
 {
 	__u32 only = 0;
 	struct sightings *table = bpf_map_lookup_elem(&sightings, &only);
 
-	if (!table)
+	return table ? &table->words[mix(p->hash) >> (64 - SIGHTING_BITS)] : NULL;
+}
+
+static __always_inline __u32 sighting_hash(const struct packet *p)
+{
+	return (__u32)(p->hash >> 24) << SIGHTING_HASH_SHIFT;
+}
+
+// An admitted flow's sighting would only keep other flows out.
+static __always_inline void clear_sighting(const struct packet *p)
+{
+	__u32 *word = find_sighting(p);
+
+	if (word && !((*word ^ sighting_hash(p)) >> SIGHTING_HASH_SHIFT))
+		*word = 0;
+}
+
+static __always_inline enum sighting sight(const struct packet *p)
+{
+	__u32 *word = find_sighting(p);
+
+	if (!word)
 		return SEEN_AGAIN;
 
-	__u32 *word = &table->words[mix(p->hash) >> (64 - SIGHTING_BITS)], known = *word;
+	__u32 known = *word;
 	__u32 step = p->now >> SIGHTING_STEP, age = (step - known) & SIGHTING_TIME;
-	__u32 first = (__u32)(p->hash >> 24) << SIGHTING_HASH_SHIFT | SIGHTING_ONE | (step & SIGHTING_TIME);
+	__u32 first = sighting_hash(p) | SIGHTING_ONE | (step & SIGHTING_TIME);
 
 	if ((known ^ first) >> SIGHTING_HASH_SHIFT || age > MAX_AGE) {
 		// Only by chance, or flows that take turns would push each other out for ever.
@@ -122,8 +146,12 @@ static __always_inline bool take_flow(struct flow *flow, const struct packet *p,
 	if (!load_action(action, &flow->action, p->hash + hash_envelope(&p->envelope) + hash_translation(to, v6)) ||
 	    p->size > action->seal.max_size)
 		return false;
+	if (p->ip.protocol == IPPROTO_UDP && action->seal.learned < flow->admitted + UDP_STREAM_AGE &&
+	    p->now >= flow->admitted + UDP_STREAM_AGE)
+		return false;
+	// No event tells of a change in a path's MTU, so large packets go on needing probes.
 	return is_fresh(&action->seal, p->now) ||
-	       (flow->watched && action->seal.learned >= unchanged_since && action->seal.learned >= valid_since);
+	       (flow->watched && p->size <= SMALL_PACKET && action->seal.learned >= unchanged_since && action->seal.learned >= valid_since);
 }
 
 static __always_inline void count_flow(struct flow *flow, const struct packet *p)
@@ -141,6 +169,8 @@ static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, 
 		forget(&p->key, flow);
 		return;
 	}
+	if (!flow->seen)
+		clear_sighting(p);
 	note_packet(flow, p);
 	if (p->now >= flows_until)
 		return;

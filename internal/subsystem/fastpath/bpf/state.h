@@ -133,6 +133,8 @@ struct young {
 	struct tuple to;
 	// TCP: how far its data may go unseen. UDP: how many more replies may.
 	__u32 limit;
+	// UDP: the hash of its key and its translation.
+	__u64 digest;
 	// The rest is for TCP. Peer is the hash of the other direction's key.
 	__u64 peer;
 	struct action action;

@@ -26,7 +26,10 @@ static __always_inline struct young *find_young(__u64 hash)
 {
 	struct young *young = find_slot(&youngs, hash, YOUNG_BITS);
 
-	return young && (young->tag ^ hash) <= YOUNG_STATE_MASK && young->opened >= settled_before ? young : NULL;
+	if (!young || (young->tag ^ hash) > YOUNG_STATE_MASK)
+		return NULL;
+	// If a closed connection's last packet is lost, conntrack is still behind when it is sent again.
+	return young->opened >= settled_before || state_of(young->tag) == YOUNG_CLOSED ? young : NULL;
 }
 
 // Returns a flow's slot in a new state, unless a connection still needs it.
@@ -62,10 +65,12 @@ static __always_inline __u64 hash_answers(const struct flow_key *key, const stru
 
 static __always_inline void expect_answers(const struct probe *probe, const struct packet *p, const bool v6)
 {
-	struct young *young = claim_young(hash_reply_key(&p->key, v6), YOUNG_QUERY, probe->started);
+	__u64 hash = hash_reply_key(&p->key, v6);
+	struct young *young = claim_young(hash, YOUNG_QUERY, probe->started);
 
 	if (young) {
 		reverse(&young->to, &probe->key.tuple);
+		young->digest = hash + hash_ends(&probe->key.tuple, swap_ports(probe->key.tuple.ports), true, KEY_TO, v6);
 		young->limit = MAX_ANSWERS;
 	}
 }
@@ -86,9 +91,9 @@ static __always_inline bool take_answer(struct young *young, const struct packet
 	__u64 hash = hash_answers(&p->key, to, v6);
 	struct action *cached = find_slot(&answers, hash, ANSWER_BITS);
 
-	// The last check is for a slot that went to another flow during the copy.
+	// The last check is for a slot that another CPU has given to another query.
 	if (!cached || !load_action(action, cached, hash + hash_envelope(&p->envelope)) || !is_fresh(&action->seal, p->now) ||
-	    p->size > action->seal.max_size || *(volatile __u64 *)&young->tag != tag_of(p->hash, YOUNG_QUERY))
+	    p->size > action->seal.max_size || young->digest != p->hash + hash_translation(to, v6))
 		return false;
 	young->limit--;
 	return true;

@@ -13,7 +13,7 @@ const (
 	metaTimeFirst, metaTimeLast   = 30, 32
 	dynsetExpressions             = 10
 	objectQuota, objectHelper     = 2, 3
-	objectLimit                   = 4
+	objectLimit, objectTimeouts   = 4, 7
 	verdictDrop, verdictAccept    = 0, 1
 	transportFlags, transportData = 13, 20
 	udpData                       = 8
@@ -77,10 +77,15 @@ func (p *ruleParser) add(expression attributes) {
 	case "numgen":
 		p.perPacket = "a match by chance"
 	case "objref":
-		kind := data.number(unix.NFTA_OBJREF_IMM_TYPE)
-		p.limited, p.helper = p.limited || kind == objectLimit, p.helper || kind == objectHelper
-		if kind == objectQuota {
+		switch data.number(unix.NFTA_OBJREF_IMM_TYPE) {
+		case objectLimit:
+			p.limited = true
+		case objectQuota:
 			p.perPacket = "a quota"
+		case objectHelper:
+			p.attaches = helper
+		case objectTimeouts:
+			p.timeouts = true
 		}
 	case "dynset":
 		p.conditional = true
@@ -121,7 +126,9 @@ func (p *ruleParser) addConntrack(data attributes) {
 	p.load(loadedOther)
 	switch key := data.number(unix.NFTA_CT_KEY); {
 	case data.has(unix.NFTA_CT_SREG):
-		p.acts = true
+		if p.acts = true; key == unix.NFT_CT_ZONE {
+			p.attaches = zone
+		}
 	case key == unix.NFT_CT_STATE:
 		p.load(loadedState)
 	case key == unix.NFT_CT_PKTS || key == unix.NFT_CT_BYTES || key == unix.NFT_CT_AVGPKT:
@@ -169,9 +176,16 @@ func (p *ruleParser) compare(operator uint32, value []byte) {
 	case p.loaded == loadedPort && equal && p.mask == nil && len(value) == 2:
 		p.port = binary.BigEndian.Uint16(value)
 	case p.loaded == loadedFlags:
-		p.opening = p.opening || equal && value[0]&tcpSYN != 0 || !equal && isZero && slices.Equal(p.mask, []byte{tcpSYN})
+		p.matchFlags(func(flags byte) bool { return p.masked(flags) == value[0] == equal })
 	}
 	p.conditional = true
+}
+
+func (p *ruleParser) masked(value byte) byte {
+	if len(p.mask) > 0 {
+		return value & p.mask[0]
+	}
+	return value
 }
 
 func (p *ruleParser) addLookup(data attributes) {
@@ -179,10 +193,16 @@ func (p *ruleParser) addLookup(data attributes) {
 	if found.changesItself {
 		p.unannounced = "a set whose elements come and go by themselves"
 	}
+	inverted := data.number(unix.NFTA_LOOKUP_FLAGS)&unix.NFT_LOOKUP_F_INV != 0
+	if p.loaded == loadedFlags && len(found.elements) > 0 {
+		p.matchFlags(func(flags byte) bool {
+			return inverted != slices.ContainsFunc(found.elements, func(element attributes) bool { return slices.Equal(keyOf(element), []byte{p.masked(flags)}) })
+		})
+	}
 	byState := p.loaded == loadedState && p.mask == nil && len(found.elements) > 0
 	established := false
 	for _, element := range found.elements {
-		if byState && !hasEstablished(element.nested(unix.NFTA_SET_ELEM_KEY).bytes(unix.NFTA_DATA_VALUE)) {
+		if byState && !hasEstablished(keyOf(element)) {
 			continue
 		}
 		established = true
@@ -191,10 +211,14 @@ func (p *ruleParser) addLookup(data attributes) {
 		}
 	}
 	if byState {
-		p.matchState(established != (data.number(unix.NFTA_LOOKUP_FLAGS)&unix.NFT_LOOKUP_F_INV != 0))
+		p.matchState(established != inverted)
 	} else {
 		p.conditional = true
 	}
+}
+
+func keyOf(element attributes) []byte {
+	return element.nested(unix.NFTA_SET_ELEM_KEY).bytes(unix.NFTA_DATA_VALUE)
 }
 
 // addVerdict reports whether the verdict ends the chain.

@@ -20,8 +20,6 @@ var perPacketTargets = map[string]string{"NFQUEUE": "a queue", "QUEUE": "a queue
 // The bit of an established connection in conntrack's state, for both iptables and nftables.
 const stateEstablished = 1 << 1
 
-const tcpSYN = 0x02
-
 func field16(data []byte, offset int) uint16 {
 	if offset+2 > len(data) {
 		return 0
@@ -50,13 +48,17 @@ func (r *rule) addMatch(name string, revision uint8, data []byte) {
 			return
 		}
 	case "tcp", "udp":
-		const firstPort, lastPort, wantedFlags, invertedPort, invertedFlags = 4, 6, 10, 2, 4
+		const firstPort, lastPort, flagMask, wantedFlags, invertedPort, invertedFlags = 4, 6, 9, 10, 2, 4
 		inverted := map[string]int{"tcp": 11, "udp": 8}[name]
 		if len(data) > inverted {
 			if field16(data, firstPort) == field16(data, lastPort) && data[inverted]&invertedPort == 0 {
 				r.port = field16(data, firstPort)
 			}
-			r.opening = r.opening || name == "tcp" && data[wantedFlags]&tcpSYN != 0 && data[inverted]&invertedFlags == 0
+			if name == "tcp" {
+				r.matchFlags(func(flags byte) bool {
+					return flags&data[flagMask] == data[wantedFlags] == (data[inverted]&invertedFlags == 0)
+				})
+			}
 		}
 	case "limit", "hashlimit", "recent":
 		r.limited = true
@@ -77,8 +79,13 @@ func (r *rule) addTarget(name string, data []byte) {
 	case "LOG", "NFLOG", "TRACE":
 		return
 	case "CT":
-		const helperName = 12
-		r.helper = len(data) > helperName && data[helperName] != 0
+		const zoneNumber, helperName, timeoutName, zoneFromMark = 2, 12, 28, 1 << 4
+		if field16(data, helperName) != 0 {
+			r.attaches = helper
+		} else if field16(data, zoneNumber) != 0 || field16(data, 0)&zoneFromMark != 0 {
+			r.attaches = zone
+		}
+		r.timeouts = field16(data, timeoutName) != 0
 	case "REJECT":
 		r.final = true
 	default:

@@ -19,8 +19,8 @@ type Findings struct {
 	Forwarded string
 	// Tunnelled is one that must see every packet of the tunnel's.
 	Tunnelled string
-	// Helper is one that has conntrack read or change connections' content.
-	Helper string
+	// Young is one that rules out carrying a connection before its entry in conntrack has been checked.
+	Young string
 	// Unannounced is one whose verdict can change with no event.
 	Unannounced string
 }
@@ -28,7 +28,7 @@ type Findings struct {
 func (f *Findings) merge(other Findings) {
 	*f = Findings{
 		cmp.Or(f.Forwarded, other.Forwarded), cmp.Or(f.Tunnelled, other.Tunnelled),
-		cmp.Or(f.Helper, other.Helper), cmp.Or(f.Unannounced, other.Unannounced),
+		cmp.Or(f.Young, other.Young), cmp.Or(f.Unannounced, other.Unannounced),
 	}
 }
 

@@ -16,6 +16,7 @@ const (
 	quota     = "Forwarded a quota"
 	rateLimit = "Forwarded a rate limit"
 	content   = "Forwarded a match on content"
+	endings   = "Young a match on how connections end"
 	nothing   = ""
 )
 
@@ -35,7 +36,7 @@ func want(t *testing.T, script, finding string, ignored func(*Findings)) {
 		found, _, err := reader.Read([]uint16{8472})
 		ignored(&found)
 		var got []string
-		for _, field := range [][2]string{{"Forwarded", found.Forwarded}, {"Tunnelled", found.Tunnelled}, {"Helper", found.Helper}, {"Unannounced", found.Unannounced}} {
+		for _, field := range [][2]string{{"Forwarded", found.Forwarded}, {"Tunnelled", found.Tunnelled}, {"Young", found.Young}, {"Unannounced", found.Unannounced}} {
 			if _, what, has := strings.Cut(field[1], " has "); has {
 				got = append(got, field[0]+" "+what)
 			}
@@ -76,14 +77,24 @@ func TestNftablesRules(t *testing.T) {
 		"chain unused { quota 1 mbytes drop; }":                                               nothing,
 		"chain c { type nat hook prerouting priority 0; numgen random mod 2 0 redirect; }":    nothing,
 
+		forward + "tcp flags rst drop; }":                                                                            endings,
+		forward + "tcp flags & (fin|syn|rst|ack) == rst limit rate 1/second accept; }":                               endings,
+		forward + "tcp flags & (fin|syn|rst) { fin, syn } counter; }":                                                endings,
+		forward + "tcp flags psh drop; }":                                                                            "Forwarded a match on the flag PSH",
+		forward + "tcp flags & (fin|syn) == fin|syn drop; tcp flags & (fin|ack) == fin drop; tcp flags == 0 drop; }": nothing,
+		forward + "tcp flags != syn ct state new drop; }":                                                            nothing,
+		forward + "ct state established accept; tcp flags rst drop; }":                                               nothing,
+		"chain c { type filter hook prerouting priority raw; ct zone set 1; }":                                       "Young a conntrack zone",
+
 		input + "quota over 1 mbytes drop; }":                     "Tunnelled a quota",
 		input + "udp dport 8472 limit rate over 9/second drop; }": "Tunnelled a rate limit",
 		input + "udp dport 53 limit rate over 9/second drop; }":   nothing,
 		input + "tcp dport 22 limit rate 9/second accept; }":      nothing,
 
-		`ct helper h { type "ftp" protocol tcp; }; ` + forward + `tcp dport 21 ct helper set "h"; }`: "Helper a conntrack helper",
-		"set s { type ipv4_addr; flags timeout; }; " + forward + "ip saddr @s accept; }":             "Unannounced a set whose elements come and go by themselves",
-		forward + `meta hour "09:00"-"17:00" drop; }`:                                                "Unannounced a match on the time",
+		`ct helper h { type "ftp" protocol tcp; }; ` + forward + `tcp dport 21 ct helper set "h"; }`:                    "Young a conntrack helper",
+		`ct timeout t { protocol tcp; l3proto ip; policy = { established: 9 }; }; ` + forward + `ct timeout set "t"; }`: "Forwarded conntrack timeouts of its own",
+		"set s { type ipv4_addr; flags timeout; }; " + forward + "ip saddr @s accept; }":                                "Unannounced a set whose elements come and go by themselves",
+		forward + `meta hour "09:00"-"17:00" drop; }`:                                                                   "Unannounced a match on the time",
 	} {
 		want(t, "nft 'table inet host { "+rules+"; }'", finding, func(*Findings) {})
 	}
@@ -120,7 +131,11 @@ func TestIptablesRules(t *testing.T) {
 			"-A FORWARD -m conntrack --ctstate ESTABLISHED -m limit --limit 5/s -j ACCEPT":           rateLimit,
 			"-A FORWARD -i x -m conntrack --ctstate ESTABLISHED -j ACCEPT; -A FORWARD -j NFQUEUE":    "Forwarded a queue",
 			"-A INPUT -p udp --dport 8472 -m limit --limit 5/s -j ACCEPT":                            "Tunnelled a rate limit",
-			"-t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp":                              "Helper a conntrack helper",
+			"-t raw -A PREROUTING -p tcp --dport 21 -j CT --helper ftp":                              "Young a conntrack helper",
+			"-t raw -A PREROUTING -j CT --zone 1":                                                    "Young a conntrack zone",
+			"-A FORWARD -p tcp --tcp-flags SYN,ACK,FIN,RST RST -m limit --limit 1/s -j ACCEPT":       endings,
+			"-A FORWARD -p tcp --tcp-flags ALL NONE -j DROP; -A FORWARD -p tcp ! --syn -j ACCEPT":    nothing,
+			"-t raw -A PREROUTING -j CT --notrack":                                                   nothing,
 			"-A FORWARD -m conntrack --ctstate NEW -m limit --limit 5/s -j ACCEPT":                   nothing,
 			"-A FORWARD -m conntrack ! --ctstate ESTABLISHED -m limit --limit 5/s -j ACCEPT":         nothing,
 			"-A FORWARD -p tcp --syn -m limit --limit 5/s -j ACCEPT":                                 nothing,

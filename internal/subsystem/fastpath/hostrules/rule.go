@@ -13,6 +13,8 @@ import (
 type scope struct {
 	// opening says that none is a later packet of an established connection.
 	opening bool
+	// ending says that no such packet gets there but a FIN or a reset.
+	ending bool
 	// protocol and port are zero for any.
 	protocol uint8
 	port     uint16
@@ -21,7 +23,7 @@ type scope struct {
 }
 
 func (s scope) and(other scope) scope {
-	return scope{s.opening || other.opening, cmp.Or(other.protocol, s.protocol), cmp.Or(other.port, s.port), s.limited || other.limited}
+	return scope{s.opening || other.opening, s.ending || other.ending, cmp.Or(other.protocol, s.protocol), cmp.Or(other.port, s.port), s.limited || other.limited}
 }
 
 // A rule is what matters here of one of nftables' or iptables'.
@@ -33,12 +35,34 @@ type rule struct {
 	perPacket string
 	// unannounced names what it has that changes with no event.
 	unannounced string
-	helper      bool
+	// attaches names what it gives a conntrack entry: a helper or a zone. Timeouts says that it gives it those.
+	attaches string
+	timeouts bool
+	// tellsEndings says that it treats a FIN or a reset unlike other packets.
+	tellsEndings bool
 	// acts says that it does more than log, count, return or jump.
 	acts bool
 	// final says that what it matches goes no further in the chain.
 	final bool
 	jumps []string
+}
+
+const (
+	helper = "a conntrack helper"
+	zone   = "a conntrack zone"
+)
+
+// matchFlags notes a match on TCP's flags, by trying it on those of an established connection.
+func (r *rule) matchFlags(matches func(flags byte) bool) {
+	const fin, reset, push, ack = 0x01, 0x04, 0x08, 0x10
+	switch plain := matches(ack); {
+	case matches(ack|push) != plain:
+		r.perPacket = "a match on the flag PSH"
+	case slices.ContainsFunc([]byte{ack | fin, ack | push | fin, reset}, func(flags byte) bool { return matches(flags) != plain }):
+		r.tellsEndings, r.ending = true, r.ending || !plain
+	default:
+		r.opening = r.opening || !plain
+	}
 }
 
 // A table gives the rules of its chains.
@@ -92,10 +116,20 @@ func (s *search) follow(chain string, within scope, local bool) error {
 
 func (s *search) note(chain string, r rule, matched scope, local bool) {
 	has := func(what string) string { return fmt.Sprintf("chain %s of %s has %s", chain, s.name, what) }
-	if r.helper && !local {
-		s.found.Helper = cmp.Or(s.found.Helper, has("a conntrack helper"))
+	if r.attaches != "" && !local {
+		s.found.Young = cmp.Or(s.found.Young, has(r.attaches))
+	}
+	if r.timeouts && !local {
+		s.found.Forwarded = cmp.Or(s.found.Forwarded, has("conntrack timeouts of its own"))
 	}
 	if matched.opening || matched.protocol != 0 && matched.protocol != unix.IPPROTO_TCP && matched.protocol != unix.IPPROTO_UDP {
+		return
+	}
+	// Of a short connection, netfilter sees no FIN, and a reset that nobody sent.
+	if r.tellsEndings && !local {
+		s.found.Young = cmp.Or(s.found.Young, has("a match on how connections end"))
+	}
+	if matched.ending {
 		return
 	}
 	perPacket := r.perPacket
