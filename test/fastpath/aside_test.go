@@ -35,9 +35,10 @@ func TestAQuotaHolds(t *testing.T) {
 	stop()
 
 	go func() { _, _ = client.Write(make([]byte, 8*quota)) }()
-	must(t, server.SetReadDeadline(time.Now().Add(2*time.Second)))
-	if got, _ := io.Copy(io.Discard, server); got > quota || got == 0 {
-		t.Errorf("%d bytes got through a quota of %d", got, quota)
+	got := int64(len(receive(t, server)))
+	must(t, server.SetReadDeadline(time.Now().Add(time.Second)))
+	if more, _ := io.Copy(io.Discard, server); got+more > quota {
+		t.Errorf("%d bytes got through a quota of %d", got+more, quota)
 	}
 	node.Sh("nft flush chain inet test forward; nft insert rule inet test forward quota over 100 mbytes drop")
 	c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
@@ -53,8 +54,35 @@ func TestLimitsOnNewConnectionsAndOnLoggingCostNothing(t *testing.T) {
 		iptables-nft -A FORWARD -m limit --limit 1/hour -j NFLOG; iptables-nft -A INPUT -p icmp -m limit --limit 1/s -j ACCEPT`)
 	r := listen(t, p.server.Host)
 	time.Sleep(promise)
-	p.waitYoung(func() { r.connect(t, p.client.Host, r.at(lab.IPv4)) }, p.nodes[0])
+	p.waitYoung(r, p.client.Host, r.at(lab.IPv4), p.nodes[0])
 	waitAllFast(startChats(t, p.client, p.server.Echo(lab.IPv4)), p.nodes[0])
+}
+
+// The first rule would take a short connection's last packet for a reset. The
+// second puts its entry where the agent does not look.
+func TestShortConnectionsStayOnTheSlowPathForRulesThatNeedThem(t *testing.T) {
+	t.Parallel()
+	for what, rule := range map[string]string{
+		"a match on how connections end": "add rule inet test forward tcp flags rst drop",
+		"a conntrack zone":               "add chain inet test raw { type filter hook prerouting priority raw; }; add rule inet test raw meta l4proto tcp ct zone set 5",
+	} {
+		t.Run(what, func(t *testing.T) {
+			t.Parallel()
+			p := newPair(t, lab.Options{})
+			node, r := p.nodes[1], listen(t, p.server.Host)
+			p.waitYoung(r, p.client.Host, r.at(lab.IPv4), node)
+			node.Sh("nft '%s'", rule)
+			time.Sleep(promise)
+			for _, pause := range []time.Duration{0, promise} {
+				client, server := r.open(t, p.client.Host, 0, r.at(lab.IPv4))
+				exchangeOften(t, client, server, 100, 1)
+				time.Sleep(pause)
+				exchange{100, 100, "lingering"}.play(t, client, server)
+			}
+			p.wantNothingInvalid()
+			wantStatus(t, node, "of nftables table inet test has "+what)
+		})
+	}
 }
 
 var byteCount = regexp.MustCompile(`bytes=(\d+)`)

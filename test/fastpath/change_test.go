@@ -34,7 +34,7 @@ func TestAServicesEndpointIsReplacedUnderASteadyFlow(t *testing.T) {
 			mode = "iptables"
 		}
 		p := newPair(t, lab.Options{KubeProxy: mode})
-		service, successor := p.AddService(lab.EchoPort, p.server), p.nodes[1].AddPod()
+		service, successor := p.AddService(lab.EchoPort, p.server), addBusyPod(t, p.nodes[1])
 		tcp, udp := startChat(t, p.client, "tcp", service.Addr(lab.IPv4)), startChat(t, p.client, "udp", service.Addr(lab.IPv4))
 		waitAllFast([]*chat{tcp, udp}, p.nodes...)
 		fast(p)
@@ -82,6 +82,7 @@ func TestAPodsAddressIsReusedAtOnce(t *testing.T) {
 		lab.Reach(t, p.client, heir)
 		c.waitEchoes(50)
 		if p.nodes[1].Agent.Running() {
+			makeBusy(t, heir)
 			c.waitFast(p.nodes...)
 		}
 	})
@@ -215,7 +216,7 @@ func TestAnIsolatedPodsFlowsAreCarried(t *testing.T) {
 	c.waitFast(p.nodes...)
 	c.waitEchoes(50)
 	c.wantNoLoss()
-	p.waitYoung(func() { r.connect(t, p.client.Host, r.at(lab.IPv4)) }, p.nodes...)
+	p.waitYoung(r, p.client.Host, r.at(lab.IPv4), p.nodes...)
 	p.waitAnswersCarried(p.client.Host, p.server.Echo(lab.IPv4), p.nodes...)
 }
 
@@ -253,7 +254,7 @@ func TestOnlyAFlowsOwnSenderSkipsTheRules(t *testing.T) {
 	}
 
 	// Another pod of the client's node.
-	neighbour := p.nodes[0].AddPod()
+	neighbour := addBusyPod(t, p.nodes[0])
 	startChat(t, neighbour, "udp", p.server.Echo(lab.IPv4)).waitFast(p.nodes[0])
 	p.nodes[0].Sh(`nft 'add table bridge test; add chain bridge test in { type filter hook prerouting priority -300; }
 		add rule bridge test in iifname %s ip saddr %s meta mark set 1

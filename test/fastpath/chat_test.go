@@ -50,8 +50,8 @@ func chatOn(t *testing.T, conn net.Conn) *chat {
 	c.stop = func() { stopping.Store(true); running.Wait() }
 	t.Cleanup(func() { stopping.Store(true); _ = conn.Close(); running.Wait() })
 	running.Go(func() {
-		for ; !stopping.Load(); time.Sleep(4 * time.Millisecond) {
-			if err := c.exchange(); err != nil && !stopping.Load() {
+		for echo := make([]byte, 1<<16); !stopping.Load(); time.Sleep(4 * time.Millisecond) {
+			if err := c.exchange(echo); err != nil && !stopping.Load() {
 				t.Errorf("%s from %s to %s: %v", conn.LocalAddr().Network(), conn.LocalAddr(), conn.RemoteAddr(), err)
 				return
 			}
@@ -60,8 +60,8 @@ func chatOn(t *testing.T, conn net.Conn) *chat {
 	return c
 }
 
-func (c *chat) exchange() error {
-	message, echo := make([]byte, c.size.Load()), make([]byte, 1<<16)
+func (c *chat) exchange(echo []byte) error {
+	message := make([]byte, c.size.Load())
 	var seed [32]byte
 	copy(seed[:], fmt.Sprint(c.sent.Add(1)))
 	_, _ = rand.NewChaCha8(seed).Read(message)

@@ -141,12 +141,39 @@ func TestConnectionsAreLeftFitByAnAgentThatStops(t *testing.T) {
 	must(t, hasLongTimeout(p.nodes[0], client.LocalAddr()))
 }
 
+// Conntrack gives UDP its longer timeout once it sees a packet two seconds after the first,
+// and counts that from the last packet.
+func TestAUDPFlowKeepsItsLongTimeout(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node := p.nodes[0]
+	const setting = "net/netfilter/nf_conntrack_udp_timeout_stream"
+	node.Sysctl(setting, "1000")
+	c := startChat(t, p.client, "udp", p.service(p.server.Echo(lab.IPv4)))
+	wantOver := func(seconds int) {
+		t.Helper()
+		if line := entry(node, c.LocalAddr()); !strings.Contains(line, "ASSURED") || secondsLeftUnder(line, seconds) {
+			t.Errorf("conntrack has %q", line)
+		}
+	}
+	c.waitFast(node)
+	time.Sleep(3 * time.Second)
+	c.waitEchoes(5)
+	c.stop()
+	wantOver(500)
+
+	// Only the agent can give the entry more than it has now.
+	node.Sysctl(setting, "4000")
+	node.Agent.Stop()
+	wantOver(2000)
+}
+
 // A backend dies silently. Its connection's entry must not last for days, or a
 // new connection from the same port would hang.
 func TestAConnectionWhoseDataGoesUnansweredTimesOut(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	p.shorten("udp_timeout") // Which makes the agent look sooner.
+	p.shorten("udp_timeout_stream") // Which makes the agent look sooner.
 	node := p.nodes[0]
 	client, server := p.connect()
 	stop := pour(t, client, server)

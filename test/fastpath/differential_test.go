@@ -55,12 +55,17 @@ func TestBothPathsDeliverTheSameFrames(t *testing.T) {
 				warmUp := chatOn(t, conn)
 				warmUp.waitFast(p.nodes...)
 				warmUp.wantNoLoss()
-				before := flowsOf(t, p.nodes[1], conn.LocalAddr())
-				fast = append(fast, p.play(conn, repeats))
-				after := flowsOf(t, p.nodes[1], conn.LocalAddr())
-				if carried := after[0].Packets + after[1].Packets - before[0].Packets - before[1].Packets; carried < uint64(len(script)*repeats) {
-					t.Errorf("only %d packets took the fast path", carried)
-				}
+				var frames map[string][]string
+				lab.Eventually(t, func() error {
+					before := flowsOf(t, p.nodes[1], conn.LocalAddr())
+					frames = p.play(conn, repeats)
+					after := flowsOf(t, p.nodes[1], conn.LocalAddr())
+					if carried := after[0].Packets + after[1].Packets - before[0].Packets - before[1].Packets; carried < uint64(len(script)*repeats) {
+						return fmt.Errorf("only %d packets took the fast path", carried)
+					}
+					return nil
+				})
+				fast = append(fast, frames)
 			}
 			p.restartWith("--fast-path=off")
 			for i, conn := range conns {
@@ -118,8 +123,7 @@ func TestATunnelWithoutOffloadOrWithAQueueWrapsItsOwnPackets(t *testing.T) {
 func TestTheTunnelsIDsCountUpWithinAConnection(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	c := startChat(t, p.client, "tcp", p.server.Echo(lab.IPv4))
-	c.waitFast(p.nodes[0])
+	client, server := p.connect()
 	lab.Eventually(t, func() error {
 		const id = ethernetLen + 4
 		finish := capture(t, p.nodes[1].Host, "eth0", func(frame []byte) []byte {
@@ -128,8 +132,8 @@ func TestTheTunnelsIDsCountUpWithinAConnection(t *testing.T) {
 			}
 			return nil
 		})
-		c.waitEchoes(20)
-		// Now and then a packet is a probe, and so the kernel's ID.
+		exchangeOften(t, client, server, 64, 200)
+		// Now and then a packet goes through the device, and has the kernel's ID.
 		if offsets := finish(); len(slices.Compact(slices.Clone(offsets))) > len(offsets)/2 {
 			return fmt.Errorf("the outer IDs differ from the inner ones by %s", offsets)
 		}
@@ -205,12 +209,16 @@ func (p *pair) play(conn net.Conn, repeats int) map[string][]string {
 	}
 	for i, l := range script {
 		setHeader(p.t, conn, l.tos, l.ttl)
-		for range repeats {
-			message := bytes.Repeat([]byte{byte(i + 'a')}, l.size)
-			_, err := conn.Write(message)
-			must(p.t, err)
-			if l.ttl > 2 && !bytes.Equal(receive(p.t, conn), message) {
-				p.t.Errorf("a wrong echo for %+v", l)
+		// In bursts that fit a socket's buffer.
+		for messages := range slices.Chunk(slices.Repeat([][]byte{bytes.Repeat([]byte{byte(i + 'a')}, l.size)}, repeats), 15) {
+			for _, message := range messages {
+				_, err := conn.Write(message)
+				must(p.t, err)
+			}
+			for _, message := range messages {
+				if l.ttl > 2 && !bytes.Equal(receive(p.t, conn), message) {
+					p.t.Errorf("a wrong echo for %+v", l)
+				}
 			}
 		}
 	}

@@ -55,8 +55,7 @@ func TestEstablishedFlowsSkipNetfilter(t *testing.T) {
 func TestFlowsWithinANodeAndMasqueradedOnes(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{Families: lab.DualStack})
-	node, neighbour := p.nodes[0], p.nodes[0].AddPod()
-	p.warmUp(neighbour, node)
+	node, neighbour := p.nodes[0], addBusyPod(t, p.nodes[0])
 	// As kube-proxy does with --masquerade-all, and for a pod that reaches itself.
 	node.Sh("nft add rule inet test masquerading ct status dnat masquerade fully-random")
 	chats := slices.Concat(
@@ -103,7 +102,7 @@ func TestTheOtherEndMayBeFlannel(t *testing.T) {
 	node := c.AddNode()
 	node.InstallPlugins(lab.Flannel)
 	p := coldPairOf(t, c, node, c.AddNode(lab.NodeOptions{Flannel: true}))
-	p.warmUp(p.server, node)
+	makeBusy(t, p.client)
 	for _, c := range startChats(t, p.client, p.server.Echo(lab.IPv4), p.server.Echo(lab.IPv6)) {
 		c.waitFast(node)
 		c.waitEchoes(20)
@@ -158,35 +157,38 @@ END`, untracked, helped, marked)
 func TestTheDeviceUnwrapsLargePacketsForAPodThatForwards(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	router, behind := p.server, p.nodes[1].AddPod()
+	router, behind := p.server, listen(t, p.nodes[1].AddPod().Host)
 	router.Sysctl("net/ipv4/ip_forward", "1")
 	router.Sh(`nft -f - <<END
 table ip test {
 	chain in { type nat hook prerouting priority -100; tcp dport 1000 dnat to %s; }
 	chain out { type nat hook postrouting priority 100; ct status dnat masquerade; }
 }
-END`, behind.Echo(lab.IPv4))
-	c := startChat(t, p.client, "tcp", netip.AddrPortFrom(router.IP(lab.IPv4), 1000))
-	direct := startChat(t, p.client, "tcp", router.Echo(lab.IPv4))
-	unwrappedOf200 := func(c *chat) int {
-		c.waitFast(p.nodes...)
-		c.size.Store(5000)
-		c.waitEchoes(40)
-		before := counter(p.nodes[1].Host, "tunnel-in")
-		c.waitEchoes(200) // Enough to outnumber the probes, which go by time.
-		return counter(p.nodes[1].Host, "tunnel-in") - before
+END`, behind.at(lab.IPv4))
+	const messages = 200
+	unwrapped := func(r responder, to netip.AddrPort) func() int {
+		client, server := r.open(t, p.client.Host, 0, to)
+		t.Cleanup(func() { _, _ = client.Close(), server.Close() })
+		stop := pour(t, client, server)
+		waitFast(t, client.LocalAddr(), 2, p.nodes...)
+		stop()
+		return func() int {
+			before := counter(p.nodes[1].Host, "tunnel-in")
+			exchangeOften(t, client, server, 5000, messages)
+			return counter(p.nodes[1].Host, "tunnel-in") - before
+		}
 	}
+	own := listen(t, router.Host)
+	forSocket, forwarded := unwrapped(own, own.at(lab.IPv4)), unwrapped(behind, netip.AddrPortFrom(router.IP(lab.IPv4), 1000))
 	lab.Eventually(t, func() error {
-		if unwrapped := unwrappedOf200(direct); unwrapped > 100 {
-			return fmt.Errorf("the device unwrapped %d packets for a socket", unwrapped)
+		if count := forwarded(); count < messages {
+			t.Fatalf("the device unwrapped only %d of %d large packets for a pod that forwards", count, messages)
+		}
+		if count := forSocket(); count > messages/4 {
+			return fmt.Errorf("the device unwrapped %d of %d packets for a socket", count, messages)
 		}
 		return nil
 	})
-	direct.wantNoLoss()
-	if unwrapped := unwrappedOf200(c); unwrapped < 180 {
-		t.Errorf("the device unwrapped only %d of 200 large packets for a pod that forwards", unwrapped)
-	}
-	c.wantNoLoss()
 }
 
 func TestAFullTableMeansTheSlowPath(t *testing.T) {
@@ -231,14 +233,12 @@ func TestShortConnectionsTakeNoRoom(t *testing.T) {
 		}
 		return count
 	}
-	// On a stalled machine a connection is not short, so one good run will do.
+	// A connection during which the thread loses its CPU is not short.
 	lab.Eventually(t, func() error {
 		before := entries()
-		for range 100 {
-			p.client.WaitDial("tcp", p.server.Echo(lab.IPv4))
-		}
+		p.connectOften(lab.IPv4)
 		if added := entries() - before; added != 0 {
-			return fmt.Errorf("100 connections changed the table by %d entries", added)
+			return fmt.Errorf("%d connections changed the table by %d entries", burst, added)
 		}
 		return nil
 	})

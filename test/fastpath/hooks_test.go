@@ -93,6 +93,21 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 	})
 }
 
+// Adding a qdisc can cost a packet, and tcx needs none.
+func TestAPodGetsItsProgramsWithoutLoss(t *testing.T) {
+	t.Parallel()
+	cluster := newCluster(t, lab.Options{Etcd: true})
+	p := coldPairOf(t, cluster, cluster.AddNodes(2)...)
+	chats := startChats(t, p.client, p.server.Echo(lab.IPv4))
+	makeBusy(t, p.client, p.server)
+	waitAllFast(chats, p.nodes...)
+	for _, c := range chats {
+		if hasTCX() || c.LocalAddr().Network() == "tcp" {
+			c.wantNoLoss()
+		}
+	}
+}
+
 func TestProgramsComeBackAndLeaveWithTheirPod(t *testing.T) {
 	bothAttachments(t, func(t *testing.T, flags ...string) {
 		p := newPair(t, lab.Options{Flags: flags})
@@ -139,6 +154,7 @@ func TestBandwidthLimitsSeeEveryPacket(t *testing.T) {
 		fromClient := countingFilter(t, p.nodes[0], policed, netlink.MakeHandle(0xffff, 0))
 
 		c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+		makeBusy(t, p.client, p.server)
 		c.waitFast(p.nodes[1])
 		p.nodes[0].Agent.WaitLog("it has an ingress qdisc")
 		c.waitEchoes(100)

@@ -12,10 +12,10 @@ import (
 )
 
 // onEtcd matches the tests that need no API server, which emulation can't afford.
-const onEtcd = "^Test(Established|FlowsWithin|BothPaths|Congestion|Batched|OnlyWhat|OnlyAFlows|TheDevice|APodsAddress|AFirewall|" +
-	"TheUnderlay|TheTunnelsIDs|ThePaths|ABusy|AnIdle|ConnectionsAre|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|" +
-	"ShortConnections|FramesAre|ARuleAbout|OnlyAPeers|ATunnelWithout|WhatIPsec|APortThat|AYoung|Answers|ALate|BusyConnections|ANode|" +
-	"AQuota|AnAction|AConnectionWhose)"
+const onEtcd = "^Test(Established|FlowsWithin|BothPaths|Congestion|Batched|OnlyWhat|OnlyAFlows|TheDevice|APodsAddress|APodGets|AFirewall|" +
+	"TheUnderlay|TheTunnelsIDs|ThePaths|ABusy|AnIdle|Connections|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|" +
+	"ShortConnections|FramesAre|ARuleAbout|OnlyAPeers|ATunnelWithout|WhatIPsec|APortThat|AYoung|AShort|Answers|ALate|BusyConnections|ANode|" +
+	"AQuota|AnAction|AConnectionWhose|AUDPFlow)"
 
 func TestOnDebiansKernels(t *testing.T) {
 	for _, kernel := range vm.Kernels {

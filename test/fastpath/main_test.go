@@ -29,8 +29,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait. But on a guest's one core, they would leave each other's
-	// traffic too slow to count as busy. The command line still wins.
+	// These tests mostly wait, except on a guest's one core. The command line still wins.
 	if !vm.Inside() {
 		_ = flag.Set("test.parallel", "4")
 	}
@@ -80,20 +79,41 @@ func newCluster(t *testing.T, options lab.Options) *lab.Cluster {
 func pairOf(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) *pair {
 	t.Helper()
 	p := coldPairOf(t, c, nodes...)
-	p.warmUp(p.server, nodes...)
+	makeBusy(t, p.client, p.server)
 	return p
 }
 
-// warmUp gets the client and a pod their programs, if those come with a qdisc:
-// adding one can cost a packet. With tcx the tests allow no such loss.
-func (p *pair) warmUp(pod *lab.Pod, nodes ...*lab.Node) {
-	p.t.Helper()
-	if !hasTCX() || slices.Contains(p.Options.Flags, withoutPins) {
-		c := startChat(p.t, p.client, "tcp", pod.Echo(lab.IPv4))
-		c.waitFast(nodes...)
-		c.stop()
-		must(p.t, c.Close())
-	}
+// makeBusy gets pods their programs. A burst from one thread counts however little CPU the test gets.
+func makeBusy(t *testing.T, pods ...*lab.Pod) {
+	t.Helper()
+	const discardPort = 9
+	lab.Eventually(t, func() (missing error) {
+		for _, pod := range pods {
+			r, _ := report(pod.Node)
+			if veth := vethOf(t, pod); slices.ContainsFunc(r.Interfaces, func(i fastpath.Interface) bool { return i.Name == veth }) {
+				continue
+			}
+			missing = fmt.Errorf("%s has no programs: %+v", pod, r.Status)
+			gateway := netip.AddrPortFrom(pod.Node.Subnet(lab.IPv4).Addr().Next(), discardPort)
+			pod.Must(func() error {
+				conn, err := net.ListenUDP("udp4", nil)
+				for i := 0; i < 100 && err == nil; i++ {
+					_, err = conn.WriteToUDPAddrPort(nil, gateway)
+				}
+				_ = conn.Close()
+				return err
+			})
+		}
+		return missing
+	})
+}
+
+// addBusyPod adds a pod that has its programs.
+func addBusyPod(t *testing.T, n *lab.Node) *lab.Pod {
+	t.Helper()
+	pod := n.AddPod()
+	makeBusy(t, pod)
+	return pod
 }
 
 func hasTCX() bool {

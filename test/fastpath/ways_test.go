@@ -19,8 +19,7 @@ type way struct {
 
 // ways yields each way into, out of and within the pod network.
 func (p *pair) ways() iter.Seq2[string, way] {
-	outsider, neighbour := p.Underlay.AddHost("outsider"), p.nodes[0].AddPod()
-	p.warmUp(neighbour, p.nodes[0])
+	outsider, neighbour := p.Underlay.AddHost("outsider"), addBusyPod(p.t, p.nodes[0])
 	plain := func(to netip.AddrPort) netip.AddrPort { return to }
 	ways := map[string]way{
 		"direct":          {p.client.Host, p.server.Host, plain, p.nodes},
@@ -83,39 +82,34 @@ func TestBusyConnectionsAreCarriedOnEveryWay(t *testing.T) {
 func TestANodeReachesARemotePod(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{Families: lab.DualStack})
-	node := p.nodes[0]
+	node, r := p.nodes[0], listen(t, p.server.Host)
 	for _, family := range lab.DualStack {
-		c := chatOn(t, dial(t, node.Host, "tcp", p.server.Echo(family)))
-		c.waitFast(p.nodes[1])
+		client, server := r.open(t, node.Host, 0, r.at(family))
+		stop := pour(t, client, server)
+		waitFast(t, client.LocalAddr(), 2, p.nodes[1])
+		stop()
 		lab.Eventually(t, func() error {
 			before := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out")
-			// An echo is two packets. The device gets 32 a second each way, however slow the machine.
-			const echoes = 300
-			c.waitEchoes(echoes)
-			if seen := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out") - before; seen > echoes {
-				return fmt.Errorf("netfilter saw %d of the tunnel's packets during %d echoes", seen, echoes)
+			// The device gets 32 frames a second each way.
+			const exchanges = 300
+			exchangeOften(t, client, server, 64, exchanges)
+			if seen := counter(node.Host, "tunnel-in") + counter(node.Host, "tunnel-out") - before; seen > exchanges/3 {
+				return fmt.Errorf("netfilter saw %d of the tunnel's packets during %d exchanges", seen, exchanges)
 			}
 			return nil
 		})
-		c.size.Store(60_000)
-		c.waitEchoes(10)
-		c.wantNoLoss()
+		exchange{600_000, 600_000, "client"}.play(t, client, server)
 	}
 }
 
 func TestPodsOfOneNodeAreCarriedUnderAnyBackend(t *testing.T) {
 	t.Parallel()
-	p := coldPairOfBackend(t, "udp")
-	for _, c := range startChats(t, p.client, p.nodes[0].AddPod().Echo(lab.IPv4)) {
+	p := newPair(t, lab.Options{Backend: "udp"})
+	for _, c := range startChats(t, p.client, addBusyPod(t, p.nodes[0]).Echo(lab.IPv4)) {
 		c.waitFast(p.nodes[0])
 	}
 	for _, c := range startChats(t, p.client, p.server.Echo(lab.IPv4)) {
 		c.waitEchoes(100)
 		c.wantNoLoss()
 	}
-}
-
-func coldPairOfBackend(t *testing.T, backend string) *pair {
-	c := newCluster(t, lab.Options{Etcd: true, Backend: backend})
-	return coldPairOf(t, c, c.AddNodes(2)...)
 }

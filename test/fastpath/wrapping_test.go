@@ -20,10 +20,8 @@ const burst = 100
 
 func (p *pair) connectOften(family lab.Family) {
 	p.t.Helper()
-	for range burst {
-		_, err := p.client.DialWithin(lab.Patience, "tcp", p.server.Echo(family))
-		must(p.t, err)
-	}
+	r := listen(p.t, p.server.Host)
+	r.connectOften(p.t, p.client.Host, r.at(family), burst)
 }
 
 // waitWrapping waits until the server's node does the tunnel's work for short
@@ -35,8 +33,8 @@ func (p *pair) waitWrapping(family lab.Family) {
 		inner, in, out := counter(node.Host, "forwarded"), counter(node.Host, "tunnel-in"), counter(node.Host, "tunnel-out")
 		p.connectOften(family)
 		inner, in, out = counter(node.Host, "forwarded")-inner, counter(node.Host, "tunnel-in")-in, counter(node.Host, "tunnel-out")-out
-		// The device alone would get at least four and three for each. It does get 32 a second.
-		if inner < 3*burst || in > 2*burst || out > 2*burst {
+		// The device gets 32 frames a second each way.
+		if inner < 3*burst || in > burst || out > burst {
 			return fmt.Errorf("of %d connections, netfilter saw %d packets, and %d and %d of the tunnel's coming and going", burst, inner, in, out)
 		}
 		return nil

@@ -21,7 +21,8 @@ import (
 // An exchange is the shape of a short connection.
 type exchange struct {
 	request, response int
-	// ending is who closes first, or how: "client", "server", "half" or "reset".
+	// ending is who closes first, or how: "client", "server", "half" (the client, before the
+	// response), "lingering" (the server, which then waits for the client) or "reset".
 	ending string
 }
 
@@ -57,13 +58,6 @@ func (r responder) open(t *testing.T, from *lab.Host, port int, to netip.AddrPor
 	return client, server
 }
 
-// connect makes one connection for one small request.
-func (r responder) connect(t *testing.T, from *lab.Host, to netip.AddrPort) {
-	t.Helper()
-	client, server := r.open(t, from, 0, to)
-	exchange{1, 1, "server"}.play(t, client, server)
-}
-
 func send(t *testing.T, from, to net.Conn, size int) {
 	t.Helper()
 	message, got, sent := bytes.Repeat([]byte("twill"), size)[:size], make([]byte, size), make(chan error, 1)
@@ -90,6 +84,9 @@ func (e exchange) play(t *testing.T, client, server *net.TCPConn) {
 	send(t, server, client, e.response)
 	first, second, want := client, server, io.EOF
 	switch e.ending {
+	case "lingering":
+		must(t, server.CloseWrite())
+		wantEnd(client, io.EOF)
 	case "server", "half":
 		first, second = server, client
 	case "reset":
@@ -102,15 +99,13 @@ func (e exchange) play(t *testing.T, client, server *net.TCPConn) {
 }
 
 // waitYoung waits until some nodes show netfilter little more than the handshakes of short connections.
-func (p *pair) waitYoung(connect func(), nodes ...*lab.Node) {
+func (p *pair) waitYoung(r responder, from *lab.Host, to netip.AddrPort, nodes ...*lab.Node) {
 	p.t.Helper()
 	const connections = 20
 	for _, n := range nodes {
 		lab.Eventually(p.t, func() error {
 			seen, opened := counter(n.Host, "forwarded"), counter(n.Host, "opened")
-			for range connections {
-				connect()
-			}
+			r.connectOften(p.t, from, to, connections)
 			seen, opened = counter(n.Host, "forwarded")-seen, counter(n.Host, "opened")-opened
 			if opened < connections {
 				p.t.Fatalf("netfilter on %s saw %d of %d connections open", n, opened, connections)
@@ -181,19 +176,16 @@ func TestShortConnectionsArriveAsTheyWereSent(t *testing.T) {
 				r := listen(t, w.server)
 				for _, family := range lab.DualStack {
 					to := w.to(r.at(family))
-					connect := func(e exchange) {
-						client, server := r.open(t, w.client, 0, to)
-						e.play(t, client, server)
-					}
-					p.waitYoung(func() { connect(exchange{100, 100, "server"}) }, w.nodes...)
+					p.waitYoung(r, w.client, to, w.nodes...)
 
 					// Each pair is what one end sends and what the other receives, which goes on for longer.
 					there, back := [2]func() []string{}, [2]func() []string{}
 					there[0], back[0] = segments(t, w.client, unix.PACKET_OUTGOING), segments(t, w.server, unix.PACKET_OUTGOING)
 					there[1], back[1] = segments(t, w.server, unix.PACKET_HOST), segments(t, w.client, unix.PACKET_HOST)
-					for _, ending := range []string{"client", "server", "half", "reset"} {
+					for _, ending := range []string{"client", "server", "half", "lingering", "reset"} {
 						for _, sizes := range [][2]int{{0, 0}, {1, 1}, {300, 5000}, {40_000, 10}, {10, 100_000}} {
-							connect(exchange{sizes[0], sizes[1], ending})
+							client, server := r.open(t, w.client, 0, to)
+							exchange{sizes[0], sizes[1], ending}.play(t, client, server)
 						}
 					}
 					got := slices.Concat(there[1](), back[1]())
@@ -219,14 +211,11 @@ func TestAPortThatIsUsedAgainIsBalancedAgain(t *testing.T) {
 	p := newPair(t, lab.Options{})
 	backends := []responder{listen(t, p.server.Host), listen(t, p.server.Host)}
 	service := p.service(backends[0].at(lab.IPv4))
-	connect := func(backend responder, port int) {
-		client, server := backend.open(t, p.client.Host, port, service)
-		exchange{100, 100, "server"}.play(t, client, server)
-	}
-	p.waitYoung(func() { connect(backends[0], 0) }, p.nodes...)
+	p.waitYoung(backends[0], p.client.Host, service, p.nodes...)
 	for i := range 6 {
 		p.service(backends[i%2].at(lab.IPv4))
-		connect(backends[i%2], 20000)
+		client, server := backends[i%2].open(t, p.client.Host, 20000, service)
+		exchange{100, 100, "server"}.play(t, client, server)
 		lab.Eventually(t, func() error {
 			if sockets := p.client.Sh("ss -Hatn sport = 20000"); sockets != "" {
 				return fmt.Errorf("the client still has %s", sockets)
@@ -254,7 +243,7 @@ func TestAYoungConnectionOutlivesItsAgent(t *testing.T) {
 		if !agent.Running() {
 			agent.Start()
 		}
-		p.waitYoung(func() { r.connect(t, p.client.Host, service) }, p.nodes[0])
+		p.waitYoung(r, p.client.Host, service, p.nodes[0])
 		var pairs [][2]*net.TCPConn
 		for range 4 {
 			client, server := r.open(t, p.client.Host, 0, service)
@@ -275,6 +264,47 @@ func TestAYoungConnectionOutlivesItsAgent(t *testing.T) {
 	}
 }
 
+// The programs of an agent that was killed go on for a second, and its successor's know nothing of what they hid.
+func TestConnectionsThatOpenWhileAnAgentIsReplacedSurvive(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	r := listen(t, p.server.Host)
+	service, agent := p.service(r.at(lab.IPv4)), p.nodes[0].Agent
+	p.waitYoung(r, p.client.Host, service, p.nodes[0])
+	agent.Kill()
+	agent.Launch()
+	var pairs [][2]*net.TCPConn
+	for deadline := time.Now().Add(promise); time.Now().Before(deadline) && len(pairs) < 3000; {
+		client, server := r.open(t, p.client.Host, 0, service)
+		exchangeOften(t, client, server, 100, 1)
+		pairs = append(pairs, [2]*net.TCPConn{client, server})
+	}
+	agent.WaitLog("the fast path is on")
+	for _, ends := range pairs {
+		exchange{100, 100, "client"}.play(t, ends[0], ends[1])
+	}
+}
+
+func TestAShortConnectionsLastPacketMayBeLost(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	r := listen(t, p.server.Host)
+	service := p.service(r.at(lab.IPv4))
+	p.waitYoung(r, p.client.Host, service, p.nodes...)
+	p.server.Sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; }; add rule ip test in tcp flags fin drop'")
+	client, server := r.open(t, p.client.Host, 0, service)
+	exchangeOften(t, client, server, 100, 1)
+	must(t, server.CloseWrite())
+	_, err := io.Copy(io.Discard, client)
+	must(t, errors.Join(err, client.Close()))
+
+	time.Sleep(promise)
+	p.server.Sh("nft delete table ip test")
+	_, err = io.Copy(io.Discard, server)
+	must(t, errors.Join(err, server.Close()))
+	p.wantNothingInvalid()
+}
+
 // waitAnswersCarried waits until some nodes show netfilter the queries, and few of their answers.
 func (p *pair) waitAnswersCarried(from *lab.Host, to netip.AddrPort, nodes ...*lab.Node) {
 	p.t.Helper()
@@ -282,13 +312,10 @@ func (p *pair) waitAnswersCarried(from *lab.Host, to netip.AddrPort, nodes ...*l
 	for _, n := range nodes {
 		lab.Eventually(p.t, func() error {
 			before := counter(n.Host, "forwarded")
-			for range queries {
-				if _, err := from.DialWithin(lab.Patience/10, "udp", to); err != nil {
-					return err
-				}
-			}
-			// A query from a port that comes up again is no new connection, so too few is tried again too.
-			if seen := counter(n.Host, "forwarded") - before; seen < queries || seen > queries*5/4 {
+			queryOften(p.t, from, to, queries)
+			if seen := counter(n.Host, "forwarded") - before; seen < queries {
+				p.t.Fatalf("netfilter on %s saw %d of %d queries", n, seen, queries)
+			} else if seen > queries*5/4 {
 				return fmt.Errorf("netfilter on %s saw %d packets of %d queries", n, seen, queries)
 			}
 			return nil
