@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -19,6 +20,9 @@ type batch struct {
 	// messageAt is where the last message starts.
 	messageAt int
 }
+
+// buffers saves growing a batch anew for each step of a large change.
+var buffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // message ends the last message and starts another.
 func (b *batch) message(kind, flags uint16, family Family, resource uint16) {

@@ -112,7 +112,12 @@ func (c *Conn) discardReplies() {
 
 func (c *Conn) transact(id ID, write func(*transaction)) error {
 	return c.Do(func(conn *nftables.Conn) error {
-		tx := &transaction{conn: conn, table: id.table()}
+		buffer := buffers.Get().(*[]byte)
+		tx := &transaction{batch: batch{data: (*buffer)[:0]}, conn: conn, table: id.table()}
+		defer func() {
+			*buffer = tx.data
+			buffers.Put(buffer)
+		}()
 		if write(tx); tx.err != nil {
 			return tx.err
 		}

@@ -130,7 +130,7 @@ func conntrack(text string, datatype nftables.SetDatatype, key expr.CtKey) Field
 
 func payload(text string, datatype nftables.SetDatatype, base expr.PayloadBase, offset uint32) Field {
 	return newField(text, datatype, func(register uint32) expr.Any {
-		return &expr.Payload{DestRegister: register, Base: base, Offset: offset, Len: datatype.Bytes}
+		return payloadLoad{&expr.Payload{DestRegister: register, Base: base, Offset: offset, Len: datatype.Bytes}}
 	})
 }
 

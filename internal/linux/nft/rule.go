@@ -47,7 +47,7 @@ type program struct {
 const register = unix.NFT_REG_1
 
 func (r Rule) compile(family Family) []expr.Any {
-	p := program{family: family}
+	p := program{family: family, exprs: make([]expr.Any, 0, 3*len(r))}
 	for _, e := range r {
 		e.compile(&p)
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 )
@@ -164,22 +163,6 @@ func (tx *transaction) addRule(chain string, rule Rule, comment string) {
 	}
 }
 
-func (tx *transaction) expression(e expr.Any) {
-	switch e := e.(type) {
-	case tupleLoad:
-		tx.nested(unix.NFTA_LIST_ELEM, func() { e.encode(&tx.batch) })
-	case constantLoad:
-		tx.expression(e.Meta)
-		tx.expression(e.overwrite)
-	default:
-		encoded, err := expr.Marshal(byte(tx.table.Family), e)
-		if err != nil {
-			tx.check(err)
-		}
-		tx.bytes(unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, encoded)
-	}
-}
-
 func (tx *transaction) addCounter(name string) {
 	tx.counter(unix.NFT_MSG_NEWOBJ, unix.NLM_F_CREATE, name)
 	tx.nested(unix.NFTA_OBJ_DATA, func() {})
@@ -300,9 +283,9 @@ func (tx *transaction) elements(kind, flags uint16, set string, elements iter.Se
 }
 
 func (tx *transaction) element(element nftables.SetElement) {
-	tx.nested(unix.NFTA_SET_ELEM_KEY, func() { tx.bytes(unix.NFTA_DATA_VALUE, element.Key) })
+	tx.value(unix.NFTA_SET_ELEM_KEY, element.Key)
 	if element.KeyEnd != nil {
-		tx.nested(nftables.NFTA_SET_ELEM_KEY_END, func() { tx.bytes(unix.NFTA_DATA_VALUE, element.KeyEnd) })
+		tx.value(nftables.NFTA_SET_ELEM_KEY_END, element.KeyEnd)
 	}
 	if element.IntervalEnd {
 		tx.uint32(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
@@ -314,13 +297,6 @@ func (tx *transaction) element(element nftables.SetElement) {
 		tx.bytes(unix.NFTA_SET_ELEM_USERDATA, userdata.AppendString(nil, userdata.NFTNL_UDATA_SET_ELEM_COMMENT, element.Comment))
 	}
 	if verdict := element.VerdictData; verdict != nil {
-		tx.nested(unix.NFTA_SET_ELEM_DATA, func() {
-			tx.nested(unix.NFTA_DATA_VERDICT, func() {
-				tx.uint32(unix.NFTA_VERDICT_CODE, uint32(verdict.Kind))
-				if verdict.Chain != "" {
-					tx.text(unix.NFTA_VERDICT_CHAIN, verdict.Chain)
-				}
-			})
-		})
+		tx.nested(unix.NFTA_SET_ELEM_DATA, func() { tx.verdict(verdict) })
 	}
 }

@@ -44,12 +44,3 @@ type tupleLoad struct {
 	*expr.Ct
 	tuple uint8
 }
-
-func (l tupleLoad) encode(b *batch) {
-	b.text(unix.NFTA_EXPR_NAME, "ct")
-	b.nested(unix.NFTA_EXPR_DATA, func() {
-		b.uint32(unix.NFTA_CT_KEY, uint32(l.Key))
-		b.uint32(unix.NFTA_CT_DREG, l.Register)
-		b.bytes(unix.NFTA_CT_DIRECTION, []byte{l.tuple})
-	})
-}
