@@ -51,7 +51,7 @@ func TestAFightIsReportedOnceAndSlowsDown(t *testing.T) {
 			}
 			j.Flush()
 		}
-		if said := strings.Count(log.String(), "backing off"); said != 1 || repairs < 20 || repairs > 40 {
+		if said := strings.Count(log.String(), "keeps changing"); said != 1 || repairs < 20 || repairs > 40 {
 			t.Errorf("said so %d times, and repaired %d times", said, repairs)
 		}
 		if !j.MayRepair("route", "b") {

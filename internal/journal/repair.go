@@ -83,7 +83,7 @@ func (j *Journal) Repaired(kind, name, fault string) {
 	if s.repairs == freeRepairs+1 {
 		if r.contested[kind]++; r.contested[kind] == 1 {
 			j.report(contestSubject(kind), fmt.Errorf(
-				"another program keeps changing %s %s, so twill is backing off; find it with `ip monitor` or `nft monitor`, and make it leave twill's state alone", kind, name))
+				"another program keeps changing %s %s; find it with `ip monitor` or `nft monitor`, and make it leave twill's state alone", kind, name))
 		}
 	}
 	if s.repairs > freeRepairs {
