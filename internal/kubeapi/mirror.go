@@ -31,6 +31,11 @@ const (
 // mirror waits for its turn to list.
 var ErrRelisting = errors.New("changes on the API server may have been missed; listing again")
 
+var (
+	errStandstill = errors.New("the watch's version stands still")
+	errCacheAhead = errors.New("the API server's cache is ahead of etcd, as after a restore of etcd, so its watches miss changes; restart every API server")
+)
+
 // A Mirror follows a collection, and keeps of each object only a T.
 type Mirror[T any] struct {
 	Collection
@@ -129,7 +134,19 @@ func (f *follower[T]) follow(ctx context.Context) error {
 		length = steadyWatch
 	}
 	var opened time.Time
-	err := f.client.watch(ctx, f.Collection, f.version, length, func() { opened = time.Now() }, f.observe)
+	watching, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	err := f.client.watch(watching, f.Collection, f.version, length, func() { opened = time.Now() }, func(event string, object Object) {
+		// The server sends a bookmark each minute. Its version stands still if the server has
+		// lost etcd, or etcd was restored, and the next watch's checkHistory finds out.
+		if event == "BOOKMARK" && object.resourceVersion() == f.version && time.Since(opened) > steadyWatch {
+			end(errStandstill)
+		}
+		f.observe(event, object)
+	})
+	if errors.Is(context.Cause(watching), errStandstill) {
+		err = nil
+	}
 	if !opened.IsZero() && time.Since(opened) >= steadyWatch {
 		f.pace.Reset()
 	}
@@ -156,6 +173,11 @@ func (f *follower[T]) checkHistory(ctx context.Context) error {
 	}
 	order, err := resourceversion.CompareResourceVersion(f.version, current)
 	lost := err != nil || order > 0
+	if err == nil && lost {
+		if err := f.checkCache(ctx); err != nil {
+			return err
+		}
+	}
 	if lost {
 		f.version = current
 	}
@@ -165,6 +187,20 @@ func (f *follower[T]) checkHistory(ctx context.Context) error {
 	}
 	f.failedAt = time.Time{}
 	return nil
+}
+
+// checkCache fails if the server that has etcd's older history has kept its cache of the
+// newer one. A watch would replay the changes that were undone.
+func (f *follower[T]) checkCache(ctx context.Context) error {
+	cached, err := f.client.cachedVersion(ctx, f.Collection)
+	if err != nil {
+		return err
+	}
+	current, err := f.client.currentVersion(ctx, f.Collection, requestTimeout)
+	if order, invalid := resourceversion.CompareResourceVersion(cached, current); invalid == nil && order > 0 {
+		return errCacheAhead
+	}
+	return err
 }
 
 func (f *follower[T]) fail(err error) {

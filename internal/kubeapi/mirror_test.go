@@ -140,6 +140,13 @@ func (s *script) at(version string) *script {
 	return s
 }
 
+// cachedAt answers the question for the cache's version.
+func (s *script) cachedAt(version string) *script {
+	s.t.Helper()
+	s.answer("fieldSelector=metadata.name%3D-&resourceVersion=0", http.StatusOK).send(nodeList(version, "")).end()
+	return s
+}
+
 func (s *script) list(version string, pairs ...string) {
 	s.t.Helper()
 	s.at(version).answer(wholeList, http.StatusOK).send(nodeList(version, "", pairs...)).end()
@@ -184,7 +191,19 @@ func TestAWatchResumesWithoutAList(t *testing.T) {
 func TestAMirrorIsStaleUntilItHasListedAgain(t *testing.T) {
 	for name, outage := range map[string]func(s *script, watch *exchange) (version string){
 		"the history is lost": func(_ *script, watch *exchange) string { watch.send(tooOld); return "20" },
-		"versions go back":    func(_ *script, watch *exchange) string { watch.end(); return "3" },
+		"versions go back": func(s *script, watch *exchange) string {
+			watch.end()
+			s.at("3").cachedAt("3")
+			return "3"
+		},
+		"versions go back, but not the cache's": func(s *script, watch *exchange) string {
+			time.Sleep(time.Minute)
+			watch.send(encodeEvent("BOOKMARK", nodeAt("5", "")))
+			s.at("3").cachedAt("5").at("3").expect("stale")
+			time.Sleep(longestPause)
+			s.at("3").cachedAt("3")
+			return "3"
+		},
 		"the server was away": func(s *script, watch *exchange) string {
 			watch.end()
 			s.answer("limit=1", http.StatusTooManyRequests).end()
@@ -208,6 +227,28 @@ func TestAMirrorIsStaleUntilItHasListedAgain(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestABookmarkThatStandsStillHasTheServerChecked(t *testing.T) {
+	play(t, func(s *script) {
+		s.list("5", "a=1")
+		s.expect("a=1")
+		watch := s.watch("5")
+		time.Sleep(time.Minute)
+		watch.send(encodeEvent("BOOKMARK", nodeAt("9", "")))
+		if time.Sleep(time.Minute); len(s.requests) > 0 {
+			t.Error("a bookmark that moved on ended the watch")
+		}
+		watch.send(encodeEvent("BOOKMARK", nodeAt("9", "")))
+		watch = s.at("12").watch("9")
+		s.expect("")
+
+		time.Sleep(time.Minute)
+		watch.send(encodeEvent("BOOKMARK", nodeAt("9", "")))
+		<-s.requests // Without etcd, no answer comes.
+		time.Sleep(requestTimeout)
+		s.expect("stale")
+	})
 }
 
 func TestAListFromTheCacheIsStale(t *testing.T) {

@@ -93,6 +93,13 @@ func (c *Client) currentVersion(ctx context.Context, collection Collection, time
 	return meta.Text(listVersion), err
 }
 
+// cachedVersion returns the resource version of the cache that serves watches.
+func (c *Client) cachedVersion(ctx context.Context, collection Collection) (string, error) {
+	collection.FieldSelector = "metadata.name=-" // The cache ignores a limit, and no object has this name.
+	meta, err := c.page(ctx, collection, map[string]string{"resourceVersion": "0"}, func(Object) {})
+	return meta.Text(listVersion), err
+}
+
 func (c *Client) page(ctx context.Context, collection Collection, parameters map[string]string, visit func(Object)) (meta Message, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
