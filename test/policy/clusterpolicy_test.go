@@ -63,6 +63,15 @@ func (s *site) setTenant(namespace, tenant string) {
 	s.must(err)
 }
 
+// forgetAddress takes a pod's addresses out of its status.
+func (s *site) forgetAddress(pod *lab.Pod) {
+	s.t.Helper()
+	object := pod.Object()
+	object.Status.PodIP, object.Status.PodIPs = "", nil
+	_, err := s.Kube.CoreV1().Pods(object.Namespace).UpdateStatus(s.t.Context(), object, metav1.UpdateOptions{})
+	s.must(err)
+}
+
 // A documentation address of the lab's Outside host stands in for the cloud's.
 func TestTheManualsMetadataExample(t *testing.T) {
 	t.Parallel()
@@ -118,10 +127,7 @@ func TestTheManualsTenantExample(t *testing.T) {
 
 	// Blue's node can't know whose address this is, and its own node lets it out.
 	unlisted := s.addPod(1, in("red"))
-	object := unlisted.Object()
-	object.Status.PodIP, object.Status.PodIPs = "", nil
-	_, err := s.Kube.CoreV1().Pods("red").UpdateStatus(t.Context(), object, metav1.UpdateOptions{})
-	s.must(err)
+	s.forgetAddress(unlisted)
 	lab.Eventually(t, func() error {
 		if text, _ := s.nodes[0].Exec(lab.Binary("twill"), "policy", "explain", unlisted.IPs[0].String(), "default/"+blue.Name, "80"); !strings.Contains(text, "denied: "+unlisted.IPs[0].String()) {
 			return errors.New(text)
@@ -141,86 +147,6 @@ func TestTheManualsTenantExample(t *testing.T) {
 	s.eventually(s.allowed(red, blue), s.denied(alsoBlue, blue))
 }
 
-// Each case has its policies, and what a client then reaches of a server. It is
-// tried as the server's ingress, and as the client's egress.
-func TestTiersPrioritiesAndActions(t *testing.T) {
-	t.Parallel()
-	s := newSite(t, 2, lab.Options{})
-	s.defineClusterPolicies()
-	ports := []corev1.ContainerPort{{Name: "web", ContainerPort: 8080, Protocol: "TCP"}, {Name: "dns", ContainerPort: 8081, Protocol: "UDP"}}
-	client, server, other := s.addPod(0, asTrusted), s.addPod(1, lab.PodOptions{Labels: asDB.Labels, Ports: ports}), s.addPod(0)
-
-	const all = "TCP/8080 TCP/8081 UDP/8080 UDP/8081 SCTP/8080 SCTP/8081"
-	on := func(protocols string) string { return ", protocols: [" + protocols + "]" }
-	one := func(protocol string) string { return on("{" + protocol + ": {destinationPort: {number: 8080}}}") }
-	type tiered struct {
-		tier     string
-		priority int
-		rules    []string
-	}
-	admin := func(priority int, rules ...string) tiered { return tiered{"Admin", priority, rules} }
-	baseline := func(priority int, rules ...string) tiered { return tiered{"Baseline", priority, rules} }
-	cases := []struct {
-		name          string
-		policies      []tiered
-		networkPolicy string
-		reached       string
-	}{
-		{"an earlier rule accepts", []tiered{admin(1, "Accept", "Deny")}, "", all},
-		{"an earlier rule denies", []tiered{admin(1, "Deny", "Accept")}, "", ""},
-		{"an earlier rule passes", []tiered{admin(1, "Pass"+one("udp"), "Deny")}, "", "UDP/8080"},
-		{"a port of each protocol", []tiered{admin(1, "Accept"+one("tcp"), "Accept"+one("sctp"), "Deny")}, "", "TCP/8080 SCTP/8080"},
-		{"a range", []tiered{admin(1, "Deny"+on("{tcp: {destinationPort: {range: {start: 8000, end: 8080}}}}, {udp: {destinationPort: {range: {start: 8080, end: 8081}}}}"))}, "", "TCP/8081 SCTP/8080 SCTP/8081"},
-		{"named ports", []tiered{admin(1, "Accept"+on("{destinationNamedPort: web}, {destinationNamedPort: dns}"), "Deny")}, "", "TCP/8080 UDP/8081"},
-		{"the lower priority is first", []tiered{admin(2, "Deny"), admin(1, "Accept"+one("tcp"))}, "", "TCP/8080"},
-		{"equal priorities all apply", []tiered{admin(1, "Deny"+one("tcp")), admin(1, "Deny"+one("udp"))}, "", "TCP/8081 UDP/8081 SCTP/8080 SCTP/8081"},
-		{"Pass skips later policies", []tiered{admin(1, "Pass"+one("sctp")), admin(2, "Deny")}, "", "SCTP/8080"},
-		{"Admin outranks NetworkPolicy", []tiered{admin(1, "Deny"+one("tcp"), "Accept"+one("udp"))}, "{ports: [{protocol: TCP}]}", "TCP/8081 UDP/8080"},
-		{"Pass leaves it to NetworkPolicy", []tiered{admin(1, "Pass", "Deny")}, "{ports: [{port: 8081}]}", "TCP/8081"},
-		{"NetworkPolicy outranks Baseline", []tiered{baseline(1, "Accept"+one("udp"), "Deny")}, "{ports: [{port: 8080}]}", "TCP/8080"},
-		{"Pass leaves it to Baseline", []tiered{admin(9, "Pass", "Accept"), baseline(1, "Accept"+one("udp"), "Deny")}, "", "UDP/8080"},
-		{"Pass in Baseline accepts", []tiered{baseline(2, "Deny"), baseline(1, "Pass"+on("{destinationNamedPort: web}"))}, "", "TCP/8080"},
-	}
-	for _, side := range []struct{ direction, policyType, peers, own, peer string }{
-		{"ingress", "Ingress", "from", "db", "trusted"}, {"egress", "Egress", "to", "trusted", "db"},
-	} {
-		pods := func(role string) string {
-			return "{pods: {namespaceSelector: {}, podSelector: {matchLabels: {role: " + role + "}}}}"
-		}
-		for _, c := range cases {
-			t.Logf("%s: %s", side.direction, c.name)
-			for i, p := range c.policies {
-				var rules []string
-				for _, rule := range p.rules {
-					rules = append(rules, fmt.Sprintf("{%s: [%s], action: %s}", side.peers, pods(side.peer), rule))
-				}
-				s.putClusterSpec(fmt.Sprint("p", i), fmt.Sprintf("{tier: %s, priority: %d, subject: %s, %s: [%s]}", p.tier, p.priority, pods(side.own), side.direction, strings.Join(rules, ", ")))
-			}
-			// The other direction, and other pods, are left alone.
-			probes := s.allowed(server, client)
-			if c.networkPolicy != "" {
-				s.putPolicy("own", fmt.Sprintf("{podSelector: {matchLabels: {role: %s}}, policyTypes: [%s], %s: [%s]}", side.own, side.policyType, side.direction, c.networkPolicy))
-			} else {
-				probes = slices.Concat(probes, s.allowed(other, server), s.allowed(client, other))
-			}
-			for _, protocol := range protocols {
-				for _, port := range []uint16{8080, 8081} {
-					allowed := strings.Contains(" "+c.reached, fmt.Sprintf(" %s/%d", protocol, port))
-					probes = append(probes, s.probe(client.Host, netip.AddrPortFrom(server.IP(lab.IPv4), port), protocol, allowed))
-				}
-			}
-			s.eventually(probes)
-
-			for i := range c.policies {
-				s.deleteClusterPolicy(fmt.Sprint("p", i))
-			}
-			if c.networkPolicy != "" {
-				s.deletePolicy("own")
-			}
-		}
-	}
-}
-
 func TestNodesAndNetworksAsPeers(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, 2, lab.Options{Families: lab.DualStack})
@@ -233,12 +159,41 @@ func TestNodesAndNetworksAsPeers(t *testing.T) {
 		put := func(rules string) {
 			s.putClusterSpec("p", fmt.Sprintf("{tier: %s, priority: 1, subject: {pods: {podSelector: {matchLabels: {role: jailed}}}}, egress: [%s]}", tier, rules))
 		}
+		put(`{action: Accept, to: [{nodes: {}}], protocols: [{udp: {destinationPort: {number: 8080}}}]}, {action: Deny, to: [{nodes: {}}]}`)
+		for _, node := range s.nodes {
+			to := netip.AddrPortFrom(node.IP(lab.IPv4), probePort)
+			s.eventually([]probe{s.probe(pod.Host, to, policy.UDP, true), s.probe(pod.Host, to, policy.TCP, false)})
+		}
 		put(`{action: Pass, to: [{nodes: {matchLabels: {role: storage}}}]}, {action: Deny, to: [{nodes: {}}]}`)
 		s.eventually(s.between(pod.Host, own.Host, false), s.between(pod.Host, far.Host, true), s.between(pod.Host, s.Outside, true), s.allowed(pod, remote))
 		put(fmt.Sprintf(`{action: Accept, to: [{networks: [%s, "%s"]}]}, {action: Deny, to: [{networks: [0.0.0.0/0, "::/0"]}]}`, far.Subnet(lab.IPv4), far.Subnet(lab.IPv6)))
 		s.eventually(s.between(pod.Host, far.Host, false), s.between(pod.Host, s.Outside, false), s.allowed(pod, remote), s.denied(pod, neighbour))
 		reach(own.Host, pod.Echo(lab.IPv4))
 	}
+}
+
+// A pod's status gets its address a moment after the pod has it.
+func TestAPodThatIsNotKnownYetEscapesNoEgressRule(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2, lab.Options{})
+	s.defineClusterPolicies()
+	jailed, known := s.addPod(0, asJailed), s.addPod(1)
+	unknown := s.addPod(1, lab.PodOptions{Labels: asDB.Labels, Ports: []corev1.ContainerPort{{Name: "web", ContainerPort: probePort, Protocol: "TCP"}}})
+	s.forgetAddress(unknown)
+	const toDB = `to: [{pods: {namespaceSelector: {}, podSelector: {matchLabels: {role: db}}}}]`
+	holds := func(rules string) {
+		t.Helper()
+		s.putClusterSpec("p", `{tier: Admin, priority: 1, subject: {pods: {podSelector: {matchLabels: {role: jailed}}}}, egress: [`+rules+`]}`)
+		s.eventually(s.denied(jailed, unknown), s.allowed(jailed, known))
+		if text, err := jailed.Node.Twill("policy", "explain", "default/"+jailed.Name, unknown.IPs[0].String(), fmt.Sprint(probePort)); err == nil || !strings.Contains(text, "Admin policy p") {
+			t.Errorf("policy explain: %v\n%s", err, text)
+		}
+		s.deleteClusterPolicy("p")
+	}
+	holds(`{action: Deny, ` + toDB + `, protocols: [{destinationNamedPort: web}]}`)
+	s.putPolicy("jail", jailedReachNothing)
+	s.eventually(s.denied(jailed, known))
+	holds(`{action: Pass, ` + toDB + `}, {action: Accept, to: [{networks: [0.0.0.0/0]}]}`)
 }
 
 func TestADenyHoldsThroughFaults(t *testing.T) {

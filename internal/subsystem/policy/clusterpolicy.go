@@ -97,7 +97,7 @@ func (p *Policy) denyOnly() {
 			if rules[n].Action == Accept {
 				rules[n], _ = failClosed(rules[n])
 			} else {
-				rules[n].Action = Deny
+				rules[n].Action, rules[n].UnknownPods = Deny, rules[n].hasPods
 			}
 		}
 	}
@@ -148,7 +148,8 @@ func (r *Rule) setPeers(peers []v1beta1.ClusterNetworkPolicyEgressPeer) error {
 			return err
 		}
 	}
-	r.Peers, r.Blocks, r.UnknownPods = podGroups(pods), *finish(&networks), r.Action == Deny && len(pods) > 0
+	r.Peers, r.Blocks, r.hasPods = podGroups(pods), *finish(&networks), len(pods) > 0
+	r.UnknownPods = r.Action == Deny && r.hasPods
 	if len(nodes) > 0 {
 		r.Peers = append(r.Peers, newGroup(Group{nodes: nodes}))
 	}

@@ -130,7 +130,10 @@ func (c *Cluster) evaluate(pod *Pod, direction Direction, connection Connection,
 	for _, tier := range Tiers {
 		inTier := InTier(policies, tier)
 		policy, n := c.firstMatch(inTier, direction, connection, matchesPeer)
-		switch {
+		switch passing := UncertainPass(inTier, direction, c.podNetworks); {
+		case tier == AdminTier && passing != nil && c.isUnknownPod(connection.Destination) && (policy == nil || Compare(passing, policy) <= 0):
+			reason := fmt.Sprintf("no pod is known to have %s, so it is not known whether %s passes it", connection.Destination, passing.Title())
+			return Decision{Reason: reason, Tier: tier.String(), Policies: []string{passing.String()}}
 		case policy != nil:
 			action, rule := policy.Rules[direction][n].Action, policy.RuleName(direction, n)
 			reason := fmt.Sprintf("%s%s, rule %s", passes, policy.Title(), rule)
@@ -186,7 +189,7 @@ func (c *Cluster) isUnknownPod(addr netip.Addr) bool {
 }
 
 func (c *Cluster) matchesPort(rule *Rule, connection Connection) bool {
-	return rule.AnyPort ||
+	return rule.AnyPort || rule.UnknownPods && len(rule.NamedPorts) > 0 && c.isUnknownPod(connection.Destination) ||
 		slices.ContainsFunc(rule.Ports, func(r PortRange) bool {
 			return r.Protocol == connection.Protocol && r.First <= connection.Port && connection.Port <= r.Last
 		}) ||

@@ -3,10 +3,13 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"sort"
 	"strings"
 
 	"go4.org/netipx"
+
+	"twill/subnet"
 )
 
 // A Tier is a step in a connection's evaluation. Lower ones come first.
@@ -122,7 +125,32 @@ func (p *Policy) Groups(direction Direction) (groups []*Group) {
 			groups = append(groups, KnownPods)
 		}
 	}
+	if p.PassesPods(direction) {
+		groups = append(groups, KnownPods)
+	}
 	return groups
+}
+
+// PassesPods reports whether an egress rule of the Admin tier passes pods that it selects.
+func (p *Policy) PassesPods(direction Direction) bool {
+	return p.Tier == AdminTier && direction == Egress && slices.ContainsFunc(p.Rules[direction], func(r Rule) bool { return r.Action == Pass && r.hasPods })
+}
+
+// UncertainPass returns the first of a pod's Admin policies to pass pods, if a later rule accepts
+// addresses of the pod networks. A pod that is not known yet would miss the one and match
+// the other, and so escape the later tiers. Its address is therefore denied at that policy.
+func UncertainPass(admin []*Policy, direction Direction, networks subnet.Networks) (passing *Policy) {
+	for _, p := range admin {
+		for i := range p.Rules[direction] {
+			switch rule := &p.Rules[direction][i]; {
+			case passing == nil && rule.Action == Pass && rule.hasPods:
+				passing = p
+			case passing != nil && rule.Action == Accept && slices.ContainsFunc(networks, rule.Blocks.OverlapsPrefix):
+				return passing
+			}
+		}
+	}
+	return nil
 }
 
 // A Rule matches the connections that have one of its peers and one of its ports.
@@ -139,6 +167,8 @@ type Rule struct {
 	// UnknownPods matches the addresses of the pod networks that are not KnownPods,
 	// such as that of a new pod on another node. Any selector may turn out to match one.
 	UnknownPods bool
+	// hasPods says that a ClusterNetworkPolicy's rule selects pods.
+	hasPods bool
 
 	AnyPort    bool
 	Ports      []PortRange

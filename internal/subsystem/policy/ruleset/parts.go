@@ -15,11 +15,15 @@ const ruleCost policy.Budget = 400
 type part struct {
 	partKey
 	selection *policy.Selection
+	// unwritten holds the rules that have yet to be written, in pieces.
+	unwritten [][]policy.Rule
 	written   bool
-	// A NetworkPolicy with rules has chains, by view. A ClusterNetworkPolicy has
-	// bodies, which go into the chains of its tier.
+	// A NetworkPolicy with rules has chains, by view. Its bodies jump to its pieces.
+	// A ClusterNetworkPolicy has only bodies, which go into the chains of its tier.
 	chains []*object
 	bodies [len(views)]body
+	// denyUnknown is there if the policy passes pods. It denies addresses that may be a new one's.
+	denyUnknown [len(views)]body
 }
 
 type partKey struct {
@@ -34,7 +38,7 @@ func (t *Tables) addParts() {
 		for p := range t.plan.Policies[direction] {
 			key := partKey{p, direction}
 			if t.parts[key] == nil {
-				t.parts[key] = &part{partKey: key, selection: t.membership.Select(p.Groups(direction))}
+				t.parts[key] = &part{partKey: key, selection: t.membership.Select(p.Groups(direction)), unwritten: piecesOf(p, direction)}
 			}
 			if !t.parts[key].written {
 				t.unwritten[p.Namespace] = append(t.unwritten[p.Namespace], t.parts[key])
@@ -48,8 +52,10 @@ func (t *Tables) addParts() {
 func (t *Tables) writeParts() {
 	share := max(1, t.stepBudget/policy.Budget(max(1, len(t.unwritten))))
 	for namespace, parts := range t.unwritten {
-		for budget := share; budget > 0 && len(parts) > 0 && parts[0].selection.Fill(&budget); parts = parts[1:] {
-			budget -= t.write(parts[0])
+		for budget := share; budget > 0 && len(parts) > 0 && parts[0].selection.Fill(&budget); {
+			if budget -= t.write(parts[0]); parts[0].written {
+				parts = parts[1:]
+			}
 		}
 		if t.unwritten[namespace] = parts; len(parts) == 0 {
 			delete(t.unwritten, namespace)
@@ -57,19 +63,26 @@ func (t *Tables) writeParts() {
 	}
 }
 
+// write writes a part's next piece, and its chains after the last.
 func (t *Tables) write(p *part) (cost policy.Budget) {
-	p.written, t.switchDue = true, true
-	if len(p.policy.Rules[p.direction]) == 0 {
-		return 0
-	}
+	last := len(p.unwritten) <= 1
 	for _, v := range views {
-		rules := ruleWriter{t.store, t.plan, t.membership, p.policy, p.direction, v, t.resolved}.write()
-		cost += ruleCost * policy.Budget(len(rules.rules))
-		if p.policy.Tier == policy.NetworkPolicyTier {
-			p.chains = append(p.chains, t.store.longChain(policyChain(p.policy, p.direction, v), rules))
-		} else {
-			p.bodies[v] = rules
+		if len(p.unwritten) == 0 {
+			break
 		}
+		writer := ruleWriter{t.store, t.plan, t.membership, p.policy, p.direction, v, t.resolved}
+		rules, name := writer.write(p.unwritten[0]), policyChain(p.policy, p.direction, v)
+		cost += ruleCost * policy.Budget(len(rules.rules))
+		if p.policy.Tier != policy.NetworkPolicyTier {
+			p.bodies[v], p.denyUnknown[v] = rules, writer.denyUnknown()
+		} else if p.bodies[v].jump(t.store.longChain(name, rules)); last {
+			p.chains = append(p.chains, t.store.chainOrTarget(name, p.bodies[v]))
+		}
+	}
+	if last {
+		p.unwritten, p.written, t.switchDue = nil, true, true
+	} else {
+		p.unwritten = p.unwritten[1:]
 	}
 	return cost
 }
@@ -102,7 +115,7 @@ func (t *Tables) switchProfiles() {
 			case had && (!written || slices.Equal(parts, last.parts)):
 				next[key] = last
 			case written:
-				next[key] = newProfile(t.store, parts, direction)
+				next[key] = newProfile(t.store, parts, direction, t.plan.PodNetworks)
 			}
 		}
 	}

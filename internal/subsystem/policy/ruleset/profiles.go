@@ -22,7 +22,7 @@ type profileKey struct {
 type profiles map[profileKey]profile
 
 // newProfile returns the profile of some written parts, in the order of evaluation.
-func newProfile(s *store, parts []*part, direction policy.Direction) profile {
+func newProfile(s *store, parts []*part, direction policy.Direction, networks subnet.Networks) profile {
 	if len(parts) == 0 {
 		return profile{}
 	}
@@ -30,10 +30,14 @@ func newProfile(s *store, parts []*part, direction policy.Direction) profile {
 	for _, p := range parts {
 		byTier[p.policy.Tier] = append(byTier[p.policy.Tier], p)
 	}
-	made := profile{parts: parts}
+	var admin []*policy.Policy
+	for _, p := range byTier[policy.AdminTier] {
+		admin = append(admin, p.policy)
+	}
+	made, uncertain := profile{parts: parts}, policy.UncertainPass(admin, direction, networks)
 	for _, v := range views {
 		var steps body
-		addTier(s, &steps, byTier[policy.AdminTier], direction, v)
+		addTier(s, &steps, byTier[policy.AdminTier], uncertain, direction, v)
 		if isolating := byTier[policy.NetworkPolicyTier]; len(isolating) > 0 {
 			for _, p := range isolating {
 				if p.chains != nil {
@@ -41,23 +45,22 @@ func newProfile(s *store, parts []*part, direction policy.Direction) profile {
 				}
 			}
 		} else {
-			addTier(s, &steps, byTier[policy.BaselineTier], direction, v)
+			addTier(s, &steps, byTier[policy.BaselineTier], nil, direction, v)
 			steps.rules = append(steps.rules, nft.Rule{nft.Accept})
 		}
 		// Most pods have one policy that allows anything, and perhaps a default that denies all.
-		if len(steps.rules) == 1 && len(steps.uses) == 1 {
-			made.chains = append(made.chains, steps.uses[0])
-		} else {
-			made.chains = append(made.chains, s.longChain(profileChain(direction, v), steps))
-		}
+		made.chains = append(made.chains, s.chainOrTarget(profileChain(direction, v), steps))
 	}
 	return made
 }
 
 // addTier adds a jump to one chain with the rules of a whole tier, so that a return skips the rest of it.
-func addTier(s *store, steps *body, parts []*part, direction policy.Direction, v view) {
+func addTier(s *store, steps *body, parts []*part, uncertain *policy.Policy, direction policy.Direction, v view) {
 	var tier body
 	for _, p := range parts {
+		if p.policy == uncertain {
+			tier.extend(p.denyUnknown[v])
+		}
 		tier.extend(p.bodies[v])
 	}
 	if len(tier.rules) > 0 {

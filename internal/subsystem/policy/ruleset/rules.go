@@ -38,10 +38,14 @@ type match struct {
 
 // write returns rules that end with a verdict for what the policy decides, return
 // for what it passes, and let all else fall through.
-func (w ruleWriter) write() (written body) {
-	for n := range w.policy.Rules[w.direction] {
-		rule := &w.policy.Rules[w.direction][n]
+func (w ruleWriter) write(rules []policy.Rule) (written body) {
+	for n := range rules {
+		rule := &rules[n]
 		ports, peers, verdict := w.ports(rule), w.peers(rule), w.verdict(rule, n)
+		if rule.UnknownPods && len(rule.NamedPorts) > 0 && w.direction == policy.Egress {
+			// A pod that is not known may give the name to any port.
+			written.extend(product([]match{{}}, w.unknownPods(), verdict))
+		}
 		// Many peers get a chain of their own, so that ports and peers don't multiply. A
 		// Pass can't return from there, but the API keeps the rules that have one small.
 		if len(ports)*len(peers) > len(ports)+len(peers) && rule.Action != policy.Pass {
@@ -52,6 +56,14 @@ func (w ruleWriter) write() (written body) {
 		written.extend(product(ports, peers, verdict))
 	}
 	return written
+}
+
+// denyUnknown returns the rules for a policy that is a policy.UncertainPass.
+func (w ruleWriter) denyUnknown() body {
+	if !w.policy.PassesPods(w.direction) {
+		return body{}
+	}
+	return product([]match{{}}, w.unknownPods(), []nft.Expr{nft.Goto(denyChain(w.direction))})
 }
 
 // product returns a rule for each pair. Ports come first, as they are cheaper to rule out.
@@ -129,11 +141,21 @@ func (w ruleWriter) peers(rule *policy.Rule) (matches []match) {
 		for _, domain := range rule.Domains {
 			matches = append(matches, w.domain(domain, family)...)
 		}
-		if rule.UnknownPods {
-			for _, network := range w.plan.PodNetworks.Of(family) {
-				add(nil, peer.Is(nft.Prefix(network)), peer.AnyOf(podBits(w.plan.Subnets[family])...),
-					nft.Concat(w.tag(policy.KnownPods), peer).NotIn(memberSet(family)))
-			}
+	}
+	if rule.UnknownPods {
+		matches = append(matches, w.unknownPods()...)
+	}
+	return matches
+}
+
+func (w ruleWriter) unknownPods() (matches []match) {
+	for _, family := range familiesOf(w.plan) {
+		peer := w.view.peer(w.direction, family)
+		for _, network := range w.plan.PodNetworks.Of(family) {
+			matches = append(matches, match{only: &family, exprs: []nft.Expr{
+				peer.Is(nft.Prefix(network)), peer.AnyOf(podBits(w.plan.Subnets[family])...),
+				nft.Concat(w.tag(policy.KnownPods), peer).NotIn(memberSet(family)),
+			}})
 		}
 	}
 	return matches

@@ -80,6 +80,14 @@ func (s *store) longChain(prefix string, content body) *object {
 	return s.chain(prefix, runs)
 }
 
+// chainOrTarget is longChain, except that a single jump needs no chain of its own.
+func (s *store) chainOrTarget(prefix string, content body) *object {
+	if len(content.rules) == 1 && len(content.uses) == 1 {
+		return content.uses[0]
+	}
+	return s.longChain(prefix, content)
+}
+
 // chain returns the chain with a body, which it adds if need be.
 func (s *store) chain(prefix string, content body) *object {
 	sum := newDigest()

@@ -183,6 +183,31 @@ func TestALargePolicyDelaysOnlyItsOwnPods(t *testing.T) {
 	}
 }
 
+func TestManyRulesOrPortsGoInOverSeveralSteps(t *testing.T) {
+	t.Parallel()
+	const count = 3 * pieceSize
+	for _, rules := range [][]string{times(count, `{ports: [{port: %d}]}`), {"{ports: [" + strings.Join(times(count, "{port: %d}"), ",") + "]}"}} {
+		r := newRig(t)
+		tenant := r.addPod("tenant", 0)
+		r.putPolicy("tenant", "p", "{}")
+		r.putPolicy("shop", "p", "{}")
+		r.settle()
+		before := r.chainOf(tenant)
+
+		r.putPolicy("tenant", "p", rules...)
+		r.step()
+		fresh := r.addPod("shop", 0)
+		if r.step(); r.chainOf(tenant) != before || r.chainOf(fresh) == "" {
+			t.Fatalf("after two steps: %s", r.list("map inet twill-policy ingress-pods-v4"))
+		}
+		r.settle()
+		table := r.list("table inet twill-policy")
+		if ports, pieces := strings.Count(table, "th dport "), strings.Count(r.list("chain inet twill-policy "+r.chainOf(tenant)), "jump "); ports != count || pieces != 3 {
+			t.Errorf("the pod has %d ports of %d, in %d pieces", ports, count, pieces)
+		}
+	}
+}
+
 func TestTooManyMembersIsolateAPolicysPods(t *testing.T) {
 	t.Parallel()
 	for _, when := range []string{"at the start", "when pods come"} {

@@ -19,19 +19,17 @@ const (
 
 var views = [...]view{original, reply}
 
-func (v view) client(family subnet.Family) nft.Field {
-	if v == reply {
-		return nft.CtClient(family)
+// clients and servers are indexed by view and family. A large policy needs them too often to make them anew.
+var clients, servers = func() (clients, servers [len(views)][2]nft.Field) {
+	for _, family := range subnet.Families {
+		clients[original][family], servers[original][family] = nft.Source(family), nft.Dest(family)
+		clients[reply][family], servers[reply][family] = nft.CtClient(family), nft.CtServer(family)
 	}
-	return nft.Source(family)
-}
+	return clients, servers
+}()
 
-func (v view) server(family subnet.Family) nft.Field {
-	if v == reply {
-		return nft.CtServer(family)
-	}
-	return nft.Dest(family)
-}
+func (v view) client(family subnet.Family) nft.Field { return clients[v][family] }
+func (v view) server(family subnet.Family) nft.Field { return servers[v][family] }
 
 func (v view) port() nft.Field {
 	if v == reply {
