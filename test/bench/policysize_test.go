@@ -96,6 +96,19 @@ func BenchmarkLargePolicy(b *testing.B) {
 	}})
 	during.Report("meanwhile, a route is repaired", "ms", Under(1000))
 	during.Report("meanwhile, a new pod waits", "ms", Under(1000))
+
+	const behindRules = "while 10,000 rules go in, a new pod waits at most"
+	Compare(b, 1, Subject{Twill, func() Sample {
+		c.waitIdle()
+		c.create("large", rules...)
+		longest := 0.0
+		lab.Eventually(b, func() error {
+			longest = max(longest, c.timeNewPod(c.node, c.client))
+			_, err := c.client.DialWithin(5*time.Millisecond, "udp", c.server.Echo(lab.IPv4))
+			return err
+		})
+		return Sample{behindRules: longest}
+	}}).Report(behindRules, "ms", Under(1000))
 }
 
 // measure reports a change that ends by admitting the client, and then undoes it. A target of 0 MiB is none.

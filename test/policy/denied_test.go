@@ -3,6 +3,7 @@ package policy_test
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -33,6 +34,19 @@ func (s *site) waitArrivals(arrive bool, floods map[string]*lab.Flood) {
 			}
 			return fmt.Errorf("%s: %d sent, %d received; want arrivals: %t", name, f.Sent.Load(), now, arrive)
 		})
+	}
+}
+
+// waitSent waits until each flood has sent so many more datagrams.
+func (s *site) waitSent(count int64, floods map[string]*lab.Flood) {
+	goals := map[*lab.Flood]int64{}
+	for _, f := range floods {
+		goals[f] = f.Sent.Load() + count
+	}
+	for f, goal := range goals {
+		for f.Sent.Load() < goal {
+			time.Sleep(pause)
+		}
 	}
 }
 
@@ -79,6 +93,46 @@ func TestRepliesStopWithThePermission(t *testing.T) {
 	s.waitArrivals(true, toNode)
 	s.putPolicy("db", onlyTrustedReachDB)
 	s.waitArrivals(true, allowed)
+}
+
+func TestAConnectionOnTheFastPathStopsBothWays(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, 2, lab.Options{})
+	node, db, far := s.nodes[0], s.addPod(0, asDB), s.addPod(1)
+	stops := func(revoke func()) {
+		t.Helper()
+		requests, replies := far.Converse(db.Host, lab.IPv4, pause)
+		floods := map[string]*lab.Flood{"requests": requests, "replies": replies}
+		s.waitArrivals(true, floods)
+		revoke()
+		s.waitPod(db, func(p enforcer.PodStatus) bool { return len(p.Ingress) == 1 })
+		// A busy machine can only make these waits longer, and so the check less strict.
+		time.Sleep(time.Second)
+		s.waitSent(100, floods)
+		before := requests.Received.Load() + replies.Received.Load()
+		s.waitSent(300, floods)
+		requests.Stop()
+		replies.Stop()
+		if late := requests.Received.Load() + replies.Received.Load() - before; late > 0 {
+			t.Errorf("%d datagrams arrived over a second after the rules changed", late)
+		}
+	}
+	stops(func() {
+		if !strings.Contains(os.Getenv("TWILL_AGENT_FLAGS"), "--fast-path=off") {
+			node.WaitFastPath()
+		}
+		s.putPolicy("db", onlyTrustedReachDB)
+	})
+
+	// This one begins while the rules are missing. Conntrack is then off too, and
+	// will take either end for the client.
+	s.putPolicy("db", `{podSelector: {matchLabels: {role: db}}, policyTypes: [Ingress, Egress]}`)
+	s.setRole(db, "none")
+	s.waitPod(db, func(p enforcer.PodStatus) bool { return len(p.Ingress) == 0 })
+	node.Agent.Kill()
+	node.Sh("nft flush ruleset")
+	s.setRole(db, "db")
+	stops(node.Agent.Start)
 }
 
 func TestNothingDeniedPassesAFlush(t *testing.T) {
@@ -189,11 +243,8 @@ func TestAnOldSavedRulesetLeaksNothing(t *testing.T) {
 		}
 		node.Agent.Signal(syscall.SIGSTOP)
 		node.Sh("nft -f /run/saved.nft")
+		s.waitSent(100, floods)
 		for name, f := range floods {
-			sent := f.Sent.Load()
-			for f.Sent.Load() < sent+100 {
-				time.Sleep(pause)
-			}
 			if leaked := f.Received.Load(); leaked > 0 {
 				err = fmt.Errorf("%s: %d datagrams arrived", name, leaked)
 			}
