@@ -61,6 +61,7 @@ for need; do
 	kubectl) from_conda kubectl kubernetes-client=1.34 || build kubectl 4 k8s.io/kubernetes/cmd/kubectl ;;
 	helm) from_conda helm kubernetes-helm=4 || go_install helm 5 helm.sh/helm/v4/cmd/helm@v4.2.0 ;;
 	prometheus | promtool) from_deb "$need" prometheus || echo "$need is missing, so the tests of alerts will be skipped, or fail in CI" >&2 ;;
+	coredns) from_conda coredns coredns || go_install coredns 5 github.com/coredns/coredns@v1.12.1 ;;
 	gotestsum) go_install gotestsum 1 gotest.tools/gotestsum@v1.13.0 ;;
 	golangci-lint) from_conda golangci-lint golangci-lint=2.12 || go_install golangci-lint 3 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2 ;;
 	/proc/sys/net/bridge)

@@ -55,7 +55,11 @@ func testZone(question dnsmessage.Question) (records []dnsmessage.Resource) {
 	}
 }
 
-var asBuild = lab.PodOptions{Labels: map[string]string{"role": "build"}}
+var (
+	asBuild   = lab.PodOptions{Labels: map[string]string{"role": "build"}}
+	asKubeDNS = lab.PodOptions{Namespace: "kube-system", Labels: map[string]string{"k8s-app": "kube-dns"}}
+	nodeLocal = netip.MustParseAddr("169.254.20.10")
+)
 
 // A dnsSite has the manual's policy for the package mirror, and a resolver pod on its last node.
 type dnsSite struct {
@@ -71,17 +75,22 @@ func newDNSSite(t *testing.T, nodes int, options lab.Options) *dnsSite {
 		options.Flags = append(options.Flags, fmt.Sprintf("--cluster-dns=10.244.%d.2", nodes))
 	}
 	s := &dnsSite{site: newSite(t, nodes, options)}
-	s.server = s.addPod(nodes-1, lab.PodOptions{Namespace: "kube-system", Labels: map[string]string{"k8s-app": "kube-dns"}})
+	s.server = s.addPod(nodes-1, asKubeDNS)
 	s.server.ServeDNS(testZone, s.server.IPs...)
 	if s.resolver = s.server.IPs; options.KubeProxy != "" {
 		s.resolver = s.AddNamedService("kube-system", "kube-dns", lab.DNSPort, s.server).IPs
 	}
+	s.allowMirror()
+	return s
+}
+
+// allowMirror sets up the internet, and applies the manual's policy.
+func (s *dnsSite) allowMirror() {
 	for _, family := range s.Options.Families {
 		s.Outside.Sh("ip route add local %s dev lo", internet[family])
 	}
 	s.defineClusterPolicies()
 	s.API.Apply(s.example("package-mirror"))
-	return s
 }
 
 // addBuild adds a pod that the policy selects, and waits until it can reach the resolver.
@@ -188,13 +197,35 @@ func TestTheManualsMirrorExample(t *testing.T) {
 	}
 }
 
-// NodeLocal DNSCache holds its own address and the Service's on each node, and
-// keeps its packets from conntrack.
+// allowCache lets pods reach a cache's addresses, as the manual says to.
+func (s *dnsSite) allowCache(addresses ...netip.Addr) {
+	var networks []string
+	for _, addr := range addresses {
+		networks = append(networks, netip.PrefixFrom(addr, addr.BitLen()).String())
+	}
+	s.putClusterSpec("cache", `{tier: Admin, priority: 1, subject: {namespaces: {}}, egress: [{action: Accept, to: [{networks: [`+strings.Join(networks, ", ")+`]}]}]}`)
+}
+
+// addNodeLocalCache sets up the first node as NodeLocal DNSCache does. It takes its own address
+// and the Service's, and keeps their DNS from conntrack, and so from kube-proxy.
+func (s *dnsSite) addNodeLocalCache(device string, addresses ...netip.Addr) {
+	s.allowCache(addresses...)
+	for _, addr := range addresses {
+		s.nodes[0].Sh(`ip address add %[1]s dev %[2]s
+			for p in tcp udp; do
+				query="-p $p -d %[1]s --dport 53" answer="-p $p -s %[1]s --sport 53"
+				iptables -t raw -I PREROUTING $query -j NOTRACK; iptables -I INPUT $query -j ACCEPT
+				iptables -t raw -I OUTPUT $answer -j NOTRACK; iptables -I OUTPUT $answer -j ACCEPT
+				iptables -t raw -I OUTPUT $query -j NOTRACK
+			done`, addr, device)
+	}
+}
+
 func TestDomainNamesWithANodeLocalCache(t *testing.T) {
 	t.Parallel()
 	s := newDNSSite(t, 1, lab.Options{KubeProxy: "iptables"})
-	node, pod, nodeLocal := s.nodes[0], s.addBuild(0), netip.MustParseAddr("169.254.20.10")
-	s.putClusterSpec("cache", fmt.Sprintf(`{tier: Admin, priority: 1, subject: {namespaces: {}}, egress: [{action: Accept, to: [{networks: [%s/32, %s/32]}]}]}`, nodeLocal, s.resolver[0]))
+	node, pod, addresses := s.nodes[0], s.addBuild(0), []netip.Addr{nodeLocal, s.resolver[0]}
+	s.allowCache(addresses...)
 
 	// Without the cache, whoever else answers at its address is not trusted.
 	s.Outside.Sh("ip address add %s dev lo", nodeLocal)
@@ -203,12 +234,10 @@ func TestDomainNamesWithANodeLocalCache(t *testing.T) {
 	s.lookUp(pod, "udp", nodeLocal, "h9.packages.example.com.", lab.IPv4)
 	s.already(s.https(pod, lab.IPv4, 9, false))
 
+	s.addNodeLocalCache("lo", addresses...)
+	node.ServeDNS(testZone, addresses...)
 	n := 10
-	for _, addr := range []netip.Addr{nodeLocal, s.resolver[0]} {
-		node.Sh(`ip address add %[1]s dev lo; nft 'add table ip cache
-			add chain ip cache in { type filter hook prerouting priority raw; }; add rule ip cache in ip daddr %[1]s th dport 53 notrack
-			add chain ip cache out { type filter hook output priority raw; }; add rule ip cache out ip saddr %[1]s th sport 53 notrack'`, addr)
-		node.ServeDNS(testZone, addr)
+	for _, addr := range addresses {
 		for _, protocol := range lab.Protocols {
 			n++
 			s.lookUp(pod, protocol, addr, fmt.Sprintf("h%d.packages.example.com.", n), lab.IPv4)

@@ -168,6 +168,7 @@ func TestChaos(t *testing.T) {
 	t.Parallel()
 	t.Logf("seed %d", *seed)
 	c := &chaos{Cluster: lab.New(t, lab.Options{Families: lab.DualStack}), t: t, random: rand.New(rand.NewPCG(*seed, 0)), ghosts: map[int]bool{}, changed: map[*lab.Node]bool{}}
+	c.API.DefineClusterPolicies()
 	c.nodes = c.AddNodes(4)
 	var pods []*lab.Pod
 	others := map[*lab.Node]string{}
@@ -182,7 +183,11 @@ func TestChaos(t *testing.T) {
 		"spec": {"podSelector": {"matchLabels": {"jailed": "yes"}}, "policyTypes": ["Egress"]}}`)
 	c.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "guard", "namespace": "default"},
 		"spec": {"podSelector": {"matchLabels": {"guarded": "yes"}}}}`)
-	for _, n := range c.nodes[:3] {
+	tenant := c.nodes[3].AddPod(lab.PodOptions{Labels: map[string]string{"tenant": "yes"}})
+	c.API.Apply(`{apiVersion: policy.networking.k8s.io/v1beta1, kind: ClusterNetworkPolicy, metadata: {name: apart}, spec: {tier: Admin, priority: 1,
+		subject: {pods: {podSelector: {matchLabels: {tenant: "yes"}}}},
+		ingress: [{action: Deny, from: [{namespaces: {}}]}], egress: [{action: Deny, to: [{namespaces: {}}]}]}}`)
+	for _, n := range c.nodes {
 		lab.Eventually(t, func() error {
 			if text, _ := n.Twill("policy", "status", "--json"); !strings.Contains(text, `"guarded": true`) {
 				return fmt.Errorf("policy on %s is not in force: %s", n.Name, text)
@@ -197,6 +202,8 @@ func TestChaos(t *testing.T) {
 		"in, under a steady agent": pods[3].Flood(alwaysGuarded.Host, lab.IPv4, pause),
 		"out, on the bridge":       jailed.Flood(pods[2].Host, lab.IPv6, pause),
 		"out, across nodes":        jailed.Flood(pods[3].Host, lab.IPv4, pause),
+		"in, by a cluster policy":  pods[2].Flood(tenant.Host, lab.IPv4, pause),
+		"out, by a cluster policy": tenant.Flood(pods[3].Host, lab.IPv6, pause),
 	}
 	busy := pods[0].Stream(pods[1].Echo(lab.IPv4)) // It lives long enough for the fast path.
 	defer busy.Stop()
@@ -218,6 +225,7 @@ func TestChaos(t *testing.T) {
 		lab.Mesh(t, pods...)
 		busy.WaitFlowing()
 		lab.Reach(t, guarded, pods[0])
+		lab.Reach(t, tenant, c.Outside)
 		waitDenied(t, pods[0], guarded)
 		for name, flood := range denied {
 			if sent, leaked := flood.Sent.Swap(0), flood.Received.Load(); leaked > 0 || sent == 0 {
