@@ -16,6 +16,7 @@ import (
 	"twill/backend/gre"
 	"twill/backend/hostgw"
 	"twill/backend/ipip"
+	"twill/backend/ipsec"
 	"twill/backend/udp"
 	"twill/backend/vxlan"
 	"twill/backend/wireguard"
@@ -31,6 +32,7 @@ var constructors = map[string]backend.Constructor{
 	"gre":       gre.New,
 	"host-gw":   hostgw.New,
 	"ipip":      ipip.New,
+	"ipsec":     ipsec.New,
 	"udp":       udp.New,
 	"vxlan":     vxlan.New,
 	"wireguard": wireguard.New,
@@ -43,7 +45,6 @@ const (
 
 // absent holds advice for names that Flannel's users know, and twill lacks.
 var absent = map[string]string{
-	"ipsec":       `the nearest is "wireguard", which also encrypts`,
 	"tencent-vpc": cloudAdvice,
 	"ali-vpc":     cloudAdvice,
 	"aws-vpc":     cloudAdvice,
@@ -58,7 +59,7 @@ var absent = map[string]string{
 func Names() []string { return slices.Sorted(maps.Keys(constructors)) }
 
 // Encrypts reports whether a type of backend does.
-func Encrypts(name string) bool { return name == "wireguard" }
+func Encrypts(name string) bool { return name == "wireguard" || name == "ipsec" }
 
 // Options returns base, a Backend object or nil, with a format's settings. It
 // reports false for a type that cannot run on those alone.

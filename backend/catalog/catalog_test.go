@@ -75,7 +75,7 @@ func wantError(t *testing.T, err error, want string) {
 
 func TestBadConfigurationNamesItsCure(t *testing.T) {
 	for object, want := range map[string]string{
-		`{"Type":"ipsec","PSK":"x"}`:                            `no backend "ipsec"; the nearest is "wireguard"`,
+		`{"Type":"ipsec","PSK":"hunter2"}`:                      "Backend.PSK: it has 7 characters, and needs at least 96",
 		`{"Type":"Tencent-VPC"}`:                                `no backend "tencent-vpc"; the nearest is "alloc"`,
 		`{"Type":"win-overlay"}`:                                `only on Linux; the nearest is "vxlan"`,
 		`{"Type":"l2bridge"}`:                                   `only on Linux; the nearest is "host-gw"`,
@@ -158,7 +158,8 @@ func TestRoutesToPeersOnAndOffTheLink(t *testing.T) {
 func TestPeersDataIsOnlyData(t *testing.T) {
 	var backends []backend.Backend
 	for _, name := range Names() {
-		backends = append(backends, mustBuild(t, `{"Type":"`+name+`"}`))
+		required := map[string]string{"ipsec": `,"PSK":"` + strings.Repeat("k", 96) + `"`}[name]
+		backends = append(backends, mustBuild(t, `{"Type":"`+name+`"`+required+`}`))
 	}
 	field := rapid.SampledFrom([]string{"PublicKey", "Port", "VtepMAC", "VNI"})
 	object := rapid.Custom(func(t *rapid.T) string {

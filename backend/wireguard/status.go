@@ -1,55 +1,28 @@
 package wireguard
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"twill/backend"
 	"twill/internal/backoff"
 	"twill/internal/linux/kernel"
 	"twill/internal/status"
 	"twill/internal/subsystem"
 )
 
-// Handshakes is this backend's section of the status, oldest first.
-const Handshakes = status.Section[[]Handshake]("handshakes")
-
-// A Handshake is the last one with a peer on one device, as of the last audit.
-type Handshake struct {
-	Peer   string `json:"peer"`
-	Device string `json:"device"`
-	// Time is zero if there has been none.
-	Time time.Time `json:"time,omitzero"`
-}
-
+// Status has the handshakes as of the last audit.
 func (w *wireGuard) Status() (status.Report, error) {
-	handshakes := []Handshake{}
+	handshakes := []backend.Handshake{}
 	for _, d := range slices.Compact(slices.Clone(w.devices[:])) {
 		for _, p := range d.peers {
-			handshakes = append(handshakes, Handshake{Peer: p.name, Device: d.name, Time: p.lastHandshake})
+			handshakes = append(handshakes, backend.Handshake{Peer: p.name, Device: d.name, Time: p.lastHandshake})
 		}
 	}
-	slices.SortFunc(handshakes, func(a, b Handshake) int {
-		return cmp.Or(a.Time.Compare(b.Time), cmp.Compare(a.Peer, b.Peer), cmp.Compare(a.Device, b.Device))
-	})
-	report, err := Handshakes.Report(handshakes)
-	for _, h := range handshakes {
-		age, seconds := "none", 0
-		if !h.Time.IsZero() {
-			age, seconds = time.Since(h.Time).Round(time.Second).String()+" ago", int(h.Time.Unix())
-		}
-		report.Rows = append(report.Rows, status.Row{List: "Last handshakes", Text: h.Peer + "\t" + h.Device + "\t" + age})
-		report.Metrics = append(report.Metrics, status.Gauge("wireguard_last_handshake_timestamp_seconds",
-			"When the last handshake with a peer was, or 0.", seconds, "peer", h.Peer, "device", h.Device))
-	}
-	return report, err
+	return backend.ReportHandshakes("wireguard", handshakes)
 }
 
 const (
@@ -57,7 +30,6 @@ const (
 	// for them, which covers one of WireGuard's retries.
 	maxProbes     = 100
 	handshakeWait = 6 * time.Second
-	discardPort   = 9
 )
 
 // Check names the peers with no session. An idle pair has none either, so it
@@ -76,7 +48,7 @@ func (*wireGuard) Check(ctx context.Context, node *subsystem.Examination) []stat
 	silent, err := withoutSession(devices)
 	silent = silent[:min(len(silent), maxProbes)]
 	for _, p := range silent {
-		p.probe()
+		backend.Probe(p.device, p.subnet)
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeWait)
 	defer cancel()
@@ -120,15 +92,4 @@ func withoutSession(devices []string) (silent []silentPeer, err error) {
 		}
 	}
 	return silent, nil
-}
-
-// probe sends an empty datagram into the device. A failure shows as no handshake.
-func (p silentPeer) probe() {
-	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) { _ = unix.BindToDevice(int(fd), p.device) })
-	}}
-	if conn, err := dialer.Dial("udp", netip.AddrPortFrom(p.subnet.Addr(), discardPort).String()); err == nil {
-		_, _ = conn.Write(nil)
-		_ = conn.Close()
-	}
 }

@@ -45,6 +45,8 @@ type Tunnel struct {
 	VNI   uint32 `json:"vni,omitempty"`
 	// Authenticated says that the tunnel checks its senders by itself.
 	Authenticated bool `json:"authenticated,omitempty"`
+	// Deviceless says that Flannel has no device for it, and so no address on one.
+	Deviceless bool `json:"deviceless,omitempty"`
 }
 
 // String names the outer packets as a firewall's rule would.

@@ -67,6 +67,8 @@ type Path struct {
 	tunnel string
 	// small and full go the way of pods' packets, and bare to the node itself.
 	small, full, bare ping
+	// gateway is set where the peer may lack the address of a tunnel device.
+	gateway ping
 }
 
 // An Overlay is this node's end of its paths.
@@ -97,6 +99,9 @@ func (o Overlay) PathTo(pods netip.Prefix, node netip.Addr) Path {
 		return path
 	}
 	if tunnel, found := o.Tunnels[routes[0].LinkIndex]; found {
+		if tunnel.Deviceless {
+			path.gateway = path.small
+		}
 		// A tunnel device holds its subnet's first address.
 		path.tunnel, path.small.to, path.full.to = tunnel.String(), pods.Addr(), pods.Addr()
 	} else {
@@ -135,6 +140,8 @@ func Test(ctx context.Context, paths []Path) ([]Fault, error) {
 	for _, p := range paths {
 		if pings = append(pings, p.full); p.tunnel == "" {
 			pings = append(pings, p.small)
+		} else if p.gateway.to.IsValid() {
+			pings = append(pings, p.gateway)
 		}
 	}
 	got, err := pingAll(ctx, pings)
@@ -144,6 +151,10 @@ func Test(ctx context.Context, paths []Path) ([]Fault, error) {
 	var suspects []int
 	pings = nil
 	for i, p := range paths {
+		if p.gateway.to.IsValid() && got.replied(p.gateway) && !got.replied(p.full) {
+			p.small.to, p.full.to = p.gateway.to, p.gateway.to
+			paths[i] = p
+		}
 		if !got.replied(p.full) || p.tunnel == "" && !p.passes(got) {
 			suspects, pings = append(suspects, i), append(pings, p.small, p.full, p.bare)
 		}

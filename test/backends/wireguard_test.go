@@ -176,12 +176,14 @@ func (p *pair) keepsWireGuardsState() {
 // watchClear counts, on a node's underlay, what it sends to another in clear:
 // VXLAN, or pods' packets as they are.
 func watchClear(from, to *lab.Node) (count func() string) {
-	from.Run("nft", fmt.Sprintf(`add table netdev watch; add chain netdev watch out { type filter hook egress device eth0 priority 0; };
-		add counter netdev watch clear;
-		add rule netdev watch out ip daddr %s udp dport 8472 counter name clear;
-		add rule netdev watch out ip6 daddr %s udp dport 8472 counter name clear;
-		add rule netdev watch out ip daddr %s counter name clear;
-		add rule netdev watch out ip6 daddr %s counter name clear`, to.IP(lab.IPv4), to.IP(lab.IPv6), to.Subnet(lab.IPv4), to.Subnet(lab.IPv6)))
+	rules := "add table netdev watch; add chain netdev watch out { type filter hook egress device eth0 priority 0; }; add counter netdev watch clear;"
+	for family, header := range map[lab.Family]string{lab.IPv4: "ip", lab.IPv6: "ip6"} {
+		if pods := to.Subnet(family); pods.IsValid() {
+			rules += fmt.Sprintf(`add rule netdev watch out %[1]s daddr %[2]s udp dport 8472 counter name clear;
+				add rule netdev watch out %[1]s daddr %[3]s counter name clear;`, header, to.IP(family), pods)
+		}
+	}
+	from.Run("nft", rules)
 	return func() string {
 		_, after, _ := strings.Cut(from.Run("nft", "list counter netdev watch clear"), "packets ")
 		return strings.Fields(after)[0]

@@ -273,12 +273,12 @@ func TestChecksChangeNothing(t *testing.T) {
 	c.succeeds(migrate+" --dry-run", "backend udp")
 	node.Patch(publish, "vxlan")
 
-	c.configure("net-conf.json", `{"Network": "10.244.0.0/16", "SubnetLength": 1, "Backend": {"Type": "ipsec"}}`)
+	c.configure("net-conf.json", `{"Network": "10.244.0.0/16", "SubnetLength": 1, "Backend": {"Type": "tencent-vpc"}}`)
 	c.configure("cni-conf.json", `{"name": "cbr0", "cniVersion": "0.3.1", "plugins": [
 		{"type": "flannel", "delegate": {"mtu": "1400"}}]}`)
 	c.kubectl("patch", "node", node.Name, "--subresource=status", "--patch",
 		`{"status": {"nodeInfo": {"kernelVersion": "5.4.0-42-generic"}, "conditions": [{"type": "Ready", "status": "False"}]}}`)
-	c.fails(migrate, `no backend "ipsec"`, "SubnetLength", "delegate: mtu", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "the fast path starts off", "nothing was changed")
+	c.fails(migrate, `no backend "tencent-vpc"`, "SubnetLength", "delegate: mtu", "not Ready: node1", "node1 (vxlan)", "kernels before 6.1", "the fast path starts off", "nothing was changed")
 	if c.daemonSet().Generation != 1 || node.starts != 1 || strings.Contains(c.kubectl("get", "clusterroles,configmaps", "--all-namespaces", "--output=name"), "twill") {
 		t.Error("a check changed the cluster")
 	}
