@@ -279,6 +279,8 @@ spec:
               add:
                 - NET_ADMIN
                 - NET_RAW
+                # For IKE, on UDP port 500.
+                - NET_BIND_SERVICE
                 - BPF
                 - PERFMON
                 # Only a process inside a pod's namespace can change its MTU.

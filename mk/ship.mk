@@ -11,7 +11,7 @@ MKIMAGE = CGO_ENABLED=0 go run ./deploy/mkimage -image '$(IMAGE)' -version '$(VE
 NATIVE  = $(shell go env GOARCH)
 E2E     = -tags e2e -timeout=60m -v -run '$(RUN)' $(TESTFLAGS) ./test/e2e -args -dist '$(abspath $(DIST))'
 
-.PHONY: manifest image push chart dist clients install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
+.PHONY: manifest image image-ipsec push chart dist clients install e2e e2e-kind test-packages $(DIST)/kube-flannel.yml
 
 # Run this after any change to the chart or the alerts.
 manifest:
@@ -26,8 +26,14 @@ $(DIST)/kube-flannel.yml:
 image: $(ARCHES:%=build-%) $(DIST)/kube-flannel.yml
 	$(MKIMAGE)
 
+# dist/twill-image-ipsec-<arch>.tar: the same with strongSwan, whose tag ends in -ipsec.
+image-ipsec: $(ARCHES:%=build-%)
+	mkdir -p $(DIST)
+	$(MKIMAGE) -ipsec
+
 push: $(ARCHES:%=build-%) $(DIST)/kube-flannel.yml
 	$(MKIMAGE) -push
+	$(MKIMAGE) -push -ipsec
 
 # The chart takes its version from the image's tag, which must be like v1.2.3.
 chart:

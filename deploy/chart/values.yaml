@@ -5,6 +5,7 @@
 
 twill:
   # The whole image reference. Empty is the image of this chart's release.
+  # The ipsec backend needs the one whose tag ends in -ipsec.
   image: ""
   imagePullPolicy: ""
 
@@ -22,10 +23,10 @@ twill:
   # auto or off. Off also drops the capabilities that eBPF needs, unless policy is enforced.
   fastPath: ""
 
-  # Encrypts pods' traffic with WireGuard, whatever flannel.backend says. A running
+  # Encrypts pods' traffic with WireGuard, unless flannel.backend is ipsec. A running
   # cluster changes with no outage. Open UDP 51820 and 51821 between the nodes.
   encrypt: false
-  # Allows a change from wireguard to a backend that does not encrypt.
+  # Allows a change from wireguard or ipsec to a backend that does not encrypt.
   allowBackendChange: false
 
   # Further keys of net-conf.json, merged over those that the values below give:
@@ -77,7 +78,7 @@ flannel:
   # directRouting: false    # vxlan, ipip
   # macPrefix: 0E-2A        # vxlan, read by Windows nodes only
   # backendPortv6: 51821    # wireguard
-  # psk: ""                 # wireguard
+  # psk: ""                 # wireguard, ipsec
   # tunnelMode: separate    # wireguard
   # keepaliveInterval: 0    # wireguard
 

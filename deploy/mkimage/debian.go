@@ -29,15 +29,21 @@ const applets = `arping awk base64 cat cut date echo env grep head ip ls mkdir m
 var unused = regexp.MustCompile(`/gconv/|/libmvec|/lib(arpt|ebt)_|^usr/sbin/(arp|eb)tables|-apply$|^usr/share/(man|lintian|bash-completion)/`)
 
 // debianFiles returns iptables, BusyBox, the libraries that they need, and the
-// public certificate authorities. No maintainer script runs, so it adds the
-// links that those would have made.
-func debianFiles(mirror, arch string) (tree, error) {
+// public certificate authorities; with ipsec, strongSwan too. No maintainer script
+// runs, so it adds the links that those would have made.
+func debianFiles(mirror, arch string, ipsec bool) (tree, error) {
 	dir, err := os.MkdirTemp("", "mkimage")
 	if err != nil {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	packages, err := download(dir, mirror, arch)
+	// Only the scripts and services of the second list need its dependencies.
+	whole, alone := []string{"iptables", "busybox"}, []string{"ca-certificates"}
+	if ipsec {
+		whole = append(whole, "strongswan-libcharon", "strongswan-swanctl", "libstrongswan-standard-plugins")
+		alone = append(alone, "strongswan-charon")
+	}
+	packages, err := download(dir, mirror, arch, whole, alone)
 	if err != nil {
 		return nil, fmt.Errorf("%w\nthe image needs apt-get and a current debian-archive-keyring, as Debian and Ubuntu have", err)
 	}
@@ -57,6 +63,9 @@ func debianFiles(mirror, arch string) (tree, error) {
 	if arch == "amd64" {
 		files["lib64"] = file{link: "usr/lib64"}
 	}
+	if ipsec { // charon must write this file, and the root is read-only.
+		files["run/charon.pid"] = file{link: "/dev/null"}
+	}
 	for applet := range strings.FieldsSeq(applets) {
 		files["usr/bin/"+applet] = file{link: "busybox"}
 	}
@@ -75,7 +84,7 @@ func debianFiles(mirror, arch string) (tree, error) {
 
 // download has apt fetch and verify the packages. Its state is all in dir, so
 // only the machine's proxy settings count, and the machine is left unchanged.
-func download(dir, mirror, arch string) ([]string, error) {
+func download(dir, mirror, arch string, whole, alone []string) ([]string, error) {
 	sources := fmt.Sprintf(`
 deb [signed-by=%[1]s] %[2]s/debian %[3]s main
 deb [signed-by=%[1]s] %[2]s/debian-security %[3]s-security main
@@ -101,8 +110,8 @@ Debug::NoLocking true;
 	}
 	for _, args := range [][]string{
 		{"update"},
-		{"install", "--download-only", "iptables", "busybox"},
-		{"download", "ca-certificates"}, // Only its script needs its dependencies.
+		append([]string{"install", "--download-only"}, whole...),
+		append([]string{"download"}, alone...),
 	} {
 		if _, err := output(dir, "apt-get", append([]string{"--config-file=apt.conf", "--yes", "--quiet"}, args...)...); err != nil {
 			return nil, err

@@ -25,7 +25,7 @@ func (b build) assemble(platform v1.Platform) (v1.Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	debian, err := debianFiles(b.mirror, platform.Architecture)
+	debian, err := debianFiles(b.mirror, platform.Architecture, b.ipsec)
 	if err != nil {
 		return nil, err
 	}

@@ -24,7 +24,7 @@ type build struct {
 	arches         []string
 	binDir, outDir string
 	mirror         string
-	push           bool
+	push, ipsec    bool
 }
 
 func main() {
@@ -37,6 +37,7 @@ func main() {
 	flag.StringVar(&b.outDir, "out", "dist", "the `folder` for twill-image-<arch>.tar")
 	flag.StringVar(&b.mirror, "mirror", defaultMirror, "the `server` of /debian and /debian-security")
 	flag.BoolVar(&b.push, "push", false, "also push it, with the logins of Docker or Podman")
+	flag.BoolVar(&b.ipsec, "ipsec", false, "add strongSwan, and -ipsec to the tag and the archives' names")
 	flag.Parse()
 	b.arches = strings.Fields(*arches)
 	if err := b.run(); err != nil {
@@ -50,6 +51,10 @@ func (b build) run() error {
 	if err != nil {
 		return fmt.Errorf("image %q: %w; name it as in registry.example.com/twill:v1", b.image, err)
 	}
+	prefix := "twill-image-"
+	if b.ipsec {
+		tag, prefix = tag.Tag(tag.TagStr()+"-ipsec"), prefix+"ipsec-"
+	}
 	var index v1.ImageIndex = empty.Index
 	for _, arch := range b.arches {
 		platform := v1.Platform{OS: "linux", Architecture: arch}
@@ -57,7 +62,7 @@ func (b build) run() error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", platform, err)
 		}
-		path := filepath.Join(b.outDir, "twill-image-"+arch+".tar")
+		path := filepath.Join(b.outDir, prefix+arch+".tar")
 		if err := tarball.WriteToFile(path, tag, image); err != nil {
 			return err
 		}

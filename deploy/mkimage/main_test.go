@@ -28,24 +28,29 @@ import (
 // The end-to-end suite runs the archive of one architecture. This shows that
 // what is pushed is the same image, and that each architecture's is whole.
 func TestPushedImagesAreWholeAndMatchTheirArchives(t *testing.T) {
+	t.Run("default", func(t *testing.T) { checkImage(t, false, "") })
+	t.Run("ipsec", func(t *testing.T) { checkImage(t, true, "-ipsec") })
+}
+
+func checkImage(t *testing.T, ipsec bool, suffix string) {
 	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	defer server.Close()
 	dir := t.TempDir()
 	b := build{
 		image: server.Listener.Addr().String() + "/twill:test", arches: []string{"amd64", "arm64"},
-		binDir: dir, outDir: dir, mirror: defaultMirror, push: true,
+		binDir: dir, outDir: dir, mirror: defaultMirror, push: true, ipsec: ipsec,
 	}
 	for _, arch := range b.arches {
 		must(t, os.CopyFS(filepath.Join(dir, "linux-"+arch), fstest.MapFS{"twill": {}, "twill-cni": {}}))
 	}
 	must(t, b.run())
 
-	tag, err := name.NewTag(b.image)
+	tag, err := name.NewTag(b.image + suffix)
 	must(t, err)
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 		pushed, err := remote.Image(tag, remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch}))
 		must(t, err)
-		archived, err := tarball.ImageFromPath(filepath.Join(dir, "twill-image-"+arch+".tar"), &tag)
+		archived, err := tarball.ImageFromPath(filepath.Join(dir, "twill-image"+suffix+"-"+arch+".tar"), &tag)
 		must(t, err)
 		pushedID, err := pushed.ConfigName()
 		must(t, err)
@@ -62,13 +67,18 @@ func TestPushedImagesAreWholeAndMatchTheirArchives(t *testing.T) {
 				t.Errorf("%s: /%s is missing", arch, name)
 			}
 		}
+		for _, name := range []string{"charon", "plugins/libstrongswan-vici.so", "plugins/libstrongswan-openssl.so", "plugins/libstrongswan-kernel-netlink.so"} {
+			if files.has("lib/ipsec/"+name) != ipsec {
+				t.Errorf("%s: /lib/ipsec/%s must be in the image for ipsec, and only there", arch, name)
+			}
+		}
 		for name, f := range files {
 			if binary, err := elf.NewFile(bytes.NewReader(f.content)); err == nil {
 				if binary.Machine != machine {
 					t.Errorf("%s: /%s is for %s", arch, name, binary.Machine)
 				}
 				for _, needed := range dependencies(t, binary) {
-					if !files.has(needed) {
+					if !files.has(needed) && !files.has("lib/ipsec/"+path.Base(needed)) {
 						t.Errorf("%s: /%s needs /%s", arch, name, needed)
 					}
 				}

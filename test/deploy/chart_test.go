@@ -51,6 +51,7 @@ func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 			`{"Backend": {"Type": "wireguard", "ListenPort": 1, "ListenPortV6": 2, "PSK": "a\"b=", "Mode": "auto", "PersistentKeepaliveInterval": 25}}`,
 		},
 		{"--set=twill.encrypt=true,flannel.backendPort=4789,flannel.vni=2,flannel.mtu=9000", `{"Backend": {"Type": "wireguard", "MTU": 9000}}`},
+		{"--set=twill.encrypt=true,flannel.backend=ipsec,flannel.psk=secret", `{"Backend": {"Type": "ipsec", "PSK": "secret"}}`},
 		{"--set=flannel.backend=host-gw,flannel.backendPort=1", `{"Backend": {"Type": "host-gw"}}`},
 		{
 			"--set=twill.netConf.NoMasquerade={10.0.0.0/8},twill.netConf.Backend.Learning=true",
@@ -77,7 +78,7 @@ func TestUnusedFeaturesGiveUpTheirPrivileges(t *testing.T) {
 	if mode := variable(agent, "FLANNELD_FAST_PATH"); mode != "off" {
 		t.Errorf("the fast path is %q", mode)
 	}
-	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW", "SYS_ADMIN"}) {
+	if got := agent.SecurityContext.Capabilities.Add; !slices.Equal(got, []corev1.Capability{"NET_ADMIN", "NET_RAW", "NET_BIND_SERVICE", "SYS_ADMIN"}) {
 		t.Errorf("the agent has the capabilities %s", got)
 	}
 	if strings.Contains(manifest, "networkpolicies") {
@@ -90,6 +91,20 @@ func TestNoMountNeedsPropagation(t *testing.T) {
 	t.Parallel()
 	if strings.Contains(render(t), "mountPropagation") {
 		t.Error("a mount asks for propagation")
+	}
+}
+
+func TestOnlyIPsecGetsTheImageWithStrongSwan(t *testing.T) {
+	t.Parallel()
+	for flag, want := range map[string]bool{
+		"--set=twill.netConf.Backend.Type=IPsec":                  true,
+		"--set=flannel.backend=ipsec,twill.image=own.example/a:b": false,
+		"--set=flannel.backend=wireguard":                         false,
+	} {
+		pod := find[appsv1.DaemonSet](t, render(t, flag), "DaemonSet").Spec.Template.Spec
+		if image := pod.Containers[0].Image; strings.HasSuffix(image, "-ipsec") != want || pod.InitContainers[0].Image != image {
+			t.Errorf("%s: the images are %s and %s", flag, pod.InitContainers[0].Image, image)
+		}
 	}
 }
 

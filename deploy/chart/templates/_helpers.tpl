@@ -11,6 +11,11 @@ tier: node
 
 {{- define "twill.image" -}}
 {{- $release := printf "%s:%s" .Chart.Annotations.repository .Chart.AppVersion -}}
+{{- /* The old backend runs on during a change. */ -}}
+{{- $configured := (include "twill.netConf" . | fromJson).Backend.Type | lower -}}
+{{- if has "ipsec" (list $configured (include "twill.installedNetConf" . | fromJson | dig "backend" "type" "")) -}}
+  {{- $release = printf "%s-ipsec" $release -}}
+{{- end -}}
 image: {{ (.Values.twill).image | default $release | quote }}
 imagePullPolicy: {{ (.Values.twill).imagePullPolicy | default "IfNotPresent" }}
 {{- end }}

@@ -27,10 +27,11 @@
 {{- $options := dict
   "vxlan" (dict "Port" "backendPort" "MTU" "mtu" "VNI" "vni" "GBP" "GBP" "DirectRouting" "directRouting" "MacPrefix" "macPrefix")
   "wireguard" (dict "ListenPort" "backendPort" "ListenPortV6" "backendPortv6" "MTU" "mtu" "PSK" "psk" "Mode" "tunnelMode" "PersistentKeepaliveInterval" "keepaliveInterval")
+  "ipsec" (dict "PSK" "psk")
   "ipip" (dict "DirectRouting" "directRouting")
   "udp" (dict "Port" "backendPort") }}
 {{- $type := $flannel.backend }}
-{{- if and (.Values.twill).encrypt (ne $type "wireguard") }}
+{{- if and (.Values.twill).encrypt (not (has $type (list "wireguard" "ipsec"))) }}
   {{- /* backendPort is then the old backend's, which stays in use during the change. */}}
   {{- $type = "wireguard" }}{{ $_ := unset $options.wireguard "ListenPort" }}
 {{- end }}
@@ -48,8 +49,8 @@
 {{- $_ := set $conf "Backend" $backend }}
 
 {{- $conf = mergeOverwrite $conf ((.Values.twill).netConf | default dict) }}
-{{- if and (.Values.twill).encrypt (ne (lower $conf.Backend.Type) "wireguard") }}
-  {{- fail "twill.encrypt is true, but twill.netConf names another backend than wireguard; remove one of them" }}
+{{- if and (.Values.twill).encrypt (not (has (lower $conf.Backend.Type) (list "wireguard" "ipsec"))) }}
+  {{- fail "twill.encrypt is true, but twill.netConf names a backend that does not encrypt; remove one of them" }}
 {{- end }}
 {{- toPrettyJson $conf }}
 {{- end }}

@@ -133,6 +133,8 @@ spec:
               add:
                 - NET_ADMIN
                 - NET_RAW
+                # For IKE, on UDP port 500.
+                - NET_BIND_SERVICE
                 {{- if or (eq $modes.fastPath "auto") (eq $modes.networkPolicy "enforce") }}
                 - BPF
                 - PERFMON

@@ -21,7 +21,7 @@ var (
 	oldestWithNodeTokens = version.MajorMinor(1, 30)
 	testedFlannel        = version.MajorMinor(0, 28)
 	// flannelBackends are those that both have.
-	flannelBackends = []string{"vxlan", "host-gw", "wireguard", "ipip", "udp", "alloc", "extension"}
+	flannelBackends = []string{"vxlan", "host-gw", "wireguard", "ipsec", "ipip", "udp", "alloc", "extension"}
 )
 
 func (s *survey) checkBackend() {
@@ -36,7 +36,7 @@ func (s *survey) checkBackend() {
 }
 
 func (s *survey) noteGap() {
-	if kind := s.config.BackendType; kind == "wireguard" || kind == "udp" {
+	if kind := s.config.BackendType; kind == "wireguard" || kind == "ipsec" || kind == "udp" {
 		s.note("with the %s backend, each node's pods are cut off from other nodes while its agent is replaced", kind)
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"twill/backend/catalog"
 	"twill/internal/linux/kernel"
 )
 
@@ -32,9 +31,10 @@ func BlockClear(networks []string) error {
 	return nil
 }
 
-// blockClear runs BlockClear on a node whose Flannel encrypts, just before it stops.
+// blockClear runs BlockClear on a node whose Flannel has WireGuard, just before it stops.
+// Flannel's IPsec needs the default route, and leaves policies that refuse such traffic.
 func (s *survey) blockClear(ctx context.Context, twill template, node string) error {
-	if s.upgrading() || !catalog.Encrypts(s.config.BackendType) {
+	if s.upgrading() || s.config.BackendType != "wireguard" {
 		return nil
 	}
 	pods, err := s.agents(ctx, node)

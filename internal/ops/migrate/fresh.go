@@ -74,15 +74,16 @@ func (in *clusterInstall) installFresh(ctx context.Context) error {
 	if k3s == nil { // With no network to lose, one node shows that the name is right.
 		s.nodes = []string{in.firstReachable()}
 	}
-	first := []string{"version"}
+	first := twill.trial(s.config.BackendType)
 	if k3s != nil && k3s.backend == "wireguard" { // Its Flannel stops whenever k3s does.
-		first = []string{BlockClearCommand}
+		args := []string{BlockClearCommand}
 		for _, network := range s.config.Networks {
-			first = append(first, network.String())
+			args = append(args, network.String())
 		}
+		first = twill.job(args...)
 	}
 	err = in.eachNode(ctx, s.nodes, func(node string) (string, error) {
-		_, err := in.runOnce(ctx, twill.job(first...), node)
+		_, err := in.runOnce(ctx, first, node)
 		return "has the image", err
 	})
 	if err != nil {

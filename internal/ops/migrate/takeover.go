@@ -125,7 +125,7 @@ func (s *survey) tryImage(ctx context.Context, twill template) error {
 	return s.eachNode(ctx, s.nodes, func(node string) (string, error) {
 		pods, err := s.agents(ctx, node)
 		if err == nil && !slices.ContainsFunc(pods, func(p pod) bool { return p.ready() && s.hasImage(p) }) {
-			_, err = s.runOnce(ctx, twill.job("version"), node)
+			_, err = s.runOnce(ctx, twill.trial(s.config.BackendType), node)
 		}
 		return "has the image", err
 	})
