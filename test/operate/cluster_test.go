@@ -25,6 +25,8 @@ type laptop struct {
 	*lab.Host
 	t          *testing.T
 	kubeconfig string
+	// program is kubectl-twill, unless the test is of how twill hands over to it.
+	program string
 }
 
 // newLaptop also has the nodes answer exec, as their kubelets would.
@@ -34,11 +36,11 @@ func newLaptop(t *testing.T, c *lab.Cluster, nodes ...*lab.Node) laptop {
 	}
 	host := lab.NewHost(t, "laptop", sandbox.NewHost(t))
 	c.Underlay.Connect(host)
-	return laptop{host, t, c.API.Kubeconfig}
+	return laptop{host, t, c.API.Kubeconfig, "kubectl-twill"}
 }
 
 func (l laptop) twill(command string) (string, error) {
-	return l.Exec("env", append([]string{"KUBECONFIG=" + l.kubeconfig, lab.Binary("twill")}, strings.Fields(command)...)...)
+	return l.Exec("env", append([]string{"KUBECONFIG=" + l.kubeconfig, lab.Binary(l.program)}, strings.Fields(command)...)...)
 }
 
 // says waits until a command succeeds, or fails, with all the words.
@@ -56,6 +58,7 @@ func (l laptop) says(command string, succeeds bool, words ...string) (output str
 func TestALaptopSeesEveryNode(t *testing.T) {
 	p := newPair(t)
 	l := newLaptop(t, p.Cluster, p.a, p.b)
+	l.program = "twill"
 	l.says("status", true, "Nodes: 2 ready, 0 not ready, 0 with no answer", "backend vxlan with pod MTU 1450 (2)", "pods 2")
 	l.says("status --node node2", true, "node2 is ready", "lease 10.244.2.0/24")
 	l.says("status --node nod2", false, `no Linux node "nod2"; the nearest is node2`)
@@ -74,7 +77,7 @@ func TestALaptopSeesEveryNode(t *testing.T) {
 	if !strings.Contains(plugin, "Nodes: 2 ready") || !strings.Contains(onNode, "Nodes: 2 ready") {
 		t.Errorf("as kubectl's plugin:\n%s\non a node:\n%s", plugin, onNode)
 	}
-	laptop{l.Host, t, "/nowhere"}.says("doctor", false, "no twill agent has run on this machine, and there is no kubeconfig")
+	laptop{l.Host, t, "/nowhere", l.program}.says("doctor", false, "no twill agent has run on this machine, and there is no kubeconfig")
 
 	p.API.Apply(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "closed", "namespace": "default"}, "spec": {"podSelector": {}}}`)
 	l.says("policy status", true, "enforce, active, 1 policies (2)", "default/pod1 node1", "default/pod2 node2", "closed")

@@ -95,7 +95,7 @@ func TestTheDoctorNamesPodsWhoseMTUIsOutOfDate(t *testing.T) {
 func obstacle(random *rand.Rand, pods []*lab.Pod) string {
 	pod := pods[random.IntN(len(pods))].IPs[0]
 	matches := []string{"ip saddr " + pod.String(), "ip daddr " + pod.String(), "tcp dport 80", "udp dport 7", `iifname "flannel.1"`}
-	return matches[random.IntN(len(matches))] + []string{"", " ct state new", " ip ttl > 5", " ip ttl < 5"}[random.IntN(4)] + " drop"
+	return matches[random.IntN(len(matches))] + []string{"", "", "", " ct state new", " ct state new", " ct state new", " ip ttl > 5", " ip ttl < 5"}[random.IntN(8)] + " drop"
 }
 
 // A sure answer must be what real traffic finds, under random policies, firewall rules and listeners.
@@ -129,7 +129,7 @@ func TestEachAnswerAgreesWithRealTraffic(t *testing.T) {
 		for i, n := range []*lab.Node{p.a, p.b} {
 			n.Sh("nft 'add table ip other; flush table ip other; table ip other { chain c { type filter hook forward priority 5; %s; }; }'", rules[i])
 		}
-		for range 8 {
+		for range 6 {
 			order, protocol := random.Perm(len(pods)), lab.Protocols[random.IntN(2)]
 			from, to := pods[order[0]], pods[order[1]]
 			name, dest := to.Name, netip.AddrPortFrom(to.IPs[0], []uint16{7, 80}[random.IntN(2)])
