@@ -158,7 +158,7 @@ func (p *pair) restartsWithoutLoss() {
 	var streams []*lab.Stream
 	for _, family := range p.cluster.Options.Families {
 		if !p.agentForwards {
-			streams = append(streams, p.far.Stream(p.near.Echo(family)))
+			streams = append(streams, p.far.StreamEvery(pace(), p.near.Echo(family)))
 		}
 	}
 	p.near.Node.Agent.Restart()

@@ -76,17 +76,14 @@ func (p *pair) takesOver(stopFlannel func()) {
 		t.Errorf("Flannel's lease has the data %s, want the form %s", before, r.flannelData)
 	}
 	// The traffic starts at the other node, which cannot know of the change.
-	stream := p.near.Stream(p.far.Echo(lab.IPv4))
-	began := time.Now()
+	stream := p.near.StreamEvery(pace(), p.far.Echo(lab.IPv4))
 	stopFlannel()
 	node.Agent.Start()
-	unready := time.Since(began)
 	stream.WaitFlowing()
-	loss := stream.Stop()
-	t.Logf("from stopping Flannel to twill being ready: %s, with %+v", unready, loss)
-	// Flannel takes these two devices with it.
-	if loss.Lost > 0 && r.device != "flannel0" && r.device != "flannel-wg" {
-		t.Error("the takeover lost packets")
+	if r.device == "flannel0" || r.device == "flannel-wg" { // Flannel takes these two devices with it.
+		stream.Halt()
+	} else if loss := stream.Stop(); loss.Lost > 0 {
+		t.Errorf("the takeover lost packets: %+v", loss)
 	}
 	if after := p.published(node); after != before && r.backend != "udp" {
 		t.Errorf("Flannel published %s, and twill %s", before, after)

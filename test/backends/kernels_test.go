@@ -161,6 +161,11 @@ func TestWireGuardsKeysAndModeChange(t *testing.T) {
 	if got := wireGuardDevice(a).Peers[0].PresharedKey.String(); got != presharedKey {
 		t.Error("the device lacks the preshared key")
 	}
+
+	r.changeTo(`{"Type": "wireguard", "Mode": "ipv4", "PSK": "`+presharedKey+`", "ListenPort": 52000}`, "flannel-wg")
+	if got := wireGuardDevice(a).ListenPort; got != 52000 {
+		t.Errorf("the device listens on port %d", got)
+	}
 	r.stopTraffic()
 	for _, secret := range []string{presharedKey, key.String()} {
 		if strings.Contains(a.Agent.FullLog(), secret) {
