@@ -78,9 +78,10 @@ func (s *Set) agreeOnMTU(b *instance, node model.Node) {
 		if err != nil || name == node.Name || len(s.offersOf(lease)) == 0 {
 			continue
 		}
-		// A peer that publishes no offers may still have the old MTU.
-		tooSmall := m.planned.MTU < m.wanted && theirs.ReceiveMTU < m.wanted
-		tooLarge := m.planned.ReceiveMTU > m.wanted && (theirs.MTU == 0 || theirs.MTU > m.wanted)
+		// A peer with no offers may still have the old MTU. One that fits neither MTU is not waited for.
+		silent := theirs.MTU == 0
+		tooSmall := m.planned.MTU < m.wanted && (silent || m.planned.MTU <= theirs.ReceiveMTU && theirs.ReceiveMTU < m.wanted)
+		tooLarge := m.wanted < m.planned.ReceiveMTU && (silent || m.wanted < theirs.MTU && theirs.MTU <= m.planned.ReceiveMTU)
 		if tooSmall {
 			next.MTU = m.planned.MTU
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"twill/backend"
@@ -37,6 +38,8 @@ type simulated struct {
 	lease        subnet.Lease
 	// inbox holds the peers' leases that it has yet to see, in order.
 	inbox []subnet.Lease
+	// refusal is what its kernel says to every peer's entries.
+	refusal error
 }
 
 func newCluster(t *rapid.T, root string) []*simulated {
@@ -55,12 +58,10 @@ func newCluster(t *rapid.T, root string) []*simulated {
 	return cluster
 }
 
-// noRoutes stands for the kernel, since these backends learn none.
-type noRoutes struct{}
-
-func (noRoutes) Want(kernel.Entries)        {}
-func (noRoutes) Withdraw(kernel.Entries)    {}
-func (noRoutes) Check(kernel.Entries) error { return nil }
+// A simulated node is its own Routes, since these backends learn none.
+func (*simulated) Want(kernel.Entries)          {}
+func (*simulated) Withdraw(kernel.Entries)      {}
+func (n *simulated) Check(kernel.Entries) error { return n.refusal }
 
 func (n *simulated) start(options string) {
 	n.t.Log(n.node.Name, "starts with", options)
@@ -70,7 +71,7 @@ func (n *simulated) start(options string) {
 	}
 	log := slog.New(slog.DiscardHandler)
 	env := subsystem.Env{Paths: subsystem.Paths{StateDir: n.dir}, Log: log, Journal: journal.New(log), Jobs: job.NewRunner(n.t.Context(), func() {})}
-	n.config, n.last, n.set, n.generation = config, n.config, New(env, noRoutes{}, peers.NewTable(env.Journal), false), -1
+	n.config, n.last, n.set, n.generation = config, n.config, New(env, n, peers.NewTable(env.Journal), false), -1
 	n.inbox = nil
 	for _, peer := range n.cluster {
 		if peer != n && peer.lease.Name != "" {
@@ -207,6 +208,40 @@ func TestEveryPairStaysConnectedAndEveryChangeEnds(t *testing.T) {
 	})
 }
 
+func TestOldBackendStaysWhileANewRouteIsRefused(t *testing.T) {
+	root := t.TempDir()
+	rapid.Check(t, func(t *rapid.T) {
+		rapid.SyncTest(t, func(t *rapid.T) {
+			cluster := newCluster(t, root)
+			runs := func(want int) {
+				for range 10 {
+					for _, n := range cluster {
+						n.converge(len(n.inbox))
+					}
+					time.Sleep(drainTime)
+				}
+				for _, n := range cluster {
+					if len(n.set.running) != want {
+						t.Fatalf("%s runs %d backends, want %d", n.node.Name, len(n.set.running), want)
+					}
+				}
+			}
+			for _, n := range cluster {
+				n.start(`{"Type":"vxlan"}`)
+			}
+			runs(1)
+			stuck := cluster[rapid.IntRange(0, len(cluster)-1).Draw(t, "node")]
+			stuck.refusal = unix.EINVAL
+			for _, n := range cluster {
+				n.start(`{"Type":"host-gw"}`)
+			}
+			runs(2)
+			stuck.refusal = nil
+			runs(1)
+		})
+	})
+}
+
 // Agents take a new MTU in any order, and hear of each other late.
 func TestNoPodSendsMoreThanAnotherAccepts(t *testing.T) {
 	root := t.TempDir()
@@ -218,14 +253,14 @@ func TestNoPodSendsMoreThanAnotherAccepts(t *testing.T) {
 			start(n, mtus[0])
 		}
 		for _, mtu := range mtus[1:] {
-			stale := rapid.Permutation(cluster).Draw(t, "order")
+			stale := rapid.Permutation([]int{0, 1, 2}).Draw(t, "order")
 			unsettled := func(n *simulated) bool { return len(n.inbox) > 0 || n.set.Changing() || n.lease.Offers != "" }
 			for step := 0; len(stale) > 0 || slices.ContainsFunc(cluster, unsettled); step++ {
 				switch n := cluster[step%len(cluster)]; {
 				case step > 100:
 					t.Fatalf("the change never ends: %s", n.lease.Offers)
 				case len(stale) > 0 && (step > 30 || rapid.Bool().Draw(t, "restart")):
-					start(stale[0], mtu)
+					start(cluster[stale[0]], mtu)
 					stale = stale[1:]
 				case step > 30:
 					n.converge(len(n.inbox))

@@ -3,11 +3,14 @@
 package backends
 
 import (
+	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"twill/internal/lab"
@@ -103,6 +106,14 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	}
 	r.awaitProgress(b, 1, c)
 	r.stopTraffic()
+
+	t.Log("what may be for an unknown node's pod does not leave in clear")
+	for _, family := range lab.DualStack {
+		unknown := netip.AddrPortFrom(r.cluster.Subnet(family, 200).Addr().Next(), lab.EchoPort)
+		if _, err := r.pods[0].Dial("tcp", unknown); !errors.Is(err, unix.EHOSTUNREACH) {
+			t.Errorf("want a refusal, got %v", err)
+		}
+	}
 
 	t.Log("an encrypted pair stays so through a reboot, and a change back that is not allowed")
 	before := inClear()

@@ -57,6 +57,30 @@ func (m *model) sync() {
 	m.write(true, m.journal, new(outcome))
 }
 
+func TestFallbacksGoInLastAndOutFirst(t *testing.T) {
+	m := newModel()
+	m.fallback = func(r row) bool { return r.id%2 == 0 }
+	var rows []row
+	for id := range 20 {
+		rows = append(rows, row{id: id})
+	}
+	checked := func(change func(row) error) func(row) error {
+		return func(r row) error {
+			if _, hidden := m.kernel[r.id+1]; m.fallback(r) && !hidden {
+				t.Errorf("%s stands alone", r)
+			}
+			return change(r)
+		}
+	}
+	m.put, m.remove = checked(m.put), checked(m.remove)
+	m.set(rows...)
+	m.sync()
+	m.unset(rows...)
+	if m.sync(); m.writes != 2*len(rows) {
+		t.Errorf("%d writes for %d rows", m.writes, len(rows))
+	}
+}
+
 // Events alone must be enough: the table reads again only when one contradicts it.
 func TestTableConvergesWithTheFewestWrites(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
