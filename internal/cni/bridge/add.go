@@ -10,7 +10,6 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"twill/internal/cni"
 	"twill/internal/cni/hostlocal"
@@ -24,9 +23,6 @@ import (
 
 // podIndex is the place of the pod's interface in a result, after the bridge and its port.
 const podIndex = 2
-
-// addrGenModeNone is IN6_ADDR_GEN_MODE_NONE.
-const addrGenModeNone = 1
 
 // An adder is an ADD under way.
 type adder struct {
@@ -87,14 +83,10 @@ func (a *adder) attach() error {
 			return err
 		}
 	}
-	if err := a.createPort(); err != nil {
+	inner, err := a.createPort()
+	if err != nil {
 		return fmt.Errorf("attach %s to bridge %s: %w", a.call.HostVeth(), a.bridge.Name, err)
 	}
-	inner, err := a.pod.Link(a.call.IfName)
-	if err != nil {
-		return err
-	}
-	a.port.MTU = inner.Attrs().MTU // The kernel chose it, if the configuration did not.
 	if err := a.takeAddresses(inner); err != nil {
 		return err
 	}
@@ -138,34 +130,22 @@ func newVeth(name, peerName string, mtu int) *netlink.Veth {
 	return veth
 }
 
-func (a *adder) createPort() error {
+// createPort returns the pod's end.
+func (a *adder) createPort() (inner netlink.Link, err error) {
 	a.port = newVeth(a.call.HostVeth(), a.call.IfName, a.config.MTU)
-	a.port.PeerNamespace, a.port.MasterIndex = a.pod.Fd(), a.bridge.Index
+	a.port.MasterIndex = a.bridge.Index
 	if a.config.mac != nil {
 		a.port.PeerHardwareAddr = a.config.mac
 	}
-	if err := a.node.LinkAdd(a.port); err != nil {
-		return err
+	if err := addPort(a.port, a.pod.Fd(), a.config); err != nil {
+		return nil, err
 	}
-	// A port has no use for a link-local address, whose routes and probes would grow with the pods.
-	if err := a.node.LinkSetIP6AddrGenMode(a.port, addrGenModeNone); err != nil && !errors.Is(err, unix.EAFNOSUPPORT) {
-		return err
+	if inner, err = a.pod.Link(a.call.IfName); err != nil {
+		return nil, err
 	}
-	if a.config.HairpinMode {
-		if err := a.node.LinkSetHairpin(a.port, true); err != nil {
-			return err
-		}
-	}
-	if a.config.PortIsolation {
-		if err := a.node.LinkSetIsolated(a.port, true); err != nil {
-			return err
-		}
-	}
-	if err := a.config.joinVLANs(a.node, a.bridge, a.port); err != nil {
-		return err
-	}
-	// Were it made up, the kernel would wait out an RCU grace period on finding it without a carrier.
-	return a.node.LinkSetUp(a.port)
+	// The kernel chose the MTU, if the configuration did not.
+	a.port.Index, a.port.MTU = inner.Attrs().ParentIndex, inner.Attrs().MTU
+	return inner, a.config.joinVLANs(a.node, a.bridge, a.port)
 }
 
 // takeAddresses calls the address plugin, and builds the result around its answer.
@@ -250,10 +230,10 @@ func (a *adder) awaitPort() error {
 		port, err := a.node.LinkByIndex(a.port.Index)
 		return err == nil && port.Attrs().OperState == netlink.OperUp, err
 	})
-	if err != nil {
+	if err != nil || a.OwnsBridge && a.bridge.OperState == netlink.OperUp && a.bridge.MTU == a.port.MTU {
 		return err
 	}
-	// The first port brings the bridge's own carrier.
+	// The first port brings the bridge's own carrier, and a port may change its MTU or MAC.
 	bridge, err := a.node.LinkByIndex(a.bridge.Index)
 	if err != nil {
 		return fmt.Errorf("look up bridge %s: %w", a.bridge.Name, err)
