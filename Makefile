@@ -34,7 +34,7 @@ export RAPID_SEED ?= 1
 export RAPID_NOFAILFILE = true
 
 .DEFAULT_GOAL := build
-.PHONY: build native test test-slow-path bench demo lint lab-tools test-tools kernels clean
+.PHONY: build native test test-slow-path bench demo demo-tools demo-programs lint lab-tools test-tools kernels clean
 
 build: native $(ARCHES:%=build-%)
 
@@ -63,12 +63,18 @@ bench: test-tools native
 
 # Where Kubernetes would have to be built, the demo runs on etcd alone.
 demo:
+	@$(MAKE) -s -j2 demo-tools demo-programs
+	@TWILL_BIN=$(CURDIR)/bin $(SUDO) bin/demo $(if $(KEEP),-keep)
+
+demo-tools:
 	@tools/provide.sh --quick $(LAB_TOOLS)
 	@tools/provide.sh /proc/sys/net/bridge
+
+demo-programs:
 	@echo "Building twill and the demo (about two minutes the first time)"
-	@$(MAKE) -s native
+	@$(GOBUILD) -o bin/twill ./cmd/agent
+	@$(GOBUILD) -o bin/twill-cni ./cmd/cni
 	@$(GOBUILD) -o bin/demo ./internal/lab/demo
-	@TWILL_BIN=$(CURDIR)/bin $(SUDO) bin/demo $(if $(KEEP),-keep)
 
 lab-tools:
 	@tools/provide.sh $(LAB_TOOLS)
