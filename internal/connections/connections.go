@@ -70,8 +70,10 @@ type Connection struct {
 	Protocol string  `json:"protocol"`
 	Port     uint16  `json:"port,omitempty"`
 	Verdict  Verdict `json:"verdict"`
-	// Policies holds those that decided, and Reason says how.
+	// Policies holds those that decided, a ClusterNetworkPolicy as TIER:NAME. Rules holds
+	// those of their rules that matched, and Reason explains a denial.
 	Policies []string `json:"policies,omitempty"`
+	Rules    []string `json:"rules,omitempty"`
 	Reason   string   `json:"reason,omitempty"`
 	// Count is of connections or, for a denial that a node recorded, of packets.
 	Count uint64    `json:"count"`
@@ -205,7 +207,7 @@ func (t *Table) add(r Report, join func(a, b uint64) uint64) {
 				row.First = c.First
 			}
 			if c.Last.After(row.Last) {
-				row.Last, row.Policies, row.Reason = c.Last, c.Policies, c.Reason
+				row.Last, row.Policies, row.Rules, row.Reason = c.Last, c.Policies, c.Rules, c.Reason
 			}
 		case t.bySource[k.source] == maxSourceRows:
 			t.report.Notes = appendNew(t.report.Notes, fmt.Sprintf("the table is full for %s, which has %d rows", c.Source, maxSourceRows))

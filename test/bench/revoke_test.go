@@ -57,10 +57,12 @@ func BenchmarkRevocation(b *testing.B) {
 		lab.Reach(b, client, server)
 		nodes[0].Agent.Stop()
 		nodes[0].Sh("nft flush ruleset")
-		c.create("closed")
+		// Conntrack missed its start and may take either end for the client, so this denies both ways.
+		c.API.Apply(`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: closed, namespace: ns-0}, spec: {podSelector: {matchLabels: {app: app-0}}, policyTypes: [Ingress, Egress]}}`)
 		sample[flushed] = measure(false, nodes[0].Agent.Launch)
 		remove("closed")
 		remove("unused")
+		lab.Reach(b, client, server)
 		return sample
 	}})
 	for _, figure := range []string{allowed, first, flushed} {

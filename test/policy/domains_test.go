@@ -181,11 +181,11 @@ func TestTheManualsMirrorExample(t *testing.T) {
 		s.try(s.toAddress(neighbour.Host, netip.AddrPortFrom(webAddress(lab.IPv4, 1), 80), false))
 		text, _ := node.Exec(lab.Binary("twill"), "connections", "--denied", "--port=80")
 		for line := range strings.Lines(text) {
-			if strings.Contains(line, "mirror.example.com") && strings.Contains(line, "198.18.0.1") && strings.Contains(line, "package-mirror") {
+			if strings.Contains(line, "mirror.example.com") && strings.Contains(line, "198.18.0.1") && strings.Contains(line, `Admin:package-mirror  spec.egress[2] "the-rest"`) {
 				return nil
 			}
 		}
-		return fmt.Errorf("no line has the name, its address and the policy:\n%s", text)
+		return fmt.Errorf("no line has the name, its address, and the tier, policy and rule:\n%s", text)
 	})
 	if listing := node.Sh("nft list table inet twill-dns"); strings.Contains(listing, unselected.IPs[0].String()) {
 		t.Errorf("the queries of a pod that no rule selects are queued:\n%s", listing)

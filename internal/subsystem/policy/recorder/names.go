@@ -192,7 +192,7 @@ func (r *record) describe(n *names) connections.Connection {
 	c := connections.Connection{
 		Source: n.end(r.Source, r.sourcePod), Destination: n.end(r.Destination, r.destinationPod),
 		Protocol: cmp.Or(r.Protocol.String(), strconv.Itoa(int(r.Protocol))), Port: r.Port,
-		Verdict: r.verdict, Policies: r.policies, Reason: r.reason, Count: r.count, First: r.first, Last: r.last,
+		Verdict: r.verdict, Policies: r.policies, Rules: r.rules, Reason: r.reason, Count: r.count, First: r.first, Last: r.last,
 	}
 	if c.Destination.Kind == connections.Address {
 		c.Destination.Name = r.domain

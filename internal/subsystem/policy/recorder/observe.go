@@ -195,10 +195,24 @@ func (o *observer) decide(r *record) {
 	for _, decision := range []policy.Decision{verdict.Egress, verdict.Ingress} {
 		// With no policy to name, the denial is of an address whose pod has left since.
 		if !decision.Allowed && len(decision.Policies) > 0 {
-			r.verdict, r.policies, r.reason = o.denied, decision.Policies, decision.Reason
+			r.verdict, r.policies, r.rules, r.reason = o.denied, nil, nil, decision.Reason
+			r.cite(decision)
 			return
 		}
-		r.policies = append(r.policies, decision.Policies...)
+		r.cite(decision)
 	}
 	r.policies = slices.Compact(r.policies)
+}
+
+// cite adds the policies and the rule of a decision.
+func (r *record) cite(decision policy.Decision) {
+	for _, name := range decision.Policies {
+		if decision.Tier != policy.NetworkPolicyTier.String() {
+			name = decision.Tier + ":" + name
+		}
+		r.policies = append(r.policies, name)
+	}
+	if decision.Rule != "" {
+		r.rules = append(r.rules, decision.Rule)
+	}
 }

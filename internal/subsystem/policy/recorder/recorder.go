@@ -137,7 +137,8 @@ func (r *Recorder) record(packet nflog.Packet) {
 	if decision.Allowed {
 		decision = policy.Decision{Reason: "the rules were changing"}
 	}
-	seen.policies, seen.reason, seen.domain = decision.Policies, decision.Reason, domain
+	seen.reason, seen.domain = decision.Reason, domain
+	seen.cite(decision)
 
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -52,7 +52,7 @@ type record struct {
 	flow
 	sourcePod, destinationPod *policy.Pod
 	verdict                   connections.Verdict
-	policies                  []string
+	policies, rules           []string
 	reason, domain            string
 	count                     uint64
 	first, last               time.Time
