@@ -162,6 +162,10 @@ func (c *Config) del(call *cni.Call, s cnistate.Delegate) error {
 			return err
 		}
 	}
+	// Or a chained plugin may have limited its bandwidth, of which the saved file says nothing.
+	if err := bandwidth.RemoveRequested(call); err != nil {
+		return err
+	}
 	if s.Config != nil {
 		err := c.delDelegate(call, s.Config)
 		// No later DEL would fare better with a file that is damaged, or names a plugin that is gone.
