@@ -12,7 +12,7 @@ var distributions []byte
 // A Distribution is what sets one kind of cluster apart. The chart's
 // distributions.yaml describes its fields.
 type Distribution struct {
-	CNIBinDir, CNIConfDir, PodNetwork, Prepare string
+	CNIBinDir, CNIConfDir, CNIConf, PodNetwork, Prepare string
 }
 
 // Distributions returns the profiles by name.

@@ -147,7 +147,7 @@ func TestMisspelledKeyIsRefusedByName(t *testing.T) {
 func TestDistributionGivesFoldersAndNetworkUnlessTheyAreSet(t *testing.T) {
 	t.Parallel()
 	manifest := render(t, "--set=twill.distribution=microk8s,flannel.cniBinDir=/plugins")
-	for _, want := range []string{`"/var/snap/microk8s/current/args/cni-network"`, `"/plugins"`, `"Network": "10.1.0.0/16"`} {
+	for _, want := range []string{`"portmap"`, `"/var/snap/microk8s/current/args/cni-network"`, `"/plugins"`, `"Network": "10.1.0.0/16"`} {
 		if !strings.Contains(manifest, want) {
 			t.Errorf("the manifest lacks %s", want)
 		}

@@ -122,6 +122,18 @@ func TestInstallRefusesBesideAnotherNetwork(t *testing.T) {
 	c.fails(installing, "kube-system/calico-node runs a pod network", "cni.yaml", "nothing was changed")
 }
 
+func TestInstallOnMicroK8sSuitsFlannelsPluginToo(t *testing.T) {
+	c := newCluster(t, setup{none: true, Options: lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")}}})
+	node := c.addBareNodes(1)[0]
+	node.Sh("mount -t tmpfs none /var; mkdir -p /var/lib; ln -s /run /var/run")
+	node.Patch(`{"metadata": {"labels": {"microk8s.io/cluster": "true"}}}`)
+	c.succeeds(installing+" --skip-traffic-test", "(microk8s)", "node1: twill is ready")
+	found := node.Sh("cd /var/snap/microk8s/current; test -x opt/cni/bin/flannel; cat args/cni-network/10-flannel.conflist")
+	if !strings.Contains(found, `"portmap"`) {
+		t.Errorf("after a refresh of the snap, pods would get no host ports from:\n%s", found)
+	}
+}
+
 // kubeRouterRules are in the shape that k3s's policy controller leaves. They refuse all that is forwarded to 10.42.2.200.
 const kubeRouterRules = `iptables-restore --noflush <<RULES
 *filter
@@ -140,7 +152,8 @@ RULES`
 
 const k3sConflist = `{"name": "cbr0", "cniVersion": "0.3.1", "plugins": [
 	{"type": "flannel", "delegate": {"hairpinMode": true, "forceAddress": true, "isDefaultGateway": true}},
-	{"type": "portmap", "capabilities": {"portMappings": true}}]}`
+	{"type": "portmap", "capabilities": {"portMappings": true}},
+	{"type": "bandwidth", "capabilities": {"bandwidth": true}}]}`
 
 func TestInstallTakesOverFromTheFlannelInsideK3s(t *testing.T) {
 	c := newCluster(t, setup{none: true, Options: lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.42.0.0/16")}}})
@@ -151,11 +164,14 @@ func TestInstallTakesOverFromTheFlannelInsideK3s(t *testing.T) {
 		k.playFlannel()
 		k.routeAsFlannel()
 		k.agent = nil
-		k.Sh("cp %s /opt/cni/bin/flannel; %s", k.writeFlannelPlugin(), kubeRouterRules)
+		k.Sh("cp %s /opt/cni/bin/flannel; ln -s %s/bandwidth /opt/cni/bin; %s", k.writeFlannelPlugin(), referenceDir, kubeRouterRules)
 		k.WriteFile(lab.ConflistPath, k3sConflist)
 	}
 	nodes[0].Patch(`{"metadata": {"labels": {"node-role.kubernetes.io/control-plane": "true"}, "annotations": {"k3s.io/node-args": "[\"server\"]"}}}`)
 	a, b, serviceLB := nodes[0].addPod(), nodes[1].addPod(), nodes[1].addPod(8080)
+	limited := nodes[1].NewPod(lab.PodOptions{})
+	limited.Runtime.CapabilityArgs["bandwidth"] = map[string]int{"egressRate": 8_000_000, "egressBurst": 800_000}
+	c.must(limited.Add())
 	// Without its Flannel, k3s looks in the usual folders, which are empty.
 	restart := func(k *kubelet) {
 		k.Sh("rm /opt/cni/bin/* /etc/cni/net.d/*")
@@ -195,6 +211,10 @@ func TestInstallTakesOverFromTheFlannelInsideK3s(t *testing.T) {
 	}
 	c.Outside.WaitDial("tcp", nodes[1].hostPort(8080))
 	c.removes(serviceLB)
+	before := nodes[1].Sh("ip link show type ifb")
+	if limited.Remove(); !strings.Contains(before, "bwp") || strings.Contains(nodes[1].Sh("ip link show type ifb"), "bwp") {
+		t.Errorf("the device of an egress limit must last as long as its pod; before DEL:\n%s", before)
+	}
 	if rules := nodes[1].Sh("iptables-save"); strings.Contains(rules, "8080") {
 		t.Errorf("the host port outlived its pod:\n%s", rules)
 	}

@@ -100,3 +100,11 @@ FLANNELD_ALLOW_POD_TO_NODE: "true"
 {{- if eq $given $usual }}{{ $given = get (include "twill.distribution" $root | fromYaml) $key | default $usual }}{{ end }}
 {{- quote $given }}
 {{- end }}
+
+{{/* twill.cniConf gives the conflist. The profile's replaces only the usual one. */}}
+{{- define "twill.cniConf" -}}
+{{- $given := required "flannel.cniConf is not set; upgrade with --reset-then-reuse-values, not --reuse-values" .Values.flannel.cniConf }}
+{{- $usual := `{"name":"cbr0","cniVersion":"1.0.0","plugins":[{"type":"flannel","capabilities":{"portMappings":true,"bandwidth":true},"delegate":{"hairpinMode":true,"isDefaultGateway":true}}]}` }}
+{{- if eq (nospace $given) $usual }}{{ $given = (include "twill.distribution" . | fromYaml).cniConf | default $given }}{{ end }}
+{{- trim $given }}
+{{- end }}

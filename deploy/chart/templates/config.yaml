@@ -23,6 +23,6 @@ metadata:
     {{- include "twill.labels" . | nindent 4 }}
 data:
   cni-conf.json: |
-    {{- required "flannel.cniConf is not set; upgrade with --reset-then-reuse-values, not --reuse-values" .Values.flannel.cniConf | trim | nindent 4 }}
+    {{- include "twill.cniConf" . | nindent 4 }}
   net-conf.json: |
     {{- include "twill.netConf" . | nindent 4 }}

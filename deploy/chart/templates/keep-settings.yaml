@@ -1,6 +1,6 @@
 {{- if (.Values.twill).manifest }}
 {{- $args := append .Values.flannel.args (printf "--healthz-port=%d" (int .Values.flannel.healthz.port)) }}
-{{- $data := dict "cni-conf.json" (trim .Values.flannel.cniConf) "net-conf.json" (include "twill.netConf" .) }}
+{{- $data := dict "cni-conf.json" (include "twill.cniConf" .) "net-conf.json" (include "twill.netConf" .) }}
 {{- $data = merge $data (include "twill.modeVariables" . | fromYaml) }}
 # `kubectl apply` puts back whatever a manifest states. This refuses the part of
 # one that would undo a setting of yours; `kubectl edit` can still do so.

@@ -1,6 +1,7 @@
 package migrate
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -20,6 +21,7 @@ const (
 	shippedNamespace = "kube-flannel"
 	configMapName    = "kube-flannel-cfg"
 	netConfKey       = "net-conf.json"
+	cniConfKey       = "cni-conf.json"
 )
 
 // otherNetworks names the DaemonSets of other pod networks.
@@ -177,6 +179,9 @@ func (in *clusterInstall) freshConfig(ctx context.Context, s *survey, k3s *k3sFl
 		}
 	}
 	object["data"] = tree{netConfKey: s.config.Text}
+	if in.distribution.CNIConf != "" {
+		object.at("data")[cniConfKey] = cmp.Or(found.at("data").text(cniConfKey), in.distribution.CNIConf)
+	}
 	return []tree{object}, nil
 }
 
