@@ -40,5 +40,5 @@ issues:
   max-same-issues: 0
 
 run:
-  build-tags: [e2e]
+  build-tags: [e2e, ipvs, kernels, soak]
   allow-serial-runners: true

@@ -92,7 +92,7 @@ kernels:
 # The linter's cache holds paths, so each checkout needs its own.
 lint:
 	@tools/provide.sh golangci-lint
-	CGO_ENABLED=0 go vet -trimpath -tags e2e ./...
+	CGO_ENABLED=0 go vet -trimpath -tags e2e,ipvs,kernels,soak ./...
 	CGO_ENABLED=0 GOFLAGS="$(GOFLAGS) -trimpath" GOLANGCI_LINT_CACHE=$(CURDIR)/.cache/lint golangci-lint run
 
 clean:
