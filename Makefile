@@ -32,9 +32,11 @@ BENCH ?= .
 
 export RAPID_SEED ?= 1
 export RAPID_NOFAILFILE = true
+# By default every process under the race detector sleeps for a second before it exits.
+export GORACE = atexit_sleep_ms=0
 
 .DEFAULT_GOAL := build
-.PHONY: build native test test-slow-path bench demo demo-tools demo-programs lint lab-tools test-tools kernels clean
+.PHONY: build native test test-guests test-programs test-slow-path bench demo demo-tools demo-programs lint lab-tools test-tools kernels clean
 
 build: native $(ARCHES:%=build-%)
 
@@ -48,9 +50,19 @@ build-%:
 	GOARCH=$* $(GOBUILD) -o bin/linux-$*/twill-cni ./cmd/cni
 
 # The agent runs under the race detector too; the plugin runs as it ships.
-test: test-tools native
+RACETEST = TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=30m
+# These run whole clusters in an emulated machine, for minutes.
+GUEST_TESTS = ^Test(WithModules|WithModulesBesideFlannel|IPsec|IPVSLeadsNobodyIntoTheTunnel)$$
+
+test: test-programs
+	$(RACETEST) -run '$(RUN)' -skip '$(GUEST_TESTS)' $(TESTFLAGS)
+
+test-guests: PKG = ./test/backends ./test/firewall
+test-guests: test-programs
+	$(RACETEST) -run '$(GUEST_TESTS)' $(TESTFLAGS)
+
+test-programs: test-tools native
 	go build -trimpath -race -o bin/twill-race ./cmd/agent
-	TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=30m -run '$(RUN)' $(TESTFLAGS)
 
 # The fast path changes nothing but speed, so the same traffic passes without it.
 test-slow-path: PKG = $(filter-out %/fastpath,$(shell go list ./test/...))

@@ -68,7 +68,7 @@ func (p *Process) Launch() {
 	p.logged = int64(len(p.FullLog()))
 	cmd := exec.Command(p.Path, p.Args...)
 	cmd.Stdout, cmd.Stderr = p.log, p.log
-	cmd.Env = slices.Concat(os.Environ(), []string{"GORACE=atexit_sleep_ms=0"}, p.Env)
+	cmd.Env = slices.Concat(os.Environ(), p.Env)
 	cmd.SysProcAttr = &unix.SysProcAttr{Setpgid: true}
 	err := p.ns.Do(func() error {
 		if err := limitCapabilities(p.capabilities); err != nil {
