@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"twill/internal/lab/sandbox"
 	"twill/internal/lab/vm"
 )
 
@@ -42,6 +43,16 @@ func NeedFlannel(t testing.TB) {
 
 // PeerBinary returns the path of one of upstream's binaries.
 func PeerBinary(name string) string { return filepath.Join(os.Getenv("PEER_DIR"), name) }
+
+// ReleasedBinary returns the path of one of the last release's binaries.
+func ReleasedBinary(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(os.Getenv("TWILL_RELEASE_BIN"), name)
+	if _, err := os.Stat(path); err != nil || !filepath.IsAbs(path) {
+		sandbox.Missing(t, "the last release's binaries; run `make test`")
+	}
+	return path
+}
 
 // buildBinaries serves a bare `go test`. A binary that doesn't build fails
 // only the tests that run it.

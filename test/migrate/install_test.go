@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -24,6 +25,12 @@ func (c *cluster) settings() string {
 
 func (c *cluster) setNodeInfo(k *kubelet, info string) {
 	c.kubectl("patch", "node", k.Name, "--subresource=status", "--patch", `{"status": {"nodeInfo": `+info+`}}`)
+}
+
+func (c *cluster) netConfFlag(text string) string {
+	path := c.TempDir() + "/net-conf.json"
+	c.must(os.WriteFile(path, []byte(text), 0o600))
+	return " --net-conf=" + path
 }
 
 func TestInstallOnANewClusterAndUpgradeIt(t *testing.T) {
@@ -73,6 +80,35 @@ func TestInstallOnANewClusterAndUpgradeIt(t *testing.T) {
 	c.fails("install --cluster", "stopped at node2", "check the MTU")
 }
 
+// The ConfigMap names a new backend too, as when one needs another image.
+func TestInstallUpgradesTheRelease(t *testing.T) {
+	c := newCluster(t, setup{released: true})
+	netConf := `{"Network": "10.244.0.0/16", "NoMasquerade": "192.0.2.0/24", "Backend": {"Type": "vxlan"}}`
+	c.configure("net-conf.json", netConf)
+	c.kubectl("set", "env", "--namespace="+namespace, "daemonset/"+daemonSet, "--containers=kube-flannel", "FLANNELD_NETWORK_POLICY=audit")
+	nodes := c.addNodes(2)
+	a, b := nodes[0].addPod(8080), nodes[1].addPod()
+	netConf = strings.Replace(netConf, "vxlan", "host-gw", 1)
+	c.configure("net-conf.json", netConf)
+	c.withoutLoss(a, b, func() {
+		c.succeeds(installing+" --skip-traffic-test", "change to the backend host-gw", "[2/2] node2: twill is ready")
+		c.until(func() error {
+			if route := nodes[0].Sh("ip route get %s", b.IP(lab.IPv4)); !strings.Contains(route, "dev eth0") {
+				return fmt.Errorf("the route is %s", route)
+			}
+			return nil
+		})
+	})
+	c.wantTwill(nodes, "audit")
+	c.Outside.WaitDial("tcp", nodes[0].hostPort(8080))
+	if got := nodes[0].configMap("kube-flannel-cfg", false)["net-conf.json"]; got != netConf {
+		t.Errorf("net-conf.json is %s", got)
+	}
+	if has := c.daemonSet().Spec.Template.Spec.Containers[0].SecurityContext.Capabilities.Add; !slices.Contains(has, "SYS_ADMIN") || !slices.Contains(has, "NET_BIND_SERVICE") {
+		t.Errorf("the agent has only %s", has)
+	}
+}
+
 func TestInstallTakesOverOrLeavesTheDaemonSetToItsManager(t *testing.T) {
 	c := newCluster(t, setup{})
 	nodes := c.addNodes(1)
@@ -89,6 +125,12 @@ func TestInstallTakesOverOrLeavesTheDaemonSetToItsManager(t *testing.T) {
 	if after := c.settings(); after != before {
 		t.Fatalf("the cluster changed:\n%s", after)
 	}
+
+	t.Log("the values keep what Flannel's add-on enforced")
+	const addOn = `{"metadata": {"annotations": {"argocd.argoproj.io/tracking-id": %s}}, "spec": {"template": {"spec": {"containers": [{"name": "kube-network-policies", %s}]}}}}`
+	c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--patch", fmt.Sprintf(addOn, `"net"`, `"image": "add-on"`))
+	c.fails(installing, `networkPolicy: "enforce"`, "podToNode: allow")
+	c.kubectl("patch", "--namespace="+namespace, "daemonset/"+daemonSet, "--patch", fmt.Sprintf(addOn, "null", `"$patch": "delete"`))
 
 	t.Log("Talos's DaemonSet installs only the conflist")
 	c.setNodeInfo(nodes[0], `{"osImage": "Talos (v1.11.0)"}`)
@@ -110,9 +152,7 @@ func TestInstallRefusesBesideAnotherNetwork(t *testing.T) {
 	c := newCluster(t, setup{none: true, Options: lab.Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/16")}}})
 	node := c.addBareNodes(1)[0]
 	c.fails(installing, "the cluster's pod network is unknown", "--net-conf")
-	path := t.TempDir() + "/net-conf.json"
-	c.must(os.WriteFile(path, []byte("\uFEFF{\"network\": \"10.2.0.0/16\"}\r\n"), 0o600))
-	c.fails(installing+" --net-conf="+path, "10.1.1.0/24 of node1 is outside the pod network 10.2.0.0/16")
+	c.fails(installing+c.netConfFlag("\uFEFF{\"network\": \"10.2.0.0/16\"}\r\n"), "10.1.1.0/24 of node1 is outside the pod network 10.2.0.0/16")
 
 	node.Patch(`{"metadata": {"labels": {"microk8s.io/cluster": "true"}}}`)
 	c.succeeds(installing+" --dry-run", "(microk8s)", "network:  10.1.0.0/16")
@@ -127,7 +167,10 @@ func TestInstallOnMicroK8sSuitsFlannelsPluginToo(t *testing.T) {
 	node := c.addBareNodes(1)[0]
 	node.Sh("mount -t tmpfs none /var; mkdir -p /var/lib; ln -s /run /var/run")
 	node.Patch(`{"metadata": {"labels": {"microk8s.io/cluster": "true"}}}`)
-	c.succeeds(installing+" --skip-traffic-test", "(microk8s)", "node1: twill is ready")
+	command := installing + " --skip-traffic-test" + c.netConfFlag(`{"Backend": {"Type": "host-gw"}}`)
+	c.succeeds(command, "(microk8s)", "node1: twill is ready")
+	c.succeeds(command, "10.1.0.0/16, with the backend host-gw") // As after a run that stopped.
+	c.fails(installing+c.netConfFlag("{}"), "another configuration")
 	found := node.Sh("cd /var/snap/microk8s/current; test -x opt/cni/bin/flannel; cat args/cni-network/10-flannel.conflist")
 	if !strings.Contains(found, `"portmap"`) {
 		t.Errorf("after a refresh of the snap, pods would get no host ports from:\n%s", found)
@@ -228,6 +271,7 @@ func TestK3sWireGuardNetworkIsClosedBeforeAnyRestart(t *testing.T) {
 	c.setNodeInfo(node, `{"kubeletVersion": "v1.34.1+k3s1"}`)
 	node.Patch(`{"metadata": {"labels": {"node-role.kubernetes.io/control-plane": "true"},
 		"annotations": {"k3s.io/node-args": "[\"server\"]", "flannel.alpha.coreos.com/backend-type": "wireguard"}}}`)
+	c.fails(installing+c.netConfFlag(`{"Network": "10.42.0.0/16"}`), "the backend vxlan, but k3s runs wireguard")
 	c.interrupts(installing, func() bool { return node.Object().Labels["twill/k3s-takeover"] != "" })
 	if routes := node.Sh("ip route"); !strings.Contains(routes, "unreachable 10.42.0.0/16") {
 		t.Errorf("once k3s stops, pods' traffic takes the default route:\n%s", routes)

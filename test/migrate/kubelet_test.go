@@ -324,6 +324,9 @@ func (k *kubelet) launch(pod *corev1.Pod, container corev1.Container) *lab.Proce
 func (k *kubelet) fileInImage(image, path string) string {
 	switch twill := strings.Contains(image, "twill"); {
 	case twill && (path == "twill" || path == "/opt/bin/flanneld"):
+		if strings.HasSuffix(image, ":released") {
+			return lab.ReleasedBinary(k.c.T, "twill")
+		}
 		return lab.Binary("twill")
 	case path == "/flannel" && !k.c.setup.upstream:
 		return k.writeFlannelPlugin()

@@ -4,10 +4,12 @@
 package migrate_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
 	"text/template"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,6 +35,8 @@ type setup struct {
 	upstream bool
 	// none is a cluster with no pod network's DaemonSet.
 	none bool
+	// released has the last release of twill, from its manifest, in place of Flannel.
+	released bool
 }
 
 // A cluster is a lab whose agents are run from its DaemonSet.
@@ -41,6 +45,7 @@ type cluster struct {
 	*testing.T
 	setup    setup
 	kubelets []*kubelet
+	lastTurn time.Time
 }
 
 // newCluster installs Flannel, on no node yet. The tests take turns, so that
@@ -58,11 +63,12 @@ func newCluster(t *testing.T, s setup) *cluster {
 			}
 		}
 	})
-	c.kubectl("delete", "--wait=false", "--namespace="+namespace, "daemonset/"+daemonSet, "clusterrole/twill", "clusterrolebinding/twill",
-		"configmap/twill-default-files", "configmap/twill-default-modes",
-		"validatingadmissionpolicybinding/twill-own-lease", "validatingadmissionpolicy/twill-own-lease",
-		"validatingadmissionpolicybinding/twill-keep-settings", "validatingadmissionpolicy/twill-keep-settings")
+	c.removeTheLabsManifest()
 	if s.none {
+		return c
+	}
+	if s.released {
+		c.kubectl("apply", "--validate=false", "--filename=testdata/released.yaml")
 		return c
 	}
 	var manifest strings.Builder
@@ -72,6 +78,19 @@ func newCluster(t *testing.T, s setup) *cluster {
 	}{c.NetConf(), s.chart}))
 	c.apply([]byte(manifest.String()))
 	return c
+}
+
+func (c *cluster) removeTheLabsManifest() {
+	ctx, admission, configMaps := c.Context(), c.Kube.AdmissionregistrationV1(), c.Kube.CoreV1().ConfigMaps(namespace)
+	c.must(errors.Join(
+		c.Kube.AppsV1().DaemonSets(namespace).Delete(ctx, daemonSet, atOnce),
+		c.Kube.RbacV1().ClusterRoles().Delete(ctx, "twill", atOnce),
+		c.Kube.RbacV1().ClusterRoleBindings().Delete(ctx, "twill", atOnce),
+		configMaps.Delete(ctx, "twill-default-files", atOnce),
+		configMaps.Delete(ctx, "twill-default-modes", atOnce),
+		admission.ValidatingAdmissionPolicyBindings().DeleteCollection(ctx, atOnce, metav1.ListOptions{}),
+		admission.ValidatingAdmissionPolicies().DeleteCollection(ctx, atOnce, metav1.ListOptions{}),
+	))
 }
 
 func (c *cluster) must(err error) {
@@ -158,7 +177,10 @@ func (c *cluster) printed(command, output string, want []string) {
 func (c *cluster) until(check func() error) {
 	c.Helper()
 	lab.Eventually(c.T, func() error {
+		// Each turn costs several requests, which would be most of the tests' CPU time.
+		time.Sleep(time.Until(c.lastTurn.Add(30 * time.Millisecond)))
 		c.reconcile()
+		c.lastTurn = time.Now()
 		return check()
 	})
 }

@@ -46,7 +46,9 @@ func edited(t *testing.T, manifest []byte, old, replacement string) []byte {
 }
 
 func TestTheManifestLeavesAnotherDaemonSetAlone(t *testing.T) {
-	for name, s := range map[string]setup{"Flannel's manifest": {}, "Flannel's chart": {chart: true}} {
+	for name, s := range map[string]setup{
+		"Flannel's manifest": {upstream: lab.HasFlannel()}, "Flannel's chart": {chart: true}, "the released manifest": {released: true},
+	} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t, s)
 			objects := func() string {
@@ -60,8 +62,12 @@ func TestTheManifestLeavesAnotherDaemonSetAlone(t *testing.T) {
 					t.Errorf("apply %s does not say what to do: %s", flags, refusal)
 				}
 				if diff := cmp.Diff(before, objects()); diff != "" {
-					t.Errorf("apply %s changed Flannel's objects:\n%s", flags, diff)
+					t.Errorf("apply %s changed its objects:\n%s", flags, diff)
 				}
+			}
+			if s.upstream || s.released {
+				t.Log("its agent still starts, beside the objects that were accepted")
+				c.addNodes(1)[0].addPod()
 			}
 		})
 	}
@@ -104,6 +110,9 @@ func upgradeUndoesNoEdit(c *cluster, flags []string) {
 		}
 		return nil
 	})
+	c.kubectl("annotate", "--namespace="+namespace, "daemonset/"+daemonSet, "argocd.argoproj.io/tracking-id=net")
+	c.addBareNodes(1)[0].refused = true
+	c.fails(installing, `networkPolicy: "audit"`, `tunnelFilter: "enforce"`)
 	before := c.settings()
 	for _, flags := range [][]string{flags, applyModes[2]} {
 		if refusal := c.tryApply(later, flags...); refusal == "" || c.settings() != before {

@@ -296,12 +296,12 @@ func TestGoingBackByHand(t *testing.T) {
 		// As after `helm upgrade`: twill's own conflist, and nothing saved.
 		c.configure("cni-conf.json", install.DefaultConflist)
 		c.succeeds(migrate)
-		c.kubectl("delete", "--namespace="+namespace, "configmap/twill-migration")
-		c.succeeds(migrate, "already runs twill")
 		c.kubectl("delete", "validatingadmissionpolicybinding/twill-own-lease")
 		if plan := c.succeeds(installing + " --dry-run"); strings.Contains(plan, "Admission") || strings.Contains(plan, "save Flannel") {
 			c.Error("an upgrade would do more than upgrade")
 		}
+		c.kubectl("delete", "--namespace="+namespace, "configmap/twill-migration")
+		c.succeeds(migrate, "already runs twill")
 		c.fails("migrate --back", "is not saved")
 
 		c.Log("the way back by hand, with a pod whose host port is twill's")

@@ -7,8 +7,6 @@ import (
 	"maps"
 	"net"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -18,7 +16,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"twill/internal/lab"
-	"twill/internal/lab/sandbox"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -33,21 +30,12 @@ const (
 	sinkPort = 9
 )
 
-func released(t *testing.T, name string) string {
-	t.Helper()
-	path := filepath.Join(os.Getenv("TWILL_RELEASE_BIN"), name)
-	if _, err := os.Stat(path); err != nil || !filepath.IsAbs(path) {
-		sandbox.Missing(t, "the last release's binaries; run `make test`")
-	}
-	return path
-}
-
 func startReleased(t *testing.T, c *lab.Cluster) *lab.Node {
 	t.Helper()
 	n := c.AddNode(lab.NodeOptions{Stopped: true})
-	n.Agent.Path = released(t, "twill")
+	n.Agent.Path = lab.ReleasedBinary(t, "twill")
 	n.WriteFile(lab.ConflistPath, releasedConflist)
-	n.Sh(`for name in %s/*; do ln -sf %s "$name"; done`, lab.PluginDir, released(t, "twill-cni"))
+	n.Sh(`for name in %s/*; do ln -sf %s "$name"; done`, lab.PluginDir, lab.ReleasedBinary(t, "twill-cni"))
 	n.Agent.Start()
 	return n
 }

@@ -20,7 +20,7 @@ func Back(ctx context.Context, options Options) error {
 	if c.Image = c.image(); c.Image == "" {
 		return fmt.Errorf("%s already runs Flannel; to remove what twill may have left on the nodes, name its image with --image", describe(c.daemonSet))
 	}
-	s, err := c.survey(ctx)
+	s, err := c.survey(ctx, c.flannelTemplate())
 	if err != nil {
 		return err
 	}

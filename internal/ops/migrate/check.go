@@ -84,7 +84,7 @@ func (s *survey) checkNodes(ctx context.Context) error {
 			}
 		}
 		if running := n.Metadata.Annotations[s.annotationPrefix+"backend-type"]; running != "" && running != s.config.BackendType {
-			otherBackend = append(otherBackend, name+" ("+running+")")
+			otherBackend, s.leaving[name] = append(otherBackend, name+" ("+running+")"), running
 		}
 	}
 	if len(s.nodes) == 0 && !s.upgrading() {
@@ -93,7 +93,9 @@ func (s *survey) checkNodes(ctx context.Context) error {
 	if len(unready) > 0 {
 		s.refuse("not Ready: %s; bring those nodes back, or delete their Nodes", some(unready))
 	}
-	if len(otherBackend) > 0 {
+	if len(otherBackend) > 0 && s.upgrading() {
+		s.note("the new agents change to the backend %s, as %s says, on %s", s.config.BackendType, s.config.Source, some(otherBackend))
+	} else if len(otherBackend) > 0 {
 		s.refuse("to twill, %s means the backend %s, but another runs on %s; set Backend.Type to the one that runs",
 			s.config.Source, s.config.BackendType, some(otherBackend))
 	}

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -48,6 +49,8 @@ type cluster struct {
 	daemonSet       tree
 	// record is nil unless a takeover has begun.
 	record *record
+	// envFrom holds the variables that the agent takes from ConfigMaps.
+	envFrom map[string]string
 }
 
 var errNoDaemonSet = errors.New("no DaemonSet runs " + agentPath)
@@ -58,11 +61,27 @@ func open(ctx context.Context, options Options) (*cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &cluster{Options: options, api: a}
+	c := &cluster{Options: options, api: a, envFrom: map[string]string{}}
 	if err := c.findDaemonSet(ctx); err != nil {
 		return c, err
 	}
-	return c, c.loadRecord(ctx)
+	return c, errors.Join(c.loadRecord(ctx), c.loadEnvFrom(ctx))
+}
+
+func (c *cluster) loadEnvFrom(ctx context.Context) error {
+	for _, source := range c.template().agent().list("envFrom") {
+		if source.at("configMapRef") == nil {
+			continue
+		}
+		found, err := get[struct{ Data map[string]string }](ctx, c.api, pathOf(c.configMap(source.at("configMapRef").name())))
+		if err != nil && !apierrors.IsNotFound(err) {
+			return err
+		}
+		for name, value := range found.Data {
+			c.envFrom[source.text("prefix")+name] = value
+		}
+	}
+	return nil
 }
 
 func (c *cluster) findDaemonSet(ctx context.Context) error {

@@ -1,18 +1,14 @@
 package migrate
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"twill/internal/kubeapi"
 	"twill/subnet"
 	"twill/subnet/kube"
 )
@@ -138,91 +134,6 @@ func (in *clusterInstall) checkFresh(ctx context.Context, s *survey) error {
 	if len(without) > 0 {
 		s.refuse("no podCIDR on %s; run kube-controller-manager with --allocate-node-cidrs and --cluster-cidr (kubeadm: --pod-network-cidr)", some(without))
 	}
-	return err
-}
-
-// freshConfig sets the survey's configuration, and returns the ConfigMap to write for it, if any.
-func (in *clusterInstall) freshConfig(ctx context.Context, s *survey, k3s *k3sFlannel) ([]tree, error) {
-	object := in.configMap(configMapName)
-	found, err := get[tree](ctx, in.api, pathOf(object))
-	if err != nil && !apierrors.IsNotFound(err) {
-		return nil, err
-	}
-	keys := tree{"Backend": tree{"Type": "vxlan"}}
-	kept := found.at("data").text(netConfKey)
-	switch {
-	case in.options.NetConf != "":
-		s.config, err = subnet.LoadConfig(in.options.NetConf)
-	case kept != "":
-		s.note("%s is already there, and is kept", describe(object))
-		s.config, err = subnet.ParseConfig(netConfKey+" in the ConfigMap "+configMapName, []byte(kept))
-	default:
-		if k3s != nil {
-			keys = k3s.netConf(s)
-		}
-		s.config, err = subnet.ParseConfig(netConfKey, keys.bytes())
-	}
-	if err != nil {
-		return nil, err
-	}
-	if len(s.config.Networks) == 0 {
-		if err := in.completeConfig(ctx, s); err != nil || s.config == nil {
-			return nil, err
-		}
-	}
-	for _, n := range in.nodes {
-		for family, cidr := range n.podCIDRs() {
-			if networks := s.config.Networks.Of(subnet.Family(family)); cidr.IsValid() && len(networks) > 0 && !networks.Covers(cidr) {
-				s.refuse("the podCIDR %s of %s is outside the pod network %s; give the right one in a file, with --net-conf", cidr, n.Metadata.Name, networks)
-				return nil, nil
-			}
-		}
-	}
-	object["data"] = tree{netConfKey: s.config.Text}
-	if in.distribution.CNIConf != "" {
-		object.at("data")[cniConfKey] = cmp.Or(found.at("data").text(cniConfKey), in.distribution.CNIConf)
-	}
-	return []tree{object}, nil
-}
-
-// completeConfig writes the cluster's pod networks into the configuration, so
-// that agents don't have to find them. It leaves none if it cannot.
-func (in *clusterInstall) completeConfig(ctx context.Context, s *survey) error {
-	client, err := kubeapi.New(in.Server)
-	if err != nil {
-		return err
-	}
-	networks, err := kube.FindNetworks(ctx, client, in.nodes[0].podCIDRs())
-	if errors.Is(err, kube.ErrNoNetworks) && in.distribution.PodNetwork != "" {
-		networks, err = subnet.ParseNetworks(in.distribution.PodNetwork)
-	}
-	if errors.Is(err, kube.ErrNoNetworks) {
-		s.config = nil
-		s.refuse(`%v; give it in a file, such as {"Network": "10.0.0.0/16"}, with --net-conf`, err)
-		return nil
-	} else if err != nil {
-		return err
-	}
-	if s.config, err = s.config.Complete(networks); err != nil {
-		return err
-	}
-	var keys tree
-	_ = json.Unmarshal([]byte(s.config.Text), &keys) // It has been parsed.
-	set := func(key string, value any) {
-		for given := range keys {
-			if strings.EqualFold(given, key) {
-				delete(keys, given)
-			}
-		}
-		keys[key] = value
-	}
-	for _, family := range subnet.Families {
-		if set("Enable"+family.String(), s.config.Networks.Has(family)); s.config.Networks.Has(family) {
-			set(family.Key("Network"), s.config.Networks.Of(family).String())
-		}
-	}
-	text, err := json.MarshalIndent(keys, "", "  ")
-	s.config.Text = string(text) + "\n"
 	return err
 }
 

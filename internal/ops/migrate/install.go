@@ -76,8 +76,8 @@ func (in *clusterInstall) change(ctx context.Context) error {
 	if err := in.refuseManaged(); err != nil {
 		return err
 	}
-	if in.options.NetConf != "" {
-		return fmt.Errorf("--net-conf: %s has a configuration, which is kept; to change it, edit its ConfigMap", describe(in.daemonSet))
+	if err := in.refuseOtherNetConf(ctx); err != nil {
+		return err
 	}
 	talos := in.distribution.name == "talos"
 	if talos && !in.template().runsTwill() {

@@ -64,10 +64,17 @@ func (k *k3sFlannel) netConf(s *survey) tree {
 	case k.backend != "vxlan" && k.backend != "host-gw":
 		s.refuse("k3s runs Flannel's backend %s, which depends on programs on the host; change to vxlan, host-gw or wireguard-native first", k.backend)
 	}
+	return tree{"Backend": backend, "MasqueradeIPv6": k.has("flannel-ipv6-masq")}
+}
+
+// check holds the survey's configuration, whoever wrote it, against what k3s runs.
+func (k *k3sFlannel) check(s *survey) {
+	if s.config.BackendType != k.backend {
+		s.refuse("%s means the backend %s, but k3s runs %s; set Backend.Type to that, and change it after the takeover", s.config.Source, s.config.BackendType, k.backend)
+	}
 	if k.server.Value("flannel-cni-conf") != "" {
 		s.note("k3s uses a conflist of yours; put it in the ConfigMap %s as cni-conf.json before you restart a node", configMapName)
 	}
-	return tree{"Backend": backend, "MasqueradeIPv6": k.has("flannel-ipv6-masq")}
 }
 
 // adapt keeps twill off the nodes that have not restarted, and has it drop only what k3s did.

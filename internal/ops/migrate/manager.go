@@ -44,7 +44,9 @@ func (in *clusterInstall) refuseManaged() error {
 	case owner != "":
 		in.printLine("In its source, use twill's chart (deploy/chart) with these values, beside any that it has.")
 		in.printLine("Carry over the flags under flannel.args, and net-conf.json under twill.netConf.")
-		in.printValues()
+		if err := in.printValues(); err != nil {
+			return err
+		}
 	case release != "":
 		owner = "the Helm release " + release
 		sets := "twill.image=" + in.Image
@@ -60,21 +62,31 @@ func (in *clusterInstall) refuseManaged() error {
 }
 
 // printValues gives what the chart would look up in the cluster, as `helm template` cannot.
-func (in *clusterInstall) printValues() {
-	mode := func(variable string) string {
-		if value := in.template().agent().find("env", "name", variable).text("value"); value != "" {
-			return value
-		} else if in.template().runsTwill() {
-			return "enforce"
-		}
-		return "audit"
+func (in *clusterInstall) printValues() error {
+	flags, err := in.flags(in.template())
+	if err != nil {
+		return err
+	}
+	policy, filter, nodeOpen := "audit", "audit", false
+	if in.template().runsTwill() {
+		policy, filter, nodeOpen = flags["network-policy"], flags["tunnel-filter"], flags["allow-pod-to-node"] == "true"
+	}
+	if in.template().hasContainer(netpolContainer) { // The chart has no such container.
+		policy, nodeOpen = "enforce", true
 	}
 	in.printLine("  twill:")
 	in.printLine("    image: %q", in.Image)
-	in.printLine("    networkPolicy: %q", mode(policyVariable))
-	in.printLine("    tunnelFilter: %q", mode(filterVariable))
+	in.printLine("    networkPolicy: %q", policy)
+	in.printLine("    tunnelFilter: %q", filter)
+	if nodeOpen {
+		in.printLine("    podToNode: allow")
+	}
+	if flags["fast-path"] == "off" {
+		in.printLine(`    fastPath: "off"`)
+	}
 	in.printLine("    selector: %s", in.daemonSet.at("spec", "selector", "matchLabels").bytes())
 	if secrets := in.pullSecrets(); secrets != nil {
 		in.printLine("  global: %s", tree{"imagePullSecrets": secrets}.bytes())
 	}
+	return nil
 }

@@ -47,18 +47,34 @@ func (c *cluster) saveRecord(ctx context.Context) error {
 	return c.api.apply(ctx, object)
 }
 
+// flannelTemplate returns Flannel's template, which twill's may have replaced.
+func (c *cluster) flannelTemplate() template {
+	if c.record != nil && c.template().runsTwill() {
+		return template{c.record.Template}
+	}
+	return c.template()
+}
+
+// held reports whether the DaemonSet's strategy is that of a roll.
+func (c *cluster) held() bool {
+	return c.daemonSet.at("spec", "updateStrategy").text("type") == onDelete.text("type")
+}
+
 // saveFlannel saves what is about to be replaced. A strategy of OnDelete may be
 // that of an earlier run, so then the saved one stands.
 func (s *survey) saveFlannel(ctx context.Context) error {
 	strategy := s.daemonSet.at("spec", "updateStrategy")
-	if s.record != nil && strategy.text("type") == onDelete.text("type") {
+	if s.record != nil && s.held() {
 		strategy = s.record.Strategy
 	}
 	s.record = &record{Version: recordVersion, Image: s.Image, Template: s.flannel.tree, Strategy: strategy}
-	return s.saveRecord(ctx)
+	if err := s.saveRecord(ctx); err != nil {
+		return err
+	}
+	return s.annotateStrategy(ctx, nil) // An upgrade that stopped may have left it.
 }
 
-// strategyAnnotation holds the DaemonSet's update strategy during an upgrade, which has no record.
+// strategyAnnotation holds the DaemonSet's update strategy during an upgrade.
 const strategyAnnotation = "twill/update-strategy"
 
 // saveState saves what a roll replaces, and returns the update strategy to restore after it.
@@ -68,7 +84,7 @@ func (s *survey) saveState(ctx context.Context) (strategy tree, err error) {
 		return s.record.Strategy, err
 	}
 	strategy = s.daemonSet.at("spec", "updateStrategy").clone()
-	if saved := s.daemonSet.at("metadata", "annotations").text(strategyAnnotation); saved != "" && strategy.text("type") == onDelete.text("type") {
+	if saved := s.daemonSet.at("metadata", "annotations").text(strategyAnnotation); saved != "" && s.held() {
 		if err := json.Unmarshal([]byte(saved), &strategy); err != nil {
 			return nil, fmt.Errorf("the annotation %s of %s is damaged; remove it", strategyAnnotation, describe(s.daemonSet))
 		}

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-)
 
-const pollInterval = 250 * time.Millisecond
+	"twill/internal/backoff"
+)
 
 // onDelete has the DaemonSet's controller replace no pod until twill deletes it.
 var onDelete = tree{"type": "OnDelete"}
@@ -66,7 +66,7 @@ func (c *cluster) roll(ctx context.Context, do func(node string) (string, error)
 // await calls check until it returns nil. An API server that is briefly away
 // is waited out like anything else; one that refuses is not.
 func (c *cluster) await(ctx context.Context, check func() error) error {
-	deadline := time.Now().Add(c.Timeout)
+	deadline, pace := time.Now().Add(c.Timeout), backoff.Backoff{Min: 50 * time.Millisecond, Max: 300 * time.Millisecond}
 	for {
 		err := check()
 		if err == nil || apierrors.IsForbidden(err) || apierrors.IsInvalid(err) {
@@ -75,10 +75,8 @@ func (c *cluster) await(ctx context.Context, check func() error) error {
 		if time.Now().After(deadline) {
 			return fmt.Errorf("after %s, %w", c.Timeout, err)
 		}
-		select {
-		case <-ctx.Done():
+		if backoff.Sleep(ctx, pace.Next()); ctx.Err() != nil {
 			return errors.New("interrupted")
-		case <-time.After(pollInterval):
 		}
 	}
 }

@@ -15,8 +15,8 @@ import (
 // A survey is what the checks found, before anything is changed.
 type survey struct {
 	*cluster
-	// flannel is Flannel's template, whether or not it is the one in use. Where
-	// there has been none, it is twill's.
+	// flannel is Flannel's template, whether or not it is the one in use. In an
+	// upgrade or a new installation, it is twill's.
 	flannel          template
 	flags            map[string]string
 	config           *subnet.Config
@@ -25,6 +25,8 @@ type survey struct {
 	nodes            []string
 	// withoutTCX names the nodes on which starting the fast path can cost a packet.
 	withoutTCX []string
+	// leaving holds the backend of each node that does not run the configured one.
+	leaving map[string]string
 	// Notes are differences to know of. An obstacle stops the command.
 	notes, obstacles []string
 }
@@ -38,11 +40,8 @@ func (s *survey) refuse(format string, args ...any) {
 }
 
 // survey reads what both directions depend on.
-func (c *cluster) survey(ctx context.Context) (s *survey, err error) {
-	s = &survey{cluster: c, flannel: c.template()}
-	if s.flannel.runsTwill() && c.record != nil {
-		s.flannel = template{c.record.Template}
-	}
+func (c *cluster) survey(ctx context.Context, t template) (s *survey, err error) {
+	s = &survey{cluster: c, flannel: t, leaving: map[string]string{}}
 	if err := s.readVersion(ctx); err != nil {
 		return nil, err
 	}

@@ -16,7 +16,7 @@ func Takeover(ctx context.Context, options Options) error {
 	if err != nil {
 		return err
 	}
-	if c.upgrading() {
+	if c.record == nil && c.template().runsTwill() {
 		c.printLine("%s already runs twill; upgrade it with `twill install --cluster`.", describe(c.daemonSet))
 		return nil
 	}
@@ -29,12 +29,20 @@ func Takeover(ctx context.Context, options Options) error {
 	return c.replaceAgents(ctx)
 }
 
-// upgrading reports whether twill runs, and there is no Flannel to go back to.
-func (c *cluster) upgrading() bool { return c.record == nil && c.template().runsTwill() }
+// upgrading reports whether twill runs, and no takeover is under way. One that
+// is has left the strategy OnDelete, without the annotation that an upgrade adds.
+func (c *cluster) upgrading() bool {
+	takingOver := c.record != nil && c.held() && c.daemonSet.at("metadata", "annotations").text(strategyAnnotation) == ""
+	return c.template().runsTwill() && !takingOver
+}
 
 // replaceAgents puts twill's image in the DaemonSet, in place of Flannel or of another twill.
 func (c *cluster) replaceAgents(ctx context.Context) error {
-	s, err := c.survey(ctx)
+	from := c.flannelTemplate()
+	if c.upgrading() {
+		from = c.template()
+	}
+	s, err := c.survey(ctx, from)
 	if err != nil {
 		return err
 	}
@@ -60,6 +68,9 @@ func (c *cluster) replaceAgents(ctx context.Context) error {
 	c.printLine("  have each node pull twill's image and run it once, beside its agent")
 	if !c.upgrading() {
 		c.printLine("  save Flannel's template in %s, for `twill migrate --back`", describe(c.configMap(recordName)))
+	}
+	if c.upgrading() { // The old policy may refuse what the new agents write.
+		access.rights, access.admission = append(access.rights, access.admission...), nil
 	}
 	c.printLine("  add %s", describeAll(slices.Concat(secrets, access.rights)))
 	c.printLine("  put the image in the DaemonSet, with its selector, ConfigMap, flags and modes kept")
@@ -124,8 +135,12 @@ func (s *survey) twillTemplate() template {
 func (s *survey) tryImage(ctx context.Context, twill template) error {
 	return s.eachNode(ctx, s.nodes, func(node string) (string, error) {
 		pods, err := s.agents(ctx, node)
-		if err == nil && !slices.ContainsFunc(pods, func(p pod) bool { return p.ready() && s.hasImage(p) }) {
+		tried := slices.ContainsFunc(pods, func(p pod) bool { return p.ready() && s.hasImage(p) })
+		if err == nil && !tried {
 			_, err = s.runOnce(ctx, twill.trial(s.config.BackendType), node)
+		}
+		if old := s.leaving[node]; err == nil && !tried && old != "" {
+			_, err = s.runOnce(ctx, twill.trial(old), node)
 		}
 		return "has the image", err
 	})

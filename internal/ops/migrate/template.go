@@ -2,6 +2,7 @@ package migrate
 
 import (
 	"cmp"
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -92,6 +93,7 @@ func (t template) hasContainer(name string) bool {
 // flags returns the value of each of the agent's flags.
 func (c *cluster) flags(t template) (map[string]string, error) {
 	agent, env := t.agent(), map[string]string{}
+	maps.Copy(env, c.envFrom)
 	for _, variable := range agent.list("env") {
 		env[variable.name()] = variable.text("value")
 	}
