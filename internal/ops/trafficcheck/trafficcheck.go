@@ -20,8 +20,9 @@ const (
 	// size takes many full packets, so that a wrong MTU shows.
 	size = 256 << 10
 	// A new pod may wait a moment for its policy verdict.
-	attempts = 5
-	timeout  = 5 * time.Second
+	dials           = 5
+	dialTimeout     = 5 * time.Second
+	transferTimeout = 10 * time.Second
 )
 
 // Serve answers clients until ctx ends: it reads size bytes, and sends them back.
@@ -39,7 +40,7 @@ func Serve(ctx context.Context) error {
 			return err
 		}
 		data := make([]byte, size)
-		_ = conn.SetDeadline(time.Now().Add(timeout))
+		_ = conn.SetDeadline(time.Now().Add(transferTimeout))
 		if _, err := io.ReadFull(conn, data); err == nil {
 			_, _ = conn.Write(data) // The client reports a failure.
 		}
@@ -70,20 +71,22 @@ func Exchange(ctx context.Context, hosts []string) error {
 }
 
 func exchange(ctx context.Context, host string) error {
-	return backoff.Retry(ctx, backoff.Backoff{Min: time.Second}, attempts, func() error {
-		conn, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "tcp", net.JoinHostPort(host, port))
-		if err != nil {
-			return fmt.Errorf("cannot connect to the pod at %s (%w); check that the nodes reach each other on the backend's port", host, err)
-		}
-		defer conn.Close()
-		data := make([]byte, size)
-		_ = conn.SetDeadline(time.Now().Add(timeout))
-		if _, err = conn.Write(data); err == nil {
-			_, err = io.ReadFull(conn, data)
-		}
-		if err != nil {
-			return fmt.Errorf("connected to the pod at %s, but large packets do not pass (%w); check the MTU between the nodes", host, err)
-		}
-		return nil
+	var conn net.Conn
+	err := backoff.Retry(ctx, backoff.Backoff{Min: time.Second}, dials, func() (err error) {
+		conn, err = (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, "tcp", net.JoinHostPort(host, port))
+		return err
 	})
+	if err != nil {
+		return fmt.Errorf("cannot connect to the pod at %s (%w); check that the nodes reach each other on the backend's port", host, err)
+	}
+	defer conn.Close()
+	data := make([]byte, size)
+	_ = conn.SetDeadline(time.Now().Add(transferTimeout))
+	if _, err = conn.Write(data); err == nil {
+		_, err = io.ReadFull(conn, data)
+	}
+	if err != nil {
+		return fmt.Errorf("connected to the pod at %s, but large packets do not pass (%w); check the MTU between the nodes", host, err)
+	}
+	return nil
 }
