@@ -29,7 +29,7 @@ func TestManifestIsWhatTheChartGives(t *testing.T) {
 func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 	t.Parallel()
 	for _, test := range []struct{ flag, want string }{
-		{"--set=podCidr=auto", `{"Backend": {"Type": "vxlan"}}`},
+		{"--set=podCidr=auto,flannel.backend=null", `{"Backend": {"Type": "vxlan"}}`},
 		{
 			"--set=podCidr=10.0.0.0/12,podCidrv6=fd00::/48,flannel.enableNFTables=true",
 			`{"Network": "10.0.0.0/12", "EnableIPv6": true, "IPv6Network": "fd00::/48", "EnableNFTables": true, "Backend": {"Type": "vxlan"}}`,
@@ -47,7 +47,7 @@ func TestFlannelsValuesBecomeNetConf(t *testing.T) {
 			`{"Backend": {"Type": "vxlan", "VNI": 16000000, "Port": 4789, "GBP": true, "DirectRouting": true, "MTU": 9000}}`,
 		},
 		{
-			`--set=flannel.backend=wireguard,flannel.backendPort=1,flannel.backendPortv6=2,flannel.psk=a"b=,flannel.tunnelMode=auto,flannel.keepaliveInterval=25`,
+			`--set=flannel.backend=WireGuard,flannel.backendPort=1,flannel.backendPortv6=2,flannel.psk=a"b=,flannel.tunnelMode=auto,flannel.keepaliveInterval=25`,
 			`{"Backend": {"Type": "wireguard", "ListenPort": 1, "ListenPortV6": 2, "PSK": "a\"b=", "Mode": "auto", "PersistentKeepaliveInterval": 25}}`,
 		},
 		{"--set=twill.encrypt=true,flannel.backendPort=4789,flannel.vni=2,flannel.mtu=9000", `{"Backend": {"Type": "wireguard", "MTU": 9000}}`},

@@ -30,7 +30,7 @@
   "ipsec" (dict "PSK" "psk")
   "ipip" (dict "DirectRouting" "directRouting")
   "udp" (dict "Port" "backendPort") }}
-{{- $type := $flannel.backend }}
+{{- $type := $flannel.backend | default "vxlan" | trim | lower }}
 {{- if and (.Values.twill).encrypt (not (has $type (list "wireguard" "ipsec"))) }}
   {{- /* backendPort is then the old backend's, which stays in use during the change. */}}
   {{- $type = "wireguard" }}{{ $_ := unset $options.wireguard "ListenPort" }}
