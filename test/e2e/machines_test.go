@@ -28,13 +28,20 @@ const (
 	// podNetwork is not Flannel's default, so the agent must find it.
 	podNetwork = "10.42.0.0/16"
 	pauseImage = "localhost/pause:e2e"
-	powerPort  = 9
+	// A machine acts on a connection to one of these.
+	powerPort, k3sPort = 9, 10
 )
+
+// A setup says what the nodes have beside twill's image.
+type setup struct {
+	archives []string
+	// k3sFlannel names Flannel's binaries, for the nodes to run as k3s does.
+	k3sFlannel string
+}
 
 // startMachines makes a cluster of two virtual machines, each with kubelet,
 // containerd, kube-proxy and AppArmor, under a control plane that runs natively.
-// The nodes hold twill's image, and those of any further archives.
-func startMachines(t *testing.T, archives ...string) *cluster {
+func startMachines(t *testing.T, s setup) *cluster {
 	t.Helper()
 	for _, tool := range []string{"kubectl", "kubelet", "kube-proxy", "containerd", "ctr", "runc", "apparmor_parser", "mkfs.ext4"} {
 		sandbox.Tool(t, tool)
@@ -43,10 +50,10 @@ func startMachines(t *testing.T, archives ...string) *cluster {
 	joinUnderlay(t, plane.Underlay)
 
 	image := filepath.Join(*dist, "twill-image-amd64.tar")
-	archives = append(archives, image, writePauseImage(t, image))
+	archives := append(s.archives, image, writePauseImage(t, image))
 	machines := map[string]*machine{}
 	for name, kernel := range map[string]vm.Kernel{"node1": vm.Linux61, "node2": vm.Linux612} {
-		machines[name] = newMachine(t, plane, name, kernel)
+		machines[name] = newMachine(t, plane, name, kernel, s)
 		machines[name].boot(archives...)
 	}
 
@@ -125,7 +132,7 @@ type machine struct {
 	stopped chan error
 }
 
-func newMachine(t *testing.T, c *lab.Cluster, name string, kernel vm.Kernel) *machine {
+func newMachine(t *testing.T, c *lab.Cluster, name string, kernel vm.Kernel, s setup) *machine {
 	t.Helper()
 	dir, addr := t.TempDir(), c.Underlay.Reserve()[0]
 	disk := filepath.Join(dir, "disk")
@@ -139,7 +146,7 @@ func newMachine(t *testing.T, c *lab.Cluster, name string, kernel vm.Kernel) *ma
 		Env: []string{
 			"NODE=" + name, "ADDRESS=" + addr.String(), "GATEWAY=" + c.Underlay.Gateway(lab.IPv4).String(),
 			"KUBECONFIG=" + c.API.Kubeconfig, "POD_NETWORK=" + podNetwork, "PAUSE_IMAGE=" + pauseImage,
-			"LOGS=" + dir, fmt.Sprint("POWER_PORT=", powerPort),
+			"LOGS=" + dir, fmt.Sprint("POWER_PORT=", powerPort), fmt.Sprint("K3S_PORT=", k3sPort), "K3S_FLANNEL=" + s.k3sFlannel,
 		},
 	}}
 	t.Cleanup(func() {
@@ -174,9 +181,14 @@ func (m *machine) mustBeRunning(t *testing.T) {
 
 func (m *machine) reboot(t *testing.T) {
 	t.Helper()
-	button, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(m.addr, powerPort)))
-	must(t, err)
-	must(t, button.Close())
+	signal(t, m.addr, powerPort)
 	must(t, <-m.stopped)
 	m.boot()
+}
+
+func signal(t *testing.T, machine netip.Addr, port uint16) {
+	t.Helper()
+	conn, err := net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(machine, port)))
+	must(t, err)
+	must(t, conn.Close())
 }

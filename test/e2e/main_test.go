@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 func newCluster(t *testing.T) *cluster {
 	t.Helper()
 	if *kubeconfig == "" {
-		return startMachines(t)
+		return startMachines(t, setup{})
 	}
 	c := &cluster{kubeconfig: *kubeconfig}
 	if command := strings.Fields(*rebootCommand); len(command) > 0 {

@@ -3,9 +3,7 @@
 package e2e
 
 import (
-	"bufio"
 	"bytes"
-	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -170,42 +168,29 @@ func (p probe) chatter(t *testing.T, to probe) {
 }
 
 // pingThrough fails the test if a ping to the other probe is lost while change runs.
+// The ping is detached, so it outlives a restart of the kubelet.
 func (p probe) pingThrough(t *testing.T, to probe, change func()) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*patience)
-	ping := p.cluster.command(ctx, p.exec("ping", "-i0.2", to.addr.String())...)
-	stdout, err := ping.StdoutPipe()
-	if err == nil {
-		err = ping.Start()
-	}
-	must(t, err)
-	defer func() { cancel(); _ = ping.Wait() }() // It ends only by being killed.
-
-	// Roomy enough that the reader never waits for the test.
-	replies := make(chan int, 1<<16)
-	go func() {
-		defer close(replies)
-		sequence := regexp.MustCompile(`seq=(\d+)`)
-		for lines := bufio.NewScanner(stdout); lines.Scan(); {
-			if match := sequence.FindStringSubmatch(lines.Text()); match != nil {
-				n, _ := strconv.Atoi(match[1])
-				replies <- n
+	pid := p.cluster.kubectl(t, p.exec("sh", "-c", `ping -i0.2 "$0" >/tmp/ping 2>&1 </dev/null & echo $!`, to.addr.String())...)
+	sequence := regexp.MustCompile(`seq=(\d+) `)
+	await := func(count int) (replies [][]string) {
+		eventually(t, func() error {
+			out, err := p.cluster.try(p.exec("cat", "/tmp/ping")...)
+			if replies = sequence.FindAllStringSubmatch(out, -1); err == nil && len(replies) < count {
+				err = fmt.Errorf("ping from %s has had only %d replies", p.node, len(replies))
 			}
-		}
-	}()
-	next := 0
-	await := func(count int) {
-		for range count {
-			if n, ok := <-replies; !ok {
-				t.Fatalf("ping from %s ended after %d replies", p.node, next)
-			} else if n != next {
-				t.Fatalf("ping from %s to %s lost packets %d to %d", p.node, to.node, next, n-1)
-			}
-			next++
-		}
+			return err
+		})
+		return replies
 	}
 	await(1)
 	change()
-	await(len(replies) + 10)
-	t.Logf("%d pings, none lost", next)
+	replies := await(len(await(1)) + 10)
+	p.cluster.kubectl(t, p.exec("sh", "-c", "kill "+pid)...)
+	for next, reply := range replies {
+		if reply[1] != strconv.Itoa(next) {
+			t.Fatalf("ping from %s to %s lost the packets from %d until %s", p.node, to.node, next, reply[1])
+		}
+	}
+	t.Logf("%d pings, none lost", len(replies))
 }

@@ -53,7 +53,7 @@ func agentsAreConfined(t *testing.T, c *cluster) {
 		}
 		facts := c.kubectl(t, "exec", "--namespace", agentNamespace, agent.Name, "--", "sh", "-c",
 			"cat /proc/1/attr/current; grep -E 'CapEff|Seccomp:' /proc/1/status; grep ' / ' /proc/mounts")
-		want := []string{"CapEff:\t000000c000203000", "Seccomp:\t2", " / overlay ro,"}
+		want := []string{"CapEff:\t000000c000203400", "Seccomp:\t2", " / overlay ro,"}
 		if c.knownNodes {
 			want = append(want, "(enforce)")
 		}

@@ -33,7 +33,7 @@ func TestTakeover(t *testing.T) {
 	if *kubeconfig != "" {
 		t.Skip("it needs machines of its own")
 	}
-	c := startMachines(t, writeFlannelImage(t))
+	c := startMachines(t, setup{archives: []string{writeFlannelImage(t)}})
 	c.explainFailure(t)
 	c.installFlannel(t)
 	c.startProbes(t)

@@ -25,16 +25,21 @@ for dir in /var/lib /var/log /opt/cni /etc/cni; do
 done
 # No mount is made shared, as on Alpine.
 
-cat >/run/containerd.toml <<CONFIG
+# configure_runtime takes the folders of the plugins and of the conflist.
+configure_runtime() {
+	cat >/run/containerd.toml <<CONFIG
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "$PAUSE_IMAGE"
-  cni.bin_dir = "/opt/cni/bin"
+  cni.bin_dir = "$1"
+  cni.conf_dir = "$2"
 [timeouts]
   "io.containerd.timeout.task.state" = "1m"
   "io.containerd.timeout.shim.cleanup" = "1m"
   "io.containerd.timeout.shim.shutdown" = "1m"
 CONFIG
+}
+configure_runtime /opt/cni/bin /etc/cni/net.d
 cat >/run/kubelet.yaml <<CONFIG
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -56,10 +61,15 @@ CONFIG
 # An emulated machine has memory to spare, and no CPU.
 export GOGC=200
 supervise() {
-	while true; do
-		"$@" >>"$LOGS/$1.log" 2>&1 || sleep 1
+	until [ -e "/run/$1.off" ]; do
+		"$@" >>"$LOGS/$1.log" 2>&1 &
+		echo $! >"/run/$1.pid"
+		wait $! || sleep 1
 	done &
 }
+if [ -n "$K3S_FLANNEL" ]; then
+	. "$(dirname "$0")/k3s.sh"
+fi
 supervise containerd --config /run/containerd.toml --log-level warn
 until ctr version >/dev/null; do sleep 1; done
 for archive; do
