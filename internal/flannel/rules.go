@@ -16,14 +16,14 @@ import (
 // POSTROUTING and FORWARD themselves.
 const (
 	MasqueradeChain = "FLANNEL-POSTRTG"
-	forwardChain    = "FLANNEL-FWD"
+	ForwardChain    = "FLANNEL-FWD"
 )
 
 // IsMarked reports whether a rule has a comment of Flannel's, or has none and leads to its chain.
 func IsMarked(rule xtables.Rule) bool {
 	// One rule of v0.16.3 has the third.
 	return slices.Contains([]string{"flanneld masq", "flanneld forward", "flannel masq"}, rule.Comment()) ||
-		rule.Comment() == "" && (rule.Target() == MasqueradeChain || rule.Target() == forwardChain)
+		rule.Comment() == "" && (rule.Target() == MasqueradeChain || rule.Target() == ForwardChain)
 }
 
 // Is reports whether a rule is one that Flannel writes for the pod networks. It
@@ -106,7 +106,7 @@ func RemoveRules(conn *nft.Conn, networks subnet.Networks, replaced Replaced) er
 	})
 	// FORWARD goes first, so that a second try still finds the signature.
 	forwardErr := xtables.EachProgram(conn, "filter", "FORWARD", func(program *xtables.Program) error {
-		return remove(program, "filter", "FORWARD", forwardChain, networks, func(rule xtables.Rule) bool {
+		return remove(program, "filter", "FORWARD", ForwardChain, networks, func(rule xtables.Rule) bool {
 			return Is(rule, networks) && (IsMarked(rule) || wasOld[program.Flavor] && replaced.Forward)
 		})
 	})
@@ -133,11 +133,15 @@ func remove(program *xtables.Program, table, builtin, chain string, networks sub
 	if slices.ContainsFunc(inner.Rules, func(rule xtables.Rule) bool { return IsMarked(rule) && isForOthers(rule, networks) }) {
 		return program.DeleteFunc(table, chain, inner.Rules, func(rule xtables.Rule) bool { return goes(rule) && rule.Option("--mark").Value == "" })
 	}
+	// twill's rules go into Flannel's chain where an operator has some there. Until they have, nothing may go.
+	stillUsed := slices.ContainsFunc(outer.Rules, func(rule xtables.Rule) bool { return rule.Target() == chain && !goes(rule) })
+	if !stillUsed && slices.ContainsFunc(inner.Rules, IsCustom) {
+		return nil
+	}
 	if err := program.DeleteFunc(table, builtin, outer.Rules, goes); err != nil || !hasChain {
 		return err
 	}
-	// twill masquerades in Flannel's chain where an operator has rules in it.
-	if slices.ContainsFunc(outer.Rules, func(rule xtables.Rule) bool { return rule.Target() == chain && !goes(rule) }) {
+	if stillUsed {
 		return program.DeleteFunc(table, chain, inner.Rules, goes)
 	}
 	return program.ClearAndDeleteChain(table, chain)

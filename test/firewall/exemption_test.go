@@ -89,7 +89,6 @@ func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
 		exempt        bool
 	}{
 		"ahead of Flannel's":   {"iptables-nft", "iptables-nft -t nat -I POSTROUTING -d VPN -j RETURN", true},
-		"at its chain's end":   {"iptables-nft", "iptables-nft -t nat -A FLANNEL-POSTRTG -d VPN -j RETURN", false},
 		"behind Flannel's":     {"iptables-nft", "iptables-nft -t nat -A POSTROUTING -d VPN -j ACCEPT", false},
 		"ahead of an old one":  {"v0.16.1", "iptables-legacy -w -t nat -I POSTROUTING 2 -d VPN -j ACCEPT", true},
 		"under EnableNFTables": {"nftables", "iptables-nft -t nat -I POSTROUTING -d VPN -j ACCEPT", false},
@@ -119,8 +118,8 @@ func TestATakeoverKeepsJustFlannelsExemptions(t *testing.T) {
 	}
 }
 
-// A script that adds to Flannel's chain runs again after each boot.
-func TestFlannelsChainStaysWhereAnOperatorUsesIt(t *testing.T) {
+// A script that adds to Flannel's chains runs again after each boot.
+func TestFlannelsChainsStayWhereAnOperatorUsesThem(t *testing.T) {
 	t.Parallel()
 	for _, flavor := range flavors {
 		t.Run(flavor, func(t *testing.T) {
@@ -128,28 +127,41 @@ func TestFlannelsChainStaysWhereAnOperatorUsesIt(t *testing.T) {
 			c := lab.New(t)
 			node := c.AddNode()
 			pod, vpn := node.AddPod(), exemptHost(c, node)
-			script := func(verb string) {
-				node.Sh("iptables-%s -w -t nat %s FLANNEL-POSTRTG -d %s -j RETURN", flavor, verb, vpn.IP(lab.IPv4))
+			const closedPort = 2222
+			c.Outside.Serve(closedPort)
+			script := func(first, last string) {
+				// The rules at the chains' ends never see a pod's packet.
+				node.Sh(`t='iptables-%s -w'; $t -t nat %[2]s FLANNEL-POSTRTG -d %[4]s -j RETURN; $t -t nat %[3]s FLANNEL-POSTRTG -d %[5]s -j RETURN
+					$t %[2]s FLANNEL-FWD -p tcp --dport %[6]d -j REJECT --reject-with tcp-reset; $t %[3]s FLANNEL-FWD -j DROP`,
+					flavor, first, last, vpn.IP(lab.IPv4), c.Outside.IP(lab.IPv4), closedPort)
+			}
+			wantScriptInForce := func() {
+				t.Helper()
+				wantSource(t, pod.Host, vpn.Echo(lab.IPv4), pod.IP(lab.IPv4))
+				wantEgress(t, c, pod)
+				if _, err := pod.DialWithin(lab.Patience, "tcp", netip.AddrPortFrom(c.Outside.IP(lab.IPv4), closedPort)); err == nil {
+					t.Errorf("the operator's rule no longer refuses the port:\n%s", node.Sh(everyRule))
+				}
 			}
 			node.Agent.Stop()
 			node.Sh("nft delete table inet twill")
 			flannels["iptables-"+flavor](c, node)
-			script("-I")
+			script("-I", "-A")
 
 			stop := keepDialing(t, pod, map[netip.AddrPort]netip.Addr{vpn.Echo(lab.IPv4): pod.IP(lab.IPv4), c.Outside.Echo(lab.IPv4): node.IP(lab.IPv4)})
 			node.Agent.Start()
 			waitOutput(t, node, everyRule, "flanneld", false)
 			node.Agent.Restart()
 			stop()
-			script("-D")
+			wantScriptInForce()
+			script("-D", "-D")
 			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), node.IP(lab.IPv4))
 
 			node.Agent.Stop()
-			node.Sh("nft flush ruleset; iptables-legacy -w -t nat -F; iptables-legacy -w -t nat -X; rm %s", lab.SubnetEnvPath)
+			node.Sh("nft flush ruleset; for t in nat filter; do iptables-legacy -w -t $t -F; iptables-legacy -w -t $t -X; done; rm %s", lab.SubnetEnvPath)
 			node.Agent.Start()
-			script("-I")
-			wantSource(t, pod.Host, vpn.Echo(lab.IPv4), pod.IP(lab.IPv4))
-			wantEgress(t, c, pod)
+			script("-I", "-A")
+			wantScriptInForce()
 
 			node.Agent.Stop()
 			if out, err := node.Twill("uninstall", "--force", "--keep-lease"); err != nil {

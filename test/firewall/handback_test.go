@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
+
 	"twill/internal/lab"
 )
 
@@ -38,7 +40,7 @@ func TestANodeGoesBackToAnOldFlannel(t *testing.T) {
 	wantNoLoss(t, streams...)
 }
 
-func TestExemptionsReturnToFlannelsChain(t *testing.T) {
+func TestAnOperatorsRulesReturnToFlannelsChains(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t, lab.Options{Etcd: true})
 	node := c.AddNode()
@@ -48,6 +50,9 @@ func TestExemptionsReturnToFlannelsChain(t *testing.T) {
 	node.Sh("nft delete table inet twill")
 	flannels["iptables-nft"](c, node)
 	node.Sh("iptables-nft -t nat -I FLANNEL-POSTRTG -d %s -m comment --comment 'to the office' -j RETURN", vpn.IP(lab.IPv4))
+	node.Sh("iptables-nft -I FLANNEL-FWD -p tcp --dport 2222 -j DROP; iptables-nft -A FLANNEL-FWD -j DROP")
+	const list = "iptables-nft -S; iptables-nft -t nat -S"
+	before := node.Sh(list)
 	node.Agent.Start()
 	waitOutput(t, node, everyRule, "flanneld", false)
 	node.Agent.Stop()
@@ -57,4 +62,7 @@ func TestExemptionsReturnToFlannelsChain(t *testing.T) {
 	handBack(t, node)
 	stop()
 	wantSource(t, pod.Host, vpn.Echo(lab.IPv4), pod.IP(lab.IPv4))
+	if diff := cmp.Diff(before, node.Sh(list)); diff != "" {
+		t.Errorf("(-before twill +after):\n%s", diff)
+	}
 }

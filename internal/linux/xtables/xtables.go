@@ -24,6 +24,9 @@ const lockWait = 5
 // RetryPace is the pace for a job that runs iptables. It is slow, since each try starts processes.
 var RetryPace = backoff.Backoff{Min: time.Second, Max: time.Minute}
 
+// LegacyInterval is how often to read a chain that a Watch does not cover in legacy iptables.
+const LegacyInterval = 30 * time.Second
+
 // ErrNoProgram says that the kernel has rules for which the host has no program.
 var ErrNoProgram = errors.New("is not installed")
 

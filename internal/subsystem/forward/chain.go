@@ -1,12 +1,15 @@
 package forward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
+	"twill/internal/flannel"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/nft"
@@ -28,10 +31,12 @@ type chain struct {
 	journal *journal.Journal
 	watch   *xtables.Watch
 	job     *job.Job
+	custom  *flannel.CustomRules
 
 	networks subnet.Networks
 	// due says that a run is needed. It stays set while the journal wants a pause.
-	due bool
+	due       bool
+	submitted time.Time
 	// settled says that the networks have been applied, so that a change is a repair.
 	settled bool
 	// drops says that the policy was DROP when the last run was submitted.
@@ -46,10 +51,10 @@ type chain struct {
 	opened bool
 }
 
-func newChain(flavor xtables.Flavor, env subsystem.Env) *chain {
+func newChain(flavor xtables.Flavor, custom *flannel.CustomRules, env subsystem.Env) *chain {
 	c := &chain{
 		flavor: flavor, name: flavor.String() + " FORWARD", conn: env.Nftables, journal: env.Journal,
-		watch: flavor.Watch(env.Nftables, "filter", nft.Forward), job: env.Jobs.New(),
+		watch: flavor.Watch(env.Nftables, "filter", nft.Forward, flannel.ForwardChain), job: env.Jobs.New(), custom: custom,
 	}
 	c.job.Backoff = xtables.RetryPace
 	return c
@@ -66,13 +71,14 @@ func (c *chain) sync(networks subnet.Networks, pass *model.Pass) {
 	if pass.Replanned && !slices.Equal(networks.Of(c.flavor.Family), c.networks) {
 		c.networks, c.settled, c.due = networks.Of(c.flavor.Family), false, true
 	}
+	c.due = c.due || pass.Tick && c.flavor.Legacy && c.custom.UsedIn(c.flavor) && time.Since(c.submitted) > xtables.LegacyInterval
 	// With nothing to keep open, only what an earlier agent left is removed.
 	if c.watch.Changed() && (!c.settled || len(c.networks) > 0) {
 		c.due = true
 	}
 	if c.due && c.journal.MayRepair(repairKind, c.name) {
-		c.due, c.drops = false, c.watch.Drops()
-		if exists, err := c.flavor.Has(c.conn, "filter", "FORWARD"); exists || err != nil || c.job.Busy() {
+		c.due, c.drops, c.submitted = false, c.watch.Drops(), time.Now()
+		if needed, err := c.needed(); needed || err != nil || c.job.Busy() {
 			c.job.Restart(c.work(c.networks, c.settled, c.drops))
 		}
 	}
@@ -118,7 +124,7 @@ func (c *chain) result() error {
 
 // open makes FORWARD accept the networks, and says what was wrong, if anything.
 func (c *chain) open(networks subnet.Networks) (fault string, err error) {
-	if exists, err := c.flavor.Has(c.conn, "filter", "FORWARD"); !exists {
+	if needed, err := c.needed(); !needed {
 		return "", err
 	}
 	if c.program == nil {
@@ -132,26 +138,77 @@ func (c *chain) open(networks subnet.Networks) (fault string, err error) {
 		return "", err
 	}
 	c.opened = true
-	edit := planEdit(found, read, networks)
+	wanted := accepting(networks)
+	inFlannels, err := c.prepareFlannels(found, read)
+	if err != nil {
+		return "", err
+	}
+	if inFlannels && len(networks) > 0 {
+		if fault, err = c.edit(flannel.ForwardChain, read, networks, wanted); err != nil {
+			return "", err
+		}
+		wanted = []xtables.Rule{ownRule(flannel.ForwardChain)}
+	}
+	inForward, err := c.edit("FORWARD", read, networks, wanted)
+	return cmp.Or(fault, inForward), err
+}
+
+// needed reports whether the flavour is in use. After a boot, Flannel's chain is
+// needed before anything else has made the table.
+func (c *chain) needed() (bool, error) {
+	if c.custom.UsedIn(c.flavor) {
+		return true, nil
+	}
+	return c.flavor.Has(c.conn, "filter", "FORWARD")
+}
+
+// prepareFlannels reports whether an operator uses Flannel's chain, and then sees that it exists.
+func (c *chain) prepareFlannels(forward xtables.Chain, read xtables.Reader) (used bool, err error) {
+	exists := slices.ContainsFunc(forward.Rules, leadsToFlannels)
+	if !exists && !c.custom.UsedIn(c.flavor) {
+		return false, nil
+	}
+	if !exists {
+		if exists, err = c.program.ChainExists("filter", flannel.ForwardChain); err == nil && !exists {
+			err = c.program.NewChain("filter", flannel.ForwardChain)
+		}
+		if err != nil {
+			return false, err
+		}
+	}
+	found, err := read(flannel.ForwardChain)
+	if err == nil {
+		err = c.custom.Note(c.flavor, found.Rules)
+	}
+	return c.custom.UsedIn(c.flavor), err
+}
+
+// edit leaves just the wanted rules of twill's in a chain.
+func (c *chain) edit(name string, read xtables.Reader, networks subnet.Networks, wanted []xtables.Rule) (fault string, err error) {
+	found, err := read(name)
+	if err != nil {
+		return "", err
+	}
+	edit := planEdit(found, read, networks, wanted)
 	for i, rule := range edit.insert {
 		fault = "pod traffic was not accepted"
-		if err := c.program.Insert("filter", "FORWARD", edit.position+i+1, rule...); err != nil {
+		if err := c.program.Insert("filter", name, edit.position+i+1, rule...); err != nil {
 			return "", err
 		}
 	}
 	for _, number := range slices.Backward(edit.unreachable) {
 		// By number, because its copy further up must stay. See that it is still ours.
 		number += len(edit.insert) + 1
-		line, err := c.program.ListById("filter", "FORWARD", number)
+		line, err := c.program.ListById("filter", name, number)
 		if listed := xtables.ParseChain([]string{line}).Rules; err == nil && len(listed) == 1 && isOwn(listed[0]) {
-			err = c.program.DeleteById("filter", "FORWARD", number)
+			err = c.program.DeleteById("filter", name, number)
 		}
 		if err != nil {
 			return "", err
 		}
 	}
 	for _, rule := range edit.remove {
-		if err := c.program.Delete("filter", "FORWARD", rule...); err != nil {
+		if err := c.program.Delete("filter", name, rule...); err != nil {
 			return "", err
 		}
 	}

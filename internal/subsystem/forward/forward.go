@@ -5,11 +5,13 @@ package forward
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/spf13/pflag"
 
+	"twill/internal/flannel"
 	"twill/internal/instance"
 	"twill/internal/linux/nft"
 	"twill/internal/linux/xtables"
@@ -22,6 +24,8 @@ import (
 func ownComment() string { return instance.Name("twill") + " pod traffic" }
 
 func isOwn(rule xtables.Rule) bool { return rule.Comment() == ownComment() }
+
+func leadsToFlannels(rule xtables.Rule) bool { return rule.Target() == flannel.ForwardChain }
 
 // Forward is the subsystem.
 type Forward struct {
@@ -44,8 +48,12 @@ func (f *Forward) Flags(flags *pflag.FlagSet) {
 // Start is always on. Without the flag it removes an earlier run's rules, but a
 // failure to do so does not make the node unready.
 func (f *Forward) Start(env subsystem.Env) (bool, error) {
+	custom, err := flannel.LoadCustomRules(env.StateDir, "filter", flannel.ForwardChain)
+	if err != nil {
+		env.Log.Warn(err.Error())
+	}
 	for _, flavor := range xtables.Flavors {
-		f.chains = append(f.chains, newChain(flavor, env))
+		f.chains = append(f.chains, newChain(flavor, custom, env))
 	}
 	return true, nil
 }
@@ -70,6 +78,8 @@ func (f *Forward) Sync(pass *model.Pass) (err error) {
 
 // Remove waits for the end of an uninstall, while pods may still need the rules.
 func (*Forward) Remove(_ context.Context, removal *subsystem.Removal) error {
+	custom, _ := flannel.LoadCustomRules(removal.StateDir, "filter", flannel.ForwardChain) // Without them, the chain is as after any start of Flannel's.
+	removal.Files(custom.Path)
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "filter", "FORWARD", func(program *xtables.Program) error {
 			found, err := program.Read("filter", "FORWARD")
@@ -78,10 +88,22 @@ func (*Forward) Remove(_ context.Context, removal *subsystem.Removal) error {
 					removal.Do(fmt.Sprintf("%s rule -t filter -A FORWARD %s", program, rule), func() error { return program.Delete("filter", "FORWARD", rule...) })
 				}
 			}
+			if slices.ContainsFunc(found.Rules, func(rule xtables.Rule) bool { return isOwn(rule) && leadsToFlannels(rule) }) {
+				removal.Do(fmt.Sprintf("%s rules -t filter %s", program, flannel.ForwardChain), func() error { return leaveFlannels(program, found, custom) })
+			}
 			return err
 		})
 	})
 	return nil
+}
+
+// leaveFlannels removes Flannel's chain, or hands it back if another's rule in FORWARD leads to it.
+func leaveFlannels(program *xtables.Program, forward xtables.Chain, custom *flannel.CustomRules) error {
+	if !slices.ContainsFunc(forward.Rules, func(rule xtables.Rule) bool { return !isOwn(rule) && leadsToFlannels(rule) }) {
+		return program.ClearAndDeleteChain("filter", flannel.ForwardChain)
+	}
+	found, err := program.Read("filter", flannel.ForwardChain)
+	return errors.Join(err, custom.Restore(program), program.DeleteFunc("filter", flannel.ForwardChain, found.Rules, isOwn))
 }
 
 // opened says in which families the host has twill's rules.

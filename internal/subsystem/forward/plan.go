@@ -8,7 +8,7 @@ import (
 	"twill/subnet"
 )
 
-// An edit is a change to FORWARD, to be made in the order of its fields.
+// An edit is a change to a chain, to be made in the order of its fields.
 type edit struct {
 	// insert goes before the rule at position, counted from zero.
 	insert   []xtables.Rule
@@ -18,16 +18,23 @@ type edit struct {
 	remove      []xtables.Rule
 }
 
+func ownRule(target string, matches ...string) xtables.Rule {
+	return append(matches, "-m", "comment", "--comment", ownComment(), "-j", target)
+}
+
+// accepting returns twill's rules for the pod networks.
+func accepting(networks subnet.Networks) (rules []xtables.Rule) {
+	for _, network := range networks {
+		rules = append(rules, ownRule("ACCEPT", "-s", network.String()), ownRule("ACCEPT", "-d", network.String()))
+	}
+	return rules
+}
+
 // planEdit puts twill's rules as late as they can work, so that the host's
 // own rules for pod traffic still hold: where Flannel's are, or else before the
 // first rule that refuses everything, or else last.
-func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks) edit {
-	var e edit
-	for _, network := range networks {
-		for _, side := range []string{"-s", "-d"} {
-			e.insert = append(e.insert, xtables.Rule{side, network.String(), "-m", "comment", "--comment", ownComment(), "-j", "ACCEPT"})
-		}
-	}
+func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks, wanted []xtables.Rule) edit {
+	e := edit{insert: wanted}
 	end := slices.IndexFunc(chain.Rules, read.Closes)
 	if end < 0 {
 		end = len(chain.Rules)
@@ -39,7 +46,7 @@ func planEdit(chain xtables.Chain, read xtables.Reader, networks subnet.Networks
 		if !isOwn(rule) {
 			continue
 		}
-		i := slices.IndexFunc(e.insert, func(wanted xtables.Rule) bool { return slices.Equal(wanted, rule) })
+		i := slices.IndexFunc(e.insert, func(missing xtables.Rule) bool { return slices.Equal(missing, rule) })
 		switch {
 		case position > end:
 			e.unreachable = append(e.unreachable, position)

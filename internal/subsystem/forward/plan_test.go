@@ -52,7 +52,8 @@ func TestWhereForwardIsOpened(t *testing.T) {
 	} {
 		read := listing(test.lines...)
 		chain, _ := read("FORWARD")
-		e := planEdit(chain, read, subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")})
+		networks := subnet.Networks{netip.MustParsePrefix("10.244.0.0/16")}
+		e := planEdit(chain, read, networks, accepting(networks))
 		if diff := cmp.Diff(test.want, counts{e.position, len(e.insert), len(e.unreachable), len(e.remove)}); diff != "" {
 			t.Errorf("%s (-want +got):\n%s", name, diff)
 		}

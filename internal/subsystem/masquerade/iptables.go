@@ -20,20 +20,14 @@ import (
 	"twill/subnet"
 )
 
-const (
-	repairKind = "iptables"
-	// legacyInterval is how often twill's chain is read in legacy iptables, where
-	// only a change to POSTROUTING itself can be seen without a process.
-	legacyInterval = 30 * time.Second
-)
+const repairKind = "iptables"
 
 // iptables moves masquerading into iptables and out again, as exemptions come and go.
 type iptables struct {
 	conn    *nft.Conn
 	journal *journal.Journal
 	chain   string
-	// custom belongs to the job.
-	custom  *customRules
+	custom  *flannel.CustomRules
 	watches map[xtables.Flavor]*xtables.Watch
 	job     *job.Job
 
@@ -64,8 +58,8 @@ type outcome struct {
 func newIptables(env subsystem.Env) *iptables {
 	i := &iptables{conn: env.Nftables, journal: env.Journal, chain: instance.Name(ownChain), watches: map[xtables.Flavor]*xtables.Watch{}, job: env.Jobs.New()}
 	var err error
-	if i.custom, err = loadCustomRules(env.StateDir); err != nil {
-		env.Log.Warn("cannot tell whether this node needs the chain "+flannel.MasqueradeChain, "error", err)
+	if i.custom, err = flannel.LoadCustomRules(env.StateDir, "nat", flannel.MasqueradeChain); err != nil {
+		env.Log.Warn(err.Error())
 	}
 	i.job.Backoff = xtables.RetryPace
 	for _, flavor := range xtables.Flavors {
@@ -97,14 +91,14 @@ func (i *iptables) sync(pass *model.Pass, p plan, replanned, tableInForce bool) 
 		covered[family] = !p.needed(family) || p.inNftables[family] && tableInForce
 		i.due = i.due || covered[family] && !i.covered[family] && last.hasOwn[family]
 	}
-	i.due = i.watch(pass, allowed) || i.due || replanned || pass.Tick && last.inLegacy && time.Since(i.submitted) > legacyInterval
+	i.due = i.watch(pass, allowed) || i.due || replanned || pass.Tick && last.inLegacy && time.Since(i.submitted) > xtables.LegacyInterval
 	i.settled = i.settled || idle && last.known && p.inNftables == [2]bool{!last.masquerades[0], !last.masquerades[1]}
 	i.journal.Report("masquerading", i.job.Err())
 	if !i.due || !i.journal.MayRepair(repairKind, i.chain) {
 		return last
 	}
 	i.due, i.covered, i.submitted = false, covered, time.Now()
-	if idle && last.hasOwn == [2]bool{} && len(i.custom.byFlavor) == 0 && !i.hostHasNAT() {
+	if idle && last.hasOwn == [2]bool{} && !slices.ContainsFunc(xtables.Flavors[:], i.custom.UsedIn) && !i.hostHasNAT() {
 		last.known = true
 		i.record(last)
 		return last
@@ -144,7 +138,7 @@ func (i *iptables) hostHasNAT() bool {
 func (i *iptables) read() (tables [2][]natTable, unread [2]bool, errs error) {
 	for _, flavor := range xtables.Flavors {
 		// After a boot, Flannel's chain is needed before anything else has made the table.
-		if exists, err := flavor.Has(i.conn, "nat", "POSTROUTING"); !exists && !i.custom.usedIn(flavor) {
+		if exists, err := flavor.Has(i.conn, "nat", "POSTROUTING"); !exists && !i.custom.UsedIn(flavor) {
 			errs = errors.Join(errs, err)
 			continue
 		}
@@ -161,7 +155,7 @@ func (i *iptables) read() (tables [2][]natTable, unread [2]bool, errs error) {
 			continue
 		}
 		tables[flavor.Family] = append(tables[flavor.Family], own)
-		if errs = errors.Join(errs, i.custom.note(flannels)); i.custom.usedIn(flavor) {
+		if errs = errors.Join(errs, i.custom.Note(flavor, flannels.chain)); i.custom.UsedIn(flavor) {
 			tables[flavor.Family] = append(tables[flavor.Family], flannels)
 		}
 	}

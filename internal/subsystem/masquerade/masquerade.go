@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"twill/internal/flannel"
 	"twill/internal/job"
 	"twill/internal/journal"
 	"twill/internal/linux/conntrack"
@@ -117,8 +118,8 @@ func (m *Masquerade) InForce() (families [2]bool, done bool) {
 
 // Remove implements subsystem.Subsystem. The rest goes with the agent's table.
 func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
-	custom, _ := loadCustomRules(removal.StateDir) // Without them, the chain is as after any start of Flannel's.
-	removal.Files(custom.path)
+	custom, _ := flannel.LoadCustomRules(removal.StateDir, "nat", flannel.MasqueradeChain) // Without them, the chain is as after any start of Flannel's.
+	removal.Files(custom.Path)
 	removal.Last(func() error {
 		return xtables.EachProgram(removal.Nftables, "nat", "POSTROUTING", func(program *xtables.Program) error {
 			own, flannels, err := readChains(program)
@@ -131,7 +132,7 @@ func (*Masquerade) Remove(_ context.Context, removal *subsystem.Removal) error {
 			if flannels.hasOwn() {
 				removal.Do(fmt.Sprintf("%s rules -t nat %s", program, flannels.name), func() (err error) {
 					if removal.ToFlannel {
-						err = custom.restore(program)
+						err = custom.Restore(program)
 					}
 					return errors.Join(err, flannels.removeOwn())
 				})

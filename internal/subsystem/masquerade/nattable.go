@@ -37,6 +37,19 @@ func readNAT(program *xtables.Program, postrouting []xtables.Rule, name string) 
 	return natTable{program: program, name: name, exists: exists, postrouting: postrouting, chain: chain.Rules}, err
 }
 
+// readChains reads the chains of one flavour in which twill may masquerade: its own, and Flannel's.
+func readChains(program *xtables.Program) (own, flannels natTable, err error) {
+	postrouting, err := program.Read("nat", "POSTROUTING")
+	if err != nil {
+		return own, flannels, err
+	}
+	if own, err = readNAT(program, postrouting.Rules, instance.Name(ownChain)); err != nil {
+		return own, flannels, err
+	}
+	flannels, err = readNAT(program, postrouting.Rules, flannel.MasqueradeChain)
+	return own, flannels, err
+}
+
 func (t natTable) isFlannels() bool { return t.name == flannel.MasqueradeChain }
 
 func (t natTable) isJump(rule xtables.Rule) bool { return rule.Target() == t.name && isOwn(rule) }
@@ -65,7 +78,7 @@ func (t natTable) rank(conn *nft.Conn, networks subnet.Networks) int {
 	switch {
 	case t.isFlannels():
 		return 4
-	case t.flannelsPlace(networks) >= 0 || len(t.addedByOperator()) > 0:
+	case t.flannelsPlace(networks) >= 0 || t.hasCustomRules():
 		return 3
 	case t.program.IsKubelets(conn): // Flannel's image goes by that.
 		return 2
@@ -87,15 +100,10 @@ func (t natTable) ownPlace() int {
 	return place
 }
 
-// addedByOperator returns the rules ahead of the chain's masquerading that neither Flannel nor an agent wrote.
-func (t natTable) addedByOperator() []xtables.Rule {
-	return slices.DeleteFunc(slices.Clone(t.chain[:t.ownPlace()]), func(rule xtables.Rule) bool {
-		return flannel.IsMarked(rule) || strings.HasPrefix(rule.Comment(), "twill")
-	})
-}
+func (t natTable) hasCustomRules() bool { return slices.ContainsFunc(t.chain, flannel.IsCustom) }
 
 func (t natTable) exempts(networks subnet.Networks) bool {
-	return t.isFlannels() || len(t.addedByOperator()) > 0 ||
+	return t.isFlannels() || t.hasCustomRules() ||
 		slices.ContainsFunc(t.postrouting, func(rule xtables.Rule) bool { return mayExempt(rule, networks) })
 }
 
