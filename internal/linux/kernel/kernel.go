@@ -100,13 +100,24 @@ func (k *Kernel) ListRoutesInto(ranges subnet.Networks) {
 
 // Refresh reads again whatever the events so far have made stale.
 func (k *Kernel) Refresh() error {
-	for _, e := range k.events.take() {
+	events := k.events.take()
+	if len(events) > 0 {
+		k.awaitChange()
+	}
+	for _, e := range events {
 		k.linkChanges.note(e)
 		if k.stale != staleAll {
 			k.stale |= e.invalidates(k)
 		}
 	}
 	return k.read(true)
+}
+
+// awaitChange returns once a change that is under way has ended. Linux announces a
+// deletion before it is complete, and a lookup, or since 6.9 a dump, doesn't wait for the
+// lock that the change holds. Another deletion must, even one that finds nothing.
+func (k *Kernel) awaitChange() {
+	_ = k.removeRoute(Route{Dst: netip.PrefixFrom(netip.IPv4Unspecified(), 32), Type: Unreachable, Metric: LastResort})
 }
 
 func (k *Kernel) read(countAsRepair bool) error {
