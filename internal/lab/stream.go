@@ -21,10 +21,11 @@ type Stream struct {
 	// fullSize pads each datagram to its route's MTU.
 	fullSize atomic.Bool
 
-	mu     sync.Mutex
-	sent   []time.Time // by number
-	echoed map[uint32]bool
-	newest int // the highest number echoed, plus one
+	mu      sync.Mutex
+	sent    []time.Time // by number
+	echoed  map[uint32]bool
+	newest  int // the highest number echoed, plus one
+	slowest time.Duration
 }
 
 // Loss is what a Stream found.
@@ -34,6 +35,8 @@ type Loss struct {
 	Outage time.Duration
 	// First is when the first lost datagram was sent, to look up in a log.
 	First time.Time
+	// Slowest is the longest round trip. One of seconds shows a machine that is short of CPU.
+	Slowest time.Duration
 }
 
 // Stream starts a stream, once the server answers.
@@ -113,6 +116,7 @@ func (s *Stream) receive() {
 			number := binary.BigEndian.Uint32(packet)
 			s.mu.Lock()
 			s.echoed[number] = true
+			s.slowest = max(s.slowest, time.Since(s.sent[number]))
 			s.newest = max(s.newest, int(number)+1)
 			s.mu.Unlock()
 		}
@@ -165,7 +169,7 @@ func (s *Stream) caughtUp() bool {
 func (s *Stream) loss() Loss {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	loss := Loss{Sent: len(s.sent)}
+	loss := Loss{Sent: len(s.sent), Slowest: s.slowest}
 	lastGood := s.sent[0]
 	for number, at := range s.sent {
 		if s.echoed[uint32(number)] {
