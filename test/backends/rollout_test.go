@@ -37,7 +37,20 @@ func newRollout(t *testing.T, options lab.Options, count int) *rollout {
 		node.Sysctl("net/ipv4/conf/all/rp_filter", "1")
 		r.nodes, r.pods = append(r.nodes, node), append(r.pods, node.AddPod())
 	}
+	for _, pod := range r.pods {
+		waitLongerForNeighbors(pod.Host, "eth0")
+		waitLongerForNeighbors(pod.Node.Host, "eth0", kernel.PodBridge)
+	}
 	return r
+}
+
+// waitLongerForNeighbors is for a guest that is short of CPU, where a round trip can take six
+// seconds. By default Linux gives a neighbour up after three, and then drops its packets.
+func waitLongerForNeighbors(host *lab.Host, links ...string) {
+	for _, link := range links {
+		host.Sysctl("net/ipv4/neigh/"+link+"/ucast_solicit", "60")
+		host.Sysctl("net/ipv6/neigh/"+link+"/ucast_solicit", "60")
+	}
 }
 
 // step logs with the time, to hold against that of a loss.
