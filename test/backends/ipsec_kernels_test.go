@@ -37,7 +37,7 @@ func TestIPsecBesideFlannel(t *testing.T) {
 	t.Log("twill restarts, and then Flannel")
 	stream := p.far.StreamEvery(pace(), p.near.Echo(lab.IPv4))
 	p.near.Node.Agent.Restart()
-	p.awaitHandshake(p.near.Node, true)
+	p.awaitHandshake(p.near.Node)
 	stream.WaitFlowing()
 	t.Logf("%+v", stream.Stop())
 	node.Agent.Restart()
@@ -153,16 +153,21 @@ func TestIPsecRenewsItsSessions(t *testing.T) {
 	})
 	p.repairsDamage()
 
-	t.Log("a node with another key")
-	far.WriteFile(lab.NetConfPath, strings.ReplaceAll(p.cluster.NetConf(), "ipsecPSK", "otherPSK"))
-	far.Agent.Restart()
-	far.Agent.WaitLog("AUTHENTICATION_FAILED")
-	if out, _ := far.Twill("doctor"); !strings.Contains(out, "no handshake with "+near.Name) {
-		t.Errorf("doctor says:\n%s", out)
-	}
+	t.Log("a new key, on one node and then on the other")
+	rekeyed := strings.ReplaceAll(p.cluster.NetConf(), "ipsecPSK", "otherPSK")
+	p.withoutLoss(func() {
+		far.WriteFile(lab.NetConfPath, rekeyed)
+		far.Agent.Restart()
+		far.Agent.WaitLog("AUTHENTICATION_FAILED")
+		if out, _ := far.Twill("doctor"); !strings.Contains(out, "no handshake with "+near.Name) {
+			t.Errorf("doctor says:\n%s", out)
+		}
+	})
+	near.WriteFile(lab.NetConfPath, rekeyed)
+	p.renegotiatesWithoutLoss(near)
 	out, _ := near.Twill("status", "--json")
 	metrics, err := near.Get(lab.HealthURL + "/metrics")
-	if err != nil || !strings.Contains(metrics, `twill_ipsec_last_handshake_timestamp_seconds{device="flannel.ipsec",peer="`+far.Name) || strings.Contains(out+metrics, ipsecKey) {
+	if err != nil || !strings.Contains(metrics, `twill_ipsec_last_handshake_timestamp_seconds{device="flannel.ipsec",peer="`+far.Name) || strings.Contains(out+metrics+near.Agent.FullLog(), "PSKother") {
 		t.Errorf("the status and the metrics lack the handshake, or hold the key: %v\n%s\n%s", err, out, metrics)
 	}
 
@@ -210,6 +215,41 @@ func TestIPsecInUDPBesideTheFastPath(t *testing.T) {
 	t.Log("masquerading, from outside to a pod on another node")
 	p.cluster.Outside.Sh("ip route add %s via %s", p.far.Node.Subnet(lab.IPv4), node.IP(lab.IPv4))
 	p.cluster.Outside.WaitDial("tcp", p.far.Echo(lab.IPv4))
+}
+
+func TestIPsecCrossesNAT(t *testing.T) {
+	if rerunForIPsec(t) {
+		return
+	}
+	const public = "203.0.113.7"
+	r := row{backend: ipsecWith(""), families: lab.IPv4Only, mtu: 1423, routed: true}
+	p := newPairWith(t, r, lab.Options{Backend: r.backend, Families: r.families}, func(c *lab.Cluster, link *lab.Segment) *lab.Node {
+		hidden := c.AddNode(lab.NodeOptions{Segment: link, Flags: []string{"--public-ip=" + public}, Stopped: true})
+		c.Outside.Sh(`nft 'add table ip nat
+			add chain ip nat in { type nat hook prerouting priority dstnat; }; add rule ip nat in ip daddr %[1]s dnat to %[2]s
+			add chain ip nat out { type nat hook postrouting priority srcnat; }; add rule ip nat out ip saddr %[2]s snat to %[1]s'`, public, hidden.IP(lab.IPv4))
+		hidden.Agent.Start()
+		return hidden
+	})
+	p.carriesTraffic()
+	p.far.Node.Agent.Restart()
+	p.awaitHandshake(p.far.Node)
+	lab.Mesh(t, p.near, p.far)
+}
+
+func TestChangeBetweenWireGuardAndIPsec(t *testing.T) {
+	if rerunForIPsec(t) {
+		return
+	}
+	r := newRollout(t, lab.Options{Backend: "wireguard", Etcd: true}, 2)
+	inClear := watchClear(r.nodes[0], r.nodes[1])
+	r.losesNothing(func(r *rollout) {
+		r.changeTo(ipsecWith(""), "flannel.ipsec")
+		r.changeTo("wireguard", wgDevices[:]...)
+	})
+	if count := inClear(); count != "0" {
+		t.Errorf("%s packets left in clear", count)
+	}
 }
 
 func TestChangeToIPsecAndBack(t *testing.T) {

@@ -111,13 +111,13 @@ func (p *pair) withoutLoss(do func()) {
 	}
 }
 
-// awaitHandshake waits until a node reports one with its only peer, or none.
-func (p *pair) awaitHandshake(node *lab.Node, wanted bool) {
+// awaitHandshake waits until a node reports one with its only peer.
+func (p *pair) awaitHandshake(node *lab.Node) {
 	p.Helper()
 	lab.Eventually(p, func() error {
 		var s status.Status
 		err := ask(p.Context(), node, string(status.Endpoint), &s)
-		if found := backend.Handshakes.Of(s); len(found) != 1 || found[0].Time.IsZero() == wanted {
+		if found := backend.Handshakes.Of(s); len(found) != 1 || found[0].Time.IsZero() {
 			return fmt.Errorf("%s reports the handshakes %v: %w", node, found, err)
 		}
 		return nil
@@ -128,7 +128,7 @@ func (p *pair) awaitHandshake(node *lab.Node, wanted bool) {
 func (p *pair) failsClosed() {
 	p.Log("with no charon, SA or device")
 	node := p.near.Node
-	p.awaitHandshake(node, true)
+	p.awaitHandshake(node)
 	node.Agent.Kill()
 	send := func() {
 		for _, family := range p.cluster.Options.Families {
