@@ -25,8 +25,15 @@ const (
 const applets = `arping awk base64 cat cut date echo env grep head ip ls mkdir mv nc ping
 	printf ps rm sed sh sleep sort tail tee test tr traceroute uname wc wget xargs`
 
+// swanctlConfig leads swanctl to the agent's charon, and spares it the plugins that the image lacks.
+const swanctlConfig = `swanctl {
+	load = nonce
+	socket = unix:///run/flannel/twill/charon.vici
+}
+`
+
 // unused matches what nothing in the image reads. Copyright files stay.
-var unused = regexp.MustCompile(`/gconv/|/libmvec|/lib(arpt|ebt)_|^usr/sbin/(arp|eb)tables|-apply$|^usr/share/(man|lintian|bash-completion)/`)
+var unused = regexp.MustCompile(`/gconv/|/libmvec|/lib(arpt|ebt)_|^usr/sbin/(arp|eb)tables|-apply$|/ipsec/(xfrmi|_updown)$|^usr/share/(man|lintian|bash-completion)/`)
 
 // debianFiles returns iptables, BusyBox, the libraries that they need, and the
 // public certificate authorities; with ipsec, strongSwan too. No maintainer script
@@ -63,8 +70,10 @@ func debianFiles(mirror, arch string, ipsec bool) (tree, error) {
 	if arch == "amd64" {
 		files["lib64"] = file{link: "usr/lib64"}
 	}
-	if ipsec { // charon must write this file, and the root is read-only.
+	if ipsec {
+		// charon must write this file, and the root is read-only.
 		files["run/charon.pid"] = file{link: "/dev/null"}
+		files["etc/strongswan.d/twill.conf"] = file{content: []byte(swanctlConfig), mode: 0o644}
 	}
 	for applet := range strings.FieldsSeq(applets) {
 		files["usr/bin/"+applet] = file{link: "busybox"}
