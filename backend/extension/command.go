@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"syscall"
 	"time"
@@ -25,7 +26,23 @@ const (
 
 // A command is one of the operator's scripts. Messages name it by its key,
 // because its text may hold a secret.
-type command struct{ key, script string }
+type command struct {
+	key, script string
+	// dir, if set, is its working directory and its TMPDIR.
+	dir string
+}
+
+var firstWord = regexp.MustCompile(`^\s*(\w[\w./-]*|/[\w./-]+)(\s|$)`)
+
+// Programs returns the program that each of the commands starts with, where a plain word names it.
+func Programs(options *subnet.Keys) (programs []string) {
+	for _, c := range newExtension(options).commands() {
+		if match := firstWord.FindStringSubmatch(c.script); match != nil {
+			programs = append(programs, match[1])
+		}
+	}
+	return programs
+}
 
 func readCommand(options *subnet.Keys, key string) command {
 	c := command{key: "Backend." + key}
@@ -65,6 +82,12 @@ func (c command) run(ctx context.Context, networks subnet.Networks, about subjec
 	defer cancel()
 	shell := exec.CommandContext(ctx, "sh", "-c", c.script)
 	shell.Env = append(os.Environ(), about.environment(networks)...)
+	if c.dir != "" {
+		if err := os.MkdirAll(c.dir, 0o700); err != nil {
+			return nil, fmt.Errorf("making a working directory for %s: %w", c.key, err)
+		}
+		shell.Dir, shell.Env = c.dir, append(shell.Env, "TMPDIR="+c.dir)
+	}
 	shell.Stdin, shell.Stdout, shell.Stderr = strings.NewReader(about.Data+"\n"), &stdout, &stderr
 	// The timeout ends the shell's children too.
 	shell.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}

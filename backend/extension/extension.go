@@ -7,10 +7,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"path/filepath"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"twill/backend"
 	"twill/backend/alloc"
@@ -54,7 +57,9 @@ type extension struct {
 }
 
 // New reads the backend's options.
-func New(options *subnet.Keys) backend.Backend {
+func New(options *subnet.Keys) backend.Backend { return newExtension(options) }
+
+func newExtension(options *subnet.Keys) *extension {
 	options.Ignore("ShutdownCommand") // It is in Flannel's examples, and Flannel never runs it.
 	return &extension{
 		preStartup:  readCommand(options, "PreStartupCommand"),
@@ -69,12 +74,22 @@ func New(options *subnet.Keys) backend.Backend {
 	}
 }
 
+func (e *extension) commands() []*command {
+	return []*command{&e.preStartup, &e.postStartup, &e.add, &e.remove}
+}
+
 func (*extension) Name() string { return "extension" }
 
 // Start reads what an earlier agent added, to remove the peers that have left
 // since. It also starts PreStartupCommand, whose output the plan needs.
 func (e *extension) Start(env subsystem.Env) (bool, error) {
 	e.env, e.records = env, records{dir: filepath.Join(env.StateDir, recordsDir)}
+	// Flannel's root is writable, and its examples keep files in the working directory.
+	if errors.Is(unix.Access(".", unix.W_OK), unix.EROFS) {
+		for _, c := range e.commands() {
+			c.dir = filepath.Join(e.records.dir, "work")
+		}
+	}
 	e.preJob, e.postJob = e.newJob(), e.newJob()
 	saved, err := e.records.load()
 	env.Journal.Report(recordsSubject, err)
@@ -165,7 +180,7 @@ func (e *extension) Learned(pass *model.Pass) backend.Learned {
 	return backend.Learned{Incomplete: !e.converged || pass.Plan.Changing && !e.allTried}
 }
 
-// Remove removes the records. What the commands made is unknown, and stays.
+// Remove removes the records and the working directory. What else the commands made is unknown, and stays.
 func (*extension) Remove(_ context.Context, removal *subsystem.Removal) error {
 	removal.Files(filepath.Join(removal.StateDir, recordsDir))
 	return nil

@@ -5,7 +5,7 @@
 
 twill:
   # The whole image reference. Empty is the image of this chart's release.
-  # The ipsec backend needs the one whose tag ends in -ipsec.
+  # The ipsec and extension backends need the one whose tag ends in -ipsec.
   image: ""
   imagePullPolicy: ""
 

@@ -22,8 +22,9 @@ const (
 
 // applets are the commands of BusyBox that get a name on the PATH, for the
 // extension backend's scripts and for looking around a node.
-const applets = `arping awk base64 cat cut date echo env grep head ip ls mkdir mv nc ping
-	printf ps rm sed sh sleep sort tail tee test tr traceroute uname wc wget xargs`
+const applets = `arp arping ash awk base64 basename brctl cat chmod cp cut date dirname echo env expr false find grep head
+	hostname ifconfig ip ipcalc kill ln logger ls md5sum mkdir mktemp mv nc nslookup od ping ping6 printf ps readlink rm route
+	sed seq sh sha256sum sleep sort sysctl tail tee test timeout touch tr traceroute true uname uniq wc wget which xargs`
 
 // swanctlConfig leads swanctl to the agent's charon, and spares it the plugins that the image lacks.
 const swanctlConfig = `swanctl {
@@ -33,11 +34,11 @@ const swanctlConfig = `swanctl {
 `
 
 // unused matches what nothing in the image reads. Copyright files stay.
-var unused = regexp.MustCompile(`/gconv/|/libmvec|/lib(arpt|ebt)_|^usr/sbin/(arp|eb)tables|-apply$|/ipsec/(xfrmi|_updown)$|^usr/share/(man|lintian|bash-completion)/`)
+var unused = regexp.MustCompile(`/gconv/|/libmvec|/lib(arpt|ebt)_|^usr/sbin/(arp|eb)tables|-apply$|/ipsec/(xfrmi|_updown)$|bin/(arpd|ss|routel|wg-quick)$|^usr/include/|^usr/share/(man|lintian|bash-completion)/`)
 
 // debianFiles returns iptables, BusyBox, the libraries that they need, and the
-// public certificate authorities; with ipsec, strongSwan too. No maintainer script
-// runs, so it adds the links that those would have made.
+// public certificate authorities; with ipsec, the other programs of Flannel's image too.
+// No maintainer script runs, so it adds the links that those would have made.
 func debianFiles(mirror, arch string, ipsec bool) (tree, error) {
 	dir, err := os.MkdirTemp("", "mkimage")
 	if err != nil {
@@ -47,8 +48,9 @@ func debianFiles(mirror, arch string, ipsec bool) (tree, error) {
 	// Only the scripts and services of the second list need its dependencies.
 	whole, alone := []string{"iptables", "busybox"}, []string{"ca-certificates"}
 	if ipsec {
-		whole = append(whole, "strongswan-libcharon", "strongswan-swanctl", "libstrongswan-standard-plugins")
-		alone = append(alone, "strongswan-charon")
+		whole = append(whole, "strongswan-libcharon", "strongswan-swanctl", "libstrongswan-standard-plugins",
+			"nftables", "wireguard-tools", "libbpf1", "libcap2", "libselinux1")
+		alone = append(alone, "strongswan-charon", "iproute2")
 	}
 	packages, err := download(dir, mirror, arch, whole, alone)
 	if err != nil {

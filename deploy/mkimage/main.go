@@ -37,7 +37,7 @@ func main() {
 	flag.StringVar(&b.outDir, "out", "dist", "the `folder` for twill-image-<arch>.tar")
 	flag.StringVar(&b.mirror, "mirror", defaultMirror, "the `server` of /debian and /debian-security")
 	flag.BoolVar(&b.push, "push", false, "also push it, with the logins of Docker or Podman")
-	flag.BoolVar(&b.ipsec, "ipsec", false, "add strongSwan, and -ipsec to the tag and the archives' names")
+	flag.BoolVar(&b.ipsec, "ipsec", false, "add strongSwan, iproute2, wg and nft, and -ipsec to the tag and the archives' names")
 	flag.Parse()
 	b.arches = strings.Fields(*arches)
 	if err := b.run(); err != nil {

@@ -72,6 +72,14 @@ func checkImage(t *testing.T, ipsec bool, suffix string) {
 				t.Errorf("%s: /lib/ipsec/%s must be in the image for ipsec, and only there", arch, name)
 			}
 		}
+		for _, name := range []string{"sbin/bridge", "bin/wg", "sbin/nft", "sbin/swanctl"} {
+			if files.has(name) != ipsec {
+				t.Errorf("%s: /%s must be in the second image, and only there", arch, name)
+			}
+		}
+		if isBusyBox := files["usr/bin/ip"].link == "busybox"; isBusyBox == ipsec {
+			t.Errorf("%s: ip must be iproute2's in the second image, and only there", arch)
+		}
 		for name, f := range files {
 			if binary, err := elf.NewFile(bytes.NewReader(f.content)); err == nil {
 				if binary.Machine != machine {

@@ -94,11 +94,12 @@ func TestNoMountNeedsPropagation(t *testing.T) {
 	}
 }
 
-func TestOnlyIPsecGetsTheImageWithStrongSwan(t *testing.T) {
+func TestOnlyIPsecAndExtensionGetTheSecondImage(t *testing.T) {
 	t.Parallel()
 	for flag, want := range map[string]bool{
 		"--set=twill.netConf.Backend.Type=IPsec":                  true,
 		"--set=flannel.backend=ipsec,twill.image=own.example/a:b": false,
+		"--set=flannel.backend=extension":                         true,
 		"--set=flannel.backend=wireguard":                         false,
 	} {
 		pod := find[appsv1.DaemonSet](t, render(t, flag), "DaemonSet").Spec.Template.Spec

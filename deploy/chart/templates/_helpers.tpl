@@ -13,7 +13,8 @@ tier: node
 {{- $release := printf "%s:%s" .Chart.Annotations.repository .Chart.AppVersion -}}
 {{- /* The old backend runs on during a change. */ -}}
 {{- $configured := (include "twill.netConf" . | fromJson).Backend.Type | lower -}}
-{{- if has "ipsec" (list $configured (include "twill.installedNetConf" . | fromJson | dig "backend" "type" "")) -}}
+{{- $backends := list $configured (include "twill.installedNetConf" . | fromJson | dig "backend" "type" "") -}}
+{{- if or (has "ipsec" $backends) (has "extension" $backends) -}}
   {{- $release = printf "%s-ipsec" $release -}}
 {{- end -}}
 image: {{ (.Values.twill).image | default $release | quote }}

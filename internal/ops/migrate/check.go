@@ -31,7 +31,7 @@ func (s *survey) checkBackend() {
 	}
 	s.notes = slices.Concat(s.notes, s.config.Warnings, warnings)
 	if s.config.BackendType == "extension" {
-		s.note("the extension's commands will run through sh in twill's image, which has BusyBox and iptables")
+		s.note("the extension's commands will run through sh in twill's image, whose root is read-only")
 	}
 }
 

@@ -72,7 +72,7 @@ func (in *clusterInstall) installFresh(ctx context.Context) error {
 	if k3s == nil { // With no network to lose, one node shows that the name is right.
 		s.nodes = []string{in.firstReachable()}
 	}
-	first := twill.trial(s.config.BackendType)
+	first := twill.trial(s.config, false)
 	if k3s != nil && k3s.backend == "wireguard" { // Its Flannel stops whenever k3s does.
 		args := []string{BlockClearCommand}
 		for _, network := range s.config.Networks {

@@ -30,16 +30,6 @@ func (t template) job(args ...string) tree {
 	return spec
 }
 
-// trial returns the spec of a pod that succeeds if the image can run a backend.
-func (t template) trial(backend string) tree {
-	spec := t.job("version")
-	if backend == "ipsec" {
-		spec.list("containers")[0]["command"] = []string{"sh", "-c", `test -x /usr/lib/ipsec/charon && exec twill "$0"
-echo "the ipsec backend needs strongSwan, which this image lacks: add -ipsec to its tag" | tee ` + terminationLog + "; exit 1"}
-	}
-	return spec
-}
-
 // uninstaller returns the spec of a pod that runs `twill uninstall` once. It
 // has what twill's agent and init container have between them, and may write to it.
 func (c *cluster) uninstaller(twill template, args ...string) (tree, error) {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"twill/subnet"
 )
 
 // Takeover replaces Flannel with twill, one node at a time.
@@ -137,10 +138,10 @@ func (s *survey) tryImage(ctx context.Context, twill template) error {
 		pods, err := s.agents(ctx, node)
 		tried := slices.ContainsFunc(pods, func(p pod) bool { return p.ready() && s.hasImage(p) })
 		if err == nil && !tried {
-			_, err = s.runOnce(ctx, twill.trial(s.config.BackendType), node)
+			_, err = s.runOnce(ctx, twill.trial(s.config, !s.upgrading()), node)
 		}
 		if old := s.leaving[node]; err == nil && !tried && old != "" {
-			_, err = s.runOnce(ctx, twill.trial(old), node)
+			_, err = s.runOnce(ctx, twill.trial(&subnet.Config{BackendType: old}, !s.upgrading()), node)
 		}
 		return "has the image", err
 	})
