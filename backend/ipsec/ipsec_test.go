@@ -218,3 +218,18 @@ func TestHandshakeBeginsWithNoSessionOrAnOldOne(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOldSessionIsDeletedBeforeItExpires(t *testing.T) {
+	now := time.Now()
+	aged := func(id uint32, age time.Duration) ikeSA {
+		return ikeSA{State: "ESTABLISHED", Children: map[string]childSA{"": {ID: id, ReqID: id, State: "INSTALLED", Age: int(age.Seconds())}}}
+	}
+	due, _ := newLoaded(connection{}).schedule(sessionOf([]ikeSA{aged(1, renewTime+time.Minute), aged(2, time.Minute)}, now), now)
+	age := renewTime + time.Minute + due.Sub(now)
+	if age >= lifeTime || !aged(1, age).isSpent() || aged(1, age-time.Second).isSpent() {
+		t.Errorf("the next look is at the age of %s, and finds it spent: %t", age, aged(1, age).isSpent())
+	}
+	if !(ikeSA{State: "ESTABLISHED"}).isSpent() || (ikeSA{State: "CONNECTING"}).isSpent() {
+		t.Error("an SA with no child is spent once it is established, and only then")
+	}
+}

@@ -241,9 +241,11 @@ func (n *negotiator) reconcile(ctx context.Context, c *client, connections map[s
 		connections[name] = l
 	}
 	sas = slices.DeleteFunc(sas, func(sa ikeSA) bool {
-		if l.lostSA(sa) {
+		switch {
+		case sa.isSpent():
+		case l.lostSA(sa):
 			n.env.Journal.Repaired(saKind, name, "missing")
-		} else if sa.State != "ESTABLISHED" || len(sa.Children) > 0 {
+		default:
 			return false
 		}
 		c.terminate(ctx, sa)
@@ -276,6 +278,9 @@ func (l *loaded) schedule(s session, now time.Time) (due time.Time, initiate boo
 	case s.exists() && now.Before(renewAt):
 		l.retry.Reset()
 		l.retryAt = time.Time{}
+		if !s.nextRetirement.IsZero() && s.nextRetirement.Before(renewAt) {
+			return s.nextRetirement, false
+		}
 		return renewAt, false
 	case now.Before(l.retryAt):
 		return l.retryAt, false
