@@ -42,15 +42,15 @@ func ReportHandshakes(protocol string, handshakes []Handshake) (status.Report, e
 	return report, err
 }
 
-// Probe sends an empty datagram to a peer through a device, wherever the routes lead.
+// Probe sends a datagram of zeros to a peer through a device, wherever the routes lead.
 // A failure shows at the other end, or as no handshake.
-func Probe(device string, pods netip.Prefix) {
+func Probe(device string, pods netip.Prefix, size int) {
 	const discardPort = 9
 	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) { _ = unix.BindToDevice(int(fd), device) })
 	}}
 	if conn, err := dialer.Dial("udp", netip.AddrPortFrom(pods.Addr(), discardPort).String()); err == nil {
-		_, _ = conn.Write(nil)
+		_, _ = conn.Write(make([]byte, size))
 		_ = conn.Close()
 	}
 }

@@ -45,7 +45,7 @@ func (b *ipsec) Sync(pass *model.Pass) error {
 	b.ike.set(changed)
 	// The peer moves to the new SAs when it sees them in use.
 	for _, p := range switched {
-		p.probe()
+		p.probe(0)
 	}
 	if b.daemon == nil {
 		b.daemon = b.env.Jobs.New()
@@ -104,8 +104,11 @@ func (b *ipsec) updatePeers(pass *model.Pass) (changed map[string]connection, sw
 	return changed, switched
 }
 
-// Verify reports whether ESP has come from a peer. A handshake alone would not
-// do: many networks pass IKE, which is UDP, and drop ESP.
+// Verify reports whether ESP passes both ways. A handshake alone would not do: many
+// networks pass IKE, which is UDP, and drop ESP.
+//
+// A node's probes are empty until ESP has come from the peer. So a longer packet
+// shows that the peer has had one of this node's, or has already moved.
 func (b *ipsec) Verify(node model.Node, lease subnet.Lease) bool {
 	p := b.peers[lease.Name]
 	if p == nil || !p.session.settled {
@@ -115,17 +118,20 @@ func (b *ipsec) Verify(node model.Node, lease subnet.Lease) bool {
 	if outerFamily(node) == subnet.IPv6 {
 		return true
 	}
-	p.probe()
-	return slices.ContainsFunc(p.session.inbound, func(spi uint32) bool {
-		sa, err := readSA(p.local, spi)
-		return err == nil && sa.Statistics.Packets > 0
-	})
+	var packets, bytes uint64
+	for _, spi := range p.session.inbound {
+		if sa, err := readSA(p.local, spi); err == nil {
+			packets, bytes = packets+sa.Statistics.Packets, bytes+sa.Statistics.Bytes
+		}
+	}
+	p.probe(int(min(packets, 1)))
+	return bytes > packets*uint64(subnet.IPv4.HeaderLen()+udpHeaderLen)
 }
 
-func (p *peer) probe() {
+func (p *peer) probe(size int) {
 	for _, pods := range p.remoteSubnets {
 		if pods.IsValid() {
-			backend.Probe(deviceName, pods)
+			backend.Probe(deviceName, pods, size)
 			return
 		}
 	}

@@ -48,7 +48,7 @@ func (*wireGuard) Check(ctx context.Context, node *subsystem.Examination) []stat
 	silent, err := withoutSession(devices)
 	silent = silent[:min(len(silent), maxProbes)]
 	for _, p := range silent {
-		backend.Probe(p.device, p.subnet)
+		backend.Probe(p.device, p.subnet, 0)
 	}
 	ctx, cancel := context.WithTimeout(ctx, handshakeWait)
 	defer cancel()

@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"twill/internal/lab"
+	"twill/internal/linux/kernel"
 )
 
 func TestIPsecBesideFlannel(t *testing.T) {
@@ -88,12 +89,7 @@ func (p *pair) command(node *lab.Node, name string, arguments map[string]string)
 	request, err := vici.MarshalMessage(arguments)
 	p.check(err)
 	inUse := func() (spis []int) {
-		var sas []netlink.XfrmState
-		node.Must(func() (err error) {
-			sas, err = netlink.XfrmStateList(netlink.FAMILY_ALL)
-			return err
-		})
-		for _, sa := range sas {
+		for _, sa := range listSAs(node) {
 			if sa.Statistics.Packets > 5 { // A probe is not use.
 				spis = append(spis, sa.Spi)
 			}
@@ -252,6 +248,21 @@ func TestChangeBetweenWireGuardAndIPsec(t *testing.T) {
 	}
 }
 
+// received reports whether several ESP packets have reached a node, so that its agent has seen some.
+func received(node *lab.Node) bool {
+	return slices.ContainsFunc(listSAs(node), func(sa netlink.XfrmState) bool {
+		return kernel.Addr(sa.Dst) == node.IP(lab.IPv4) && sa.Statistics.Packets > 3
+	})
+}
+
+func listSAs(node *lab.Node) (sas []netlink.XfrmState) {
+	node.Must(func() (err error) {
+		sas, err = netlink.XfrmStateList(netlink.FAMILY_ALL)
+		return err
+	})
+	return sas
+}
+
 func TestChangeToIPsecAndBack(t *testing.T) {
 	if rerunForIPsec(t) {
 		return
@@ -261,9 +272,8 @@ func TestChangeToIPsecAndBack(t *testing.T) {
 	inClear := watchClear(a, b)
 	r.startTraffic()
 
-	t.Log("a pair stays where it is while ESP is blocked, and so does a node without charon")
-	b.Run("nft", "add table inet block; add chain inet block in { type filter hook input priority 0; }; add rule inet block in meta l4proto esp drop;"+
-		"add chain inet block out { type filter hook output priority 0; }; add rule inet block out meta l4proto esp drop")
+	t.Log("a pair stays where it is while ESP is blocked one way, and so does a node without charon")
+	b.Run("nft", "add table inet block; add chain inet block in { type filter hook input priority 0; }; add rule inet block in meta l4proto esp drop")
 	r.configure(ipsecWith(""))
 	r.restart(a, b)
 	c.Agent.Stop()
@@ -271,7 +281,7 @@ func TestChangeToIPsecAndBack(t *testing.T) {
 	c.Agent.Launch()
 	c.Agent.WaitLog("needs strongSwan's charon")
 	lab.Eventually(t, func() error {
-		if change := r.awaitProgress(a, 0, b, c); !strings.Contains(change.Waiting[0].Reason, "IP protocol 50") || !strings.Contains(a.Sh("ip xfrm state"), "aead") {
+		if change := r.awaitProgress(a, 0, b, c); !strings.Contains(change.Waiting[0].Reason, "IP protocol 50") || !received(a) {
 			return fmt.Errorf("%s reports %+v", a, change)
 		}
 		return nil
