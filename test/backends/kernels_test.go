@@ -115,6 +115,11 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 		}
 	}
 
+	refusesAbsentPods := func() bool { return strings.Contains(a.Run("nft", "list table inet twill"), "peer-subnets") }
+	if !refusesAbsentPods() {
+		t.Error("the firewall has no set of the peers' subnets")
+	}
+
 	t.Log("an encrypted pair stays so through a reboot, and a change back that is not allowed")
 	before := inClear()
 	if before == "0" {
@@ -134,6 +139,9 @@ func TestEncryptionTurnsOnAndOff(t *testing.T) {
 	r.configure(wireGuard)
 	r.restart(a, c)
 	r.awaitDone(wireGuard, wgDevices[:]...)
+	if refusesAbsentPods() {
+		t.Error("the firewall still lists the peers' subnets, though one route now takes the whole network")
+	}
 	if after := inClear(); after != before {
 		t.Errorf("the count of packets in clear went from %s to %s", before, after)
 	}
