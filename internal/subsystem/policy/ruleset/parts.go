@@ -109,28 +109,33 @@ func (t *Tables) switchProfiles() {
 			continue
 		}
 		for _, direction := range policy.Directions {
-			key := profileKey{endpoint.Identified.PodID, direction}
-			last, had := t.profiles[key]
-			switch parts, written := t.partsOf(endpoint, direction); {
-			case had && (!written || slices.Equal(parts, last.parts)):
+			key, parts := profileKey{endpoint.Identified.PodID, direction}, t.partsOf(endpoint, direction)
+			switch last, had := t.profiles[key]; {
+			case had && !last.partial && slices.Equal(parts, last.parts):
 				next[key] = last
-			case written:
+			case allWritten(parts), had && last.holdsUpAdmin(parts):
 				next[key] = newProfile(t.store, parts, direction, t.plan.PodNetworks)
+			case had:
+				next[key] = last
 			}
 		}
 	}
 	t.profiles = next
 }
 
-func (t *Tables) partsOf(endpoint *policy.Endpoint, direction policy.Direction) (parts []*part, written bool) {
+func (t *Tables) partsOf(endpoint *policy.Endpoint, direction policy.Direction) (parts []*part) {
 	for _, p := range endpoint.Policies[direction] {
-		found := t.parts[partKey{p, direction}]
-		if !found.written {
-			return nil, false
-		}
-		parts = append(parts, found)
+		parts = append(parts, t.parts[partKey{p, direction}])
 	}
-	return parts, true
+	return parts
+}
+
+func allWritten(parts []*part) bool {
+	return !slices.ContainsFunc(parts, func(p *part) bool { return !p.written })
+}
+
+func inTier(parts []*part, tier policy.Tier) []*part {
+	return slices.DeleteFunc(slices.Clone(parts), func(p *part) bool { return p.policy.Tier != tier })
 }
 
 // removeUnused deletes the chains that neither the plan nor a profile needs.

@@ -1,6 +1,8 @@
 package ruleset
 
 import (
+	"slices"
+
 	"twill/internal/linux/nft"
 	"twill/internal/subsystem/policy"
 	"twill/subnet"
@@ -12,6 +14,15 @@ type profile struct {
 	// chains is indexed by view. It is nil for a pod that is open.
 	chains []*object
 	parts  []*part
+	// partial says that some were NetworkPolicies not yet written. Those allow nothing.
+	partial bool
+}
+
+// holdsUpAdmin reports whether a change to the Admin tier waits only for NetworkPolicies. It must
+// not: a tenant who kept rewriting a large one could put off an administrator's Deny for ever.
+func (p profile) holdsUpAdmin(next []*part) bool {
+	admin := inTier(next, policy.AdminTier)
+	return !slices.Equal(admin, inTier(p.parts, policy.AdminTier)) && allWritten(admin) && len(inTier(next, policy.NetworkPolicyTier)) > 0
 }
 
 type profileKey struct {
@@ -21,31 +32,27 @@ type profileKey struct {
 
 type profiles map[profileKey]profile
 
-// newProfile returns the profile of some written parts, in the order of evaluation.
+// newProfile returns the profile of some parts, in the order of evaluation.
 func newProfile(s *store, parts []*part, direction policy.Direction, networks subnet.Networks) profile {
 	if len(parts) == 0 {
 		return profile{}
 	}
-	byTier := map[policy.Tier][]*part{}
-	for _, p := range parts {
-		byTier[p.policy.Tier] = append(byTier[p.policy.Tier], p)
-	}
 	var admin []*policy.Policy
-	for _, p := range byTier[policy.AdminTier] {
+	for _, p := range inTier(parts, policy.AdminTier) {
 		admin = append(admin, p.policy)
 	}
-	made, uncertain := profile{parts: parts}, policy.UncertainPass(admin, direction, networks)
+	made, uncertain := profile{parts: parts, partial: !allWritten(parts)}, policy.UncertainPass(admin, direction, networks)
 	for _, v := range views {
 		var steps body
-		addTier(s, &steps, byTier[policy.AdminTier], uncertain, direction, v)
-		if isolating := byTier[policy.NetworkPolicyTier]; len(isolating) > 0 {
+		addTier(s, &steps, inTier(parts, policy.AdminTier), uncertain, direction, v)
+		if isolating := inTier(parts, policy.NetworkPolicyTier); len(isolating) > 0 {
 			for _, p := range isolating {
 				if p.chains != nil {
 					steps.jump(p.chains[v])
 				}
 			}
 		} else {
-			addTier(s, &steps, byTier[policy.BaselineTier], nil, direction, v)
+			addTier(s, &steps, inTier(parts, policy.BaselineTier), nil, direction, v)
 			steps.rules = append(steps.rules, nft.Rule{nft.Accept})
 		}
 		// Most pods have one policy that allows anything, and perhaps a default that denies all.

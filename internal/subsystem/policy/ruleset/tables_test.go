@@ -12,6 +12,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/network-policy-api/apis/v1beta1"
 	"sigs.k8s.io/yaml"
 
 	"twill/internal/journal"
@@ -39,11 +40,15 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, ns: sandbox.Isolate(t), cluster: policy.NewCluster()}
+	r.Tables = r.newTables()
+	return r
+}
+
+func (r *rig) newTables() *Tables {
 	conn, err := nft.Open()
 	r.must(err)
-	t.Cleanup(func() { _ = conn.Close() })
-	r.Tables = NewTables(conn, journal.New(slog.New(slog.DiscardHandler)), false)
-	return r
+	r.t.Cleanup(func() { _ = conn.Close() })
+	return NewTables(conn, journal.New(slog.New(slog.DiscardHandler)), false)
 }
 
 func (r *rig) must(err error) {
@@ -77,6 +82,14 @@ func (r *rig) putPolicy(namespace, name string, rules ...string) {
 	p := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
 	r.must(yaml.UnmarshalStrict([]byte("ingress: ["+strings.Join(rules, ",")+"]"), &p.Spec))
 	r.cluster.SetPolicy(namespace, name, policy.DecodePolicy(r.object(p)))
+}
+
+func (r *rig) putClusterPolicy(name string, source *v1beta1.ClusterNetworkPolicy) {
+	object := r.object(&metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Name: name}})
+	var err error
+	object.JSON, err = json.Marshal(source)
+	r.must(err)
+	r.cluster.SetPolicy("", name, policy.DecodeClusterPolicy(object))
 }
 
 func times(n int, format string) (texts []string) {
@@ -208,6 +221,69 @@ func TestManyRulesOrPortsGoInOverSeveralSteps(t *testing.T) {
 	}
 }
 
+// rulesOf returns the kernel's rules for a pod's ingress, from all the chains that it can reach.
+func (r *rig) rulesOf(addr netip.Addr) string {
+	table := r.list("table inet twill-policy")
+	var follow func(rules string) string
+	follow = func(rules string) string {
+		return regexp.MustCompile(`jump [^\s,]+`).ReplaceAllStringFunc(rules, func(jump string) string {
+			_, chain, _ := strings.Cut(table, "chain "+strings.TrimPrefix(jump, "jump ")+" {")
+			chain, _, _ = strings.Cut(chain, "\t}")
+			return follow(chain)
+		})
+	}
+	_, pods, _ := strings.Cut(table, "map ingress-pods-v4 {")
+	pods, _, _ = strings.Cut(pods, "}")
+	return follow(regexp.MustCompile(regexp.QuoteMeta(addr.String()) + ` : (jump )?[^\s,]+`).FindString(pods))
+}
+
+// An agent that dies leaves the kernel as it was after its last step.
+func TestEveryStepLeavesWholeRulesForTheNextAgent(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	tenant, bystander := r.addPod("tenant", 0), r.addPod("shop", 0)
+	r.putPolicy("tenant", "p", "{ports: [{port: 9999}]}")
+	r.settle()
+	before := r.rulesOf(tenant)
+
+	r.putPolicy("tenant", "p", times(2*pieceSize+1, `{ports: [{port: %d}]}`)...)
+	for range 2 {
+		if r.step(); r.rulesOf(tenant) != before || !strings.HasSuffix(r.rulesOf(bystander), ": accept") {
+			t.Fatalf("between two steps, the pods have %q and %q", r.rulesOf(tenant), r.rulesOf(bystander))
+		}
+	}
+	r.putPolicy("tenant", "p", "{ports: [{port: 9998}]}")
+	r.Tables = r.newTables()
+	r.step()
+	if table := r.list("table inet twill-policy"); strings.Count(table, "dport ") != 1 || !strings.Contains(r.rulesOf(tenant), "dport 9998 ") {
+		t.Errorf("the next agent's first step leaves:\n%s", table)
+	}
+}
+
+func TestATenantCannotPutOffAnAdminRule(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	tenant := r.addPod("tenant", 0)
+	r.putPolicy("tenant", "small", "{ports: [{port: 9998}]}")
+	r.putPolicy("tenant", "large", "{ports: [{port: 9999}]}")
+	r.settle()
+
+	var deny v1beta1.ClusterNetworkPolicy
+	r.must(yaml.UnmarshalStrict([]byte(`{tier: Admin, subject: {namespaces: {}}, ingress: [{action: Deny, from: [{namespaces: {}}]}]}`), &deny.Spec))
+	r.putClusterPolicy("deny", &deny)
+	for range 2 {
+		r.putPolicy("tenant", "large", times(pieceSize+1, `{ports: [{port: %d}]}`)...)
+		r.step()
+		if rules := r.rulesOf(tenant); !strings.Contains(rules, "goto deny-ingress") || !strings.Contains(rules, "dport 9998 ") || strings.Count(rules, "accept") != 1 {
+			t.Fatalf("while its large policy keeps changing, the pod has:\n%s", rules)
+		}
+	}
+	r.settle()
+	if rules := r.rulesOf(tenant); !strings.Contains(rules, "goto deny-ingress") || strings.Count(rules, "accept") != pieceSize+2 {
+		t.Errorf("in the end the pod has:\n%s", rules)
+	}
+}
+
 func TestTooManyMembersIsolateAPolicysPods(t *testing.T) {
 	t.Parallel()
 	for _, when := range []string{"at the start", "when pods come"} {
@@ -264,11 +340,7 @@ func TestRandomPoliciesLoadAgainFromTheirListing(t *testing.T) {
 	r.cluster.SetPodNetworks(subnet.Networks{netip.MustParsePrefix("10.244.0.0/16"), netip.MustParsePrefix("fd00::/48")})
 	for _, name := range times(30, "p-%d") {
 		r.cluster.SetPolicy("shop", name, policy.DecodePolicy(r.object(random.Policy("shop", name))))
-		object := r.object(&metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Name: name}})
-		var err error
-		object.JSON, err = json.Marshal(random.ClusterPolicy(name))
-		r.must(err)
-		r.cluster.SetPolicy("", name, policy.DecodeClusterPolicy(object))
+		r.putClusterPolicy(name, random.ClusterPolicy(name))
 	}
 	r.addPod("other", 0)
 	r.settle()
