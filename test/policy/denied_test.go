@@ -22,19 +22,26 @@ const pause = 3 * time.Millisecond
 // waitArrivals waits until each flood has been seen to arrive or, if not, to send a few hundred datagrams in vain.
 func (s *site) waitArrivals(arrive bool, floods map[string]*lab.Flood) {
 	s.t.Helper()
+	// All are watched at once, since they run at once.
+	type counts struct{ sent, received int64 }
+	waiting := map[string]counts{}
 	for name, f := range floods {
-		sent, received := f.Sent.Load(), f.Received.Load()
-		lab.Eventually(s.t, func() error {
-			now := f.Received.Load()
-			switch {
-			case arrive && now > received+100, !arrive && now == received && f.Sent.Load() > sent+300:
-				return nil
-			case !arrive && now > received:
-				sent, received = f.Sent.Load(), now
-			}
-			return fmt.Errorf("%s: %d sent, %d received; want arrivals: %t", name, f.Sent.Load(), now, arrive)
-		})
+		waiting[name] = counts{f.Sent.Load(), f.Received.Load()}
 	}
+	lab.Eventually(s.t, func() (err error) {
+		for name, last := range waiting {
+			now := counts{floods[name].Sent.Load(), floods[name].Received.Load()}
+			switch {
+			case arrive && now.received > last.received+100, !arrive && now.received == last.received && now.sent > last.sent+300:
+				delete(waiting, name)
+				continue
+			case !arrive && now.received > last.received:
+				waiting[name] = now
+			}
+			err = errors.Join(err, fmt.Errorf("%s: %d sent, %d received; want arrivals: %t", name, now.sent, now.received, arrive))
+		}
+		return err
+	})
 }
 
 // waitSent waits until each flood has sent so many more datagrams.

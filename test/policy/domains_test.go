@@ -2,6 +2,7 @@ package policy_test
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -253,12 +254,15 @@ func TestTheFirstConnectionAfterEachAnswerWorks(t *testing.T) {
 	pod := s.addBuild(0)
 	s.lookUp(pod, "udp", s.resolver[0], "mirror.example.com.", lab.IPv4)
 	open := s.dial(pod, 1)
-	for n := 2; n < 10_002; n++ {
-		addresses := s.lookUp(pod, "udp", s.resolver[0], fmt.Sprintf("h%d.packages.example.com.", n), lab.IPv4)
-		if _, err := pod.Dial("tcp", netip.AddrPortFrom(addresses[0], 443)); err != nil {
-			t.Fatalf("name %d: %v", n, err)
+	// Entering the pod for each would cost more than the rest together.
+	pod.Must(func() error {
+		for from := 2; from < 10_002; from += 10 {
+			if err := connectToNames(s.resolver[0], from, from+10); err != nil {
+				return err
+			}
 		}
-	}
+		return nil
+	})
 	// A SYN that was sent again would hide the drop of the first.
 	if dropped := s.dropped(); dropped > 0 {
 		t.Errorf("%d packets were dropped", dropped)
@@ -270,6 +274,32 @@ func TestTheFirstConnectionAfterEachAnswerWorks(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// connectToNames looks up some names through one socket, and connects to each right after its answer.
+func connectToNames(resolver netip.Addr, from, to int) error {
+	dns, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(resolver, lab.DNSPort)))
+	if err != nil {
+		return err
+	}
+	defer dns.Close()
+	if err := dns.SetDeadline(time.Now().Add(lab.Patience)); err != nil {
+		return err
+	}
+	for n := from; n < to; n++ {
+		addresses, err := lab.LookUpOn(dns, fmt.Sprintf("h%d.packages.example.com.", n), lab.IPv4)
+		if err != nil || len(addresses) != 1 {
+			return errors.Join(fmt.Errorf("name %d has the addresses %v", n, addresses), err)
+		}
+		conn, err := net.DialTimeout("tcp", netip.AddrPortFrom(addresses[0], 443).String(), lab.Patience)
+		if err != nil {
+			return fmt.Errorf("name %d: %w", n, err)
+		}
+		if err := conn.Close(); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // An echo is a connection to an echo server.
