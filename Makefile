@@ -51,13 +51,13 @@ build-%:
 
 # The agent runs under the race detector too; the plugin runs as it ships.
 RACETEST = TWILL_BIN=$(CURDIR)/bin $(GOTEST) -trimpath -race -exec '$(SUDO)' -count=1 -timeout=30m
-# These run whole clusters in an emulated machine, for minutes.
-GUEST_TESTS = ^Test(WithModules|WithModulesBesideFlannel|IPsec|IPVSLeadsNobodyIntoTheTunnel)$$
+# These run the lab in an emulated machine, which is slow.
+GUEST_TESTS = ^Test(WithModules|WithModulesBesideFlannel|IPsec|IPVSLeadsNobodyIntoTheTunnel|BridgeVLANs|ServiceInIPVSComesBeforeAHostPort)$$
 
 test: test-programs
 	$(RACETEST) -run '$(RUN)' -skip '$(GUEST_TESTS)' $(TESTFLAGS)
 
-test-guests: PKG = ./test/backends ./test/firewall
+test-guests: PKG = ./test/backends ./test/cni ./test/firewall
 test-guests: test-programs
 	$(RACETEST) -run '$(GUEST_TESTS)' $(TESTFLAGS)
 
