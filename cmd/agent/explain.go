@@ -127,7 +127,9 @@ func explainTarget(ctx context.Context, plan lookup.Plan, arrivesFrom netip.Addr
 		return e, err
 	}
 	arrival, err := ask(arrivesFrom, target)
-	e.Connection += ", which arrives as " + arrival.Connection
+	if e.Egress.Allowed || !arrival.Ingress.Allowed {
+		e.Connection += ", which arrives as " + arrival.Connection
+	}
 	e.Ingress, e.Allowed = arrival.Ingress, e.Egress.Allowed && arrival.Ingress.Allowed
 	return e, err
 }

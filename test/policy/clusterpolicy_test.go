@@ -99,9 +99,19 @@ func TestTheManualsMetadataExample(t *testing.T) {
 				t.Errorf("policy status:\n%s", text)
 			}
 			text, err := node.Exec(lab.Binary("twill"), "policy", "explain", "default/"+pod.Name, metadata.Addr().String(), "80")
-			if err == nil || !strings.Contains(text, "Admin policy no-metadata, rule "+rule) {
+			if err == nil || !strings.Contains(text, " 80/TCP\n  egress   denied   Admin policy no-metadata, rule "+rule) || strings.Contains(text, "arrives") {
 				t.Errorf("policy explain: %v\n%s", err, text)
 			}
+			text, _ = node.Twill("doctor", "default/"+pod.Name, metadata.Addr().String(), "80")
+			if strings.Contains(text, "no NetworkPolicy can allow it") != (mode == "enforce") || !strings.Contains(text, rule) {
+				t.Errorf("doctor:\n%s", text)
+			}
+			lab.Eventually(t, func() error {
+				if text, _ := node.Twill("connections", "--denied"); !strings.Contains(text, "Admin:no-metadata  "+rule) {
+					return fmt.Errorf("no connection has the tier, policy and rule:\n%s", text)
+				}
+				return nil
+			})
 
 			s.deletePolicy("anything")
 			s.API.UndefineClusterPolicies()

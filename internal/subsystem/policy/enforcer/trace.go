@@ -2,6 +2,7 @@ package enforcer
 
 import (
 	"context"
+	"fmt"
 	"strings"
 
 	"twill/internal/model"
@@ -21,12 +22,18 @@ func (*Subsystem) Trace(ctx context.Context, node *subsystem.Examination, packet
 		return status.Undecided(check, "%v", err)
 	}
 	// Each node enforces its own pods' ends, in its own mode.
-	allowed, reasons := true, []string{}
+	allowed, reasons, advice := true, []string{}, fmt.Sprint("add a rule that allows port ", packet.Port)
+	note := func(direction policy.Direction, decision policy.Decision) {
+		allowed, reasons = allowed && decision.Allowed, append(reasons, fmt.Sprint(direction, ": ", decision.Reason))
+		if !decision.Allowed && decision.Tier == policy.AdminTier.String() {
+			advice = "no NetworkPolicy can allow it; change the ClusterNetworkPolicy"
+		}
+	}
 	if node.IsLocal(packet.Source) || !packet.BothNodes {
-		allowed, reasons = answer.Egress.Allowed, append(reasons, "egress: "+answer.Egress.Reason)
+		note(policy.Egress, answer.Egress)
 	}
 	if node.IsLocal(packet.Dest) || !packet.BothNodes {
-		allowed, reasons = allowed && answer.Ingress.Allowed, append(reasons, "ingress: "+answer.Ingress.Reason)
+		note(policy.Ingress, answer.Ingress)
 	}
 	why := strings.Join(reasons, "; ")
 	switch {
@@ -37,5 +44,5 @@ func (*Subsystem) Trace(ctx context.Context, node *subsystem.Examination, packet
 	case answer.Mode == string(model.Audit):
 		return status.Checked(check, "denied, but this node only audits ("+why+")")
 	}
-	return status.Failed(check, "denied (%s); add a rule that allows port %s", why, packet.Port)
+	return status.Failed(check, "denied (%s); %s", why, advice)
 }
