@@ -19,8 +19,6 @@ type bpfAction struct {
 		_       structs.HostLayout
 		Digest  uint64
 		Learned uint64
-		MaxSize uint32
-		Zero    uint32
 	}
 	Envelope struct {
 		_    structs.HostLayout
@@ -36,9 +34,9 @@ type bpfAction struct {
 	Ifindex  uint32
 	Mark     uint32
 	Priority uint32
+	MaxSize  uint16
 	ToPeer   bool
 	ToSocket bool
-	Zero     uint16
 }
 
 type bpfCounters struct {
@@ -55,10 +53,9 @@ type bpfFlow struct {
 	Watched      bool
 	FromSocket   bool
 	HidData      bool
-	_            [1]byte
+	Probing      uint8
 	Action       bpfAction
 	Admitted     uint64
-	NextProbe    uint64
 	Seen         uint64
 	Packets      uint64
 	Bytes        uint64
@@ -159,8 +156,6 @@ type bpfWrapping struct {
 			_       structs.HostLayout
 			Digest  uint64
 			Learned uint64
-			MaxSize uint32
-			Zero    uint32
 		}
 		Outer struct {
 			_    structs.HostLayout
@@ -186,6 +181,8 @@ type bpfWrapping struct {
 		Ifindex  uint32
 		Mark     uint32
 		Priority uint32
+		MaxSize  uint32
+		Zero     uint32
 	}
 	NextProbe uint64
 	Since     uint64

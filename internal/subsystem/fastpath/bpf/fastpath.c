@@ -222,7 +222,7 @@ static __always_inline void learn(struct __sk_buff *skb, const struct packet *p,
 	bool handshake = probe.purpose == FOR_SYN_ACK || probe.purpose == FOR_HANDSHAKE;
 
 	action.seal.learned = probe.started;
-	action.seal.max_size = size_to_allow(skb, p->size, handshake ? MAX_IP_LENGTH : SMALL_PACKET, 0);
+	action.max_size = size_to_allow(skb, p->size, handshake ? MAX_IP_LENGTH : SMALL_PACKET, 0);
 	if (probe.purpose == FOR_FLOW)
 		learn_flow(&probe, p, &action, v6);
 	else if (probe.purpose == FOR_SYN_ACK)

@@ -144,7 +144,7 @@ static __always_inline bool take_flow(struct flow *flow, const struct packet *p,
 		return false;
 	copy(to, &flow->to);
 	if (!load_action(action, &flow->action, p->hash + hash_envelope(&p->envelope) + hash_translation(to, v6)) ||
-	    p->size > action->seal.max_size)
+	    p->size > action->max_size)
 		return false;
 	if (p->ip.protocol == IPPROTO_UDP && action->seal.learned < flow->admitted + UDP_STREAM_AGE &&
 	    p->now >= flow->admitted + UDP_STREAM_AGE)
@@ -160,6 +160,12 @@ static __always_inline void count_flow(struct flow *flow, const struct packet *p
 	flow->hid_data |= p->data != 0;
 	flow->packets++;
 	flow->bytes += p->ip.length;
+}
+
+// Changes about every PROBE_TIME, and is never zero.
+static __always_inline __u8 probe_step(__u64 now)
+{
+	return now >> 24 | 0x80;
 }
 
 // For a packet of an admitted flow that takes the slow path.
@@ -185,9 +191,9 @@ static __always_inline void show_flow(struct __sk_buff *skb, struct flow *flow, 
 			flow->shown = p->now;
 		}
 	}
-	if (p->now < flow->next_probe || !start_probe(skb, p, FOR_FLOW))
+	if (flow->probing == probe_step(p->now) || !start_probe(skb, p, FOR_FLOW))
 		return;
-	flow->next_probe = p->now + PROBE_TIME;
+	flow->probing = probe_step(p->now);
 
 	struct bpf_sock *sk = skb->sk;
 
@@ -211,8 +217,8 @@ static __always_inline void learn_flow(const struct probe *probe, const struct p
 		action->to_socket = reply && reply->from_socket;
 		// That is not known until a reply has come, so look again soon.
 		if (reply && !reply->seen)
-			action->seal.max_size = 0;
+			action->max_size = 0;
 	}
 	store_action(&flow->action, action, probe->hash + probe->envelope + hash_translation(&p->key.tuple, v6));
-	flow->next_probe = 0;
+	flow->probing = 0;
 }

@@ -74,7 +74,7 @@ static __always_inline __u64 sum_words(const void *data, const int size)
 	const __u32 *words = data;
 	__u64 sum = 0;
 
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < size / 4; i++)
 		sum += words[i];
 	return sum;
@@ -83,7 +83,7 @@ static __always_inline __u64 sum_words(const void *data, const int size)
 // The Internet checksum of words that add up to sum.
 static __always_inline __u16 checksum(__u64 sum)
 {
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < 4; i++)
 		sum = (sum & 0xffff) + (sum >> 16);
 	return ~sum;
@@ -97,7 +97,7 @@ static __always_inline bool read_words(struct __sk_buff *skb, __u32 offset, void
 
 	if ((void *)from + size > (void *)(long)skb->data_end)
 		return !bpf_skb_load_bytes(skb, offset, to, size);
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < size / 4; i++)
 		((__u32 *)to)[i] = from[i];
 	return true;

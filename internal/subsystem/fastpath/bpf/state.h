@@ -6,6 +6,9 @@
 
 #include <bpf/bpf_helpers.h>
 
+// With a plain "#pragma unroll", clang gives up on a loop before inlining has told it the count.
+#define UNROLL _Pragma("clang loop unroll(full)")
+
 // Times are those of CLOCK_MONOTONIC_COARSE, in nanoseconds.
 #define MILLISECOND 1000000ULL
 #define SECOND (1000 * MILLISECOND)
@@ -69,7 +72,6 @@ struct outer {
 struct seal {
 	__u64 digest;
 	__u64 learned;
-	__u32 max_size, zero;
 };
 
 // An action is how a packet left the node, apart from its addresses and ports.
@@ -77,11 +79,11 @@ struct action {
 	struct seal seal;
 	struct envelope envelope;
 	__u32 ifindex, mark, priority;
+	__u16 max_size;
 	// It goes straight into the pod at the other end of a veth, past any queue.
 	bool to_peer;
 	// It goes to a socket of the pod's, which does not just forward it.
 	bool to_socket;
-	__u16 zero;
 };
 
 // A tunnel action is how a frame went into the tunnel, or came out of it.
@@ -89,6 +91,7 @@ struct tunnel_action {
 	struct seal seal;
 	struct outer outer;
 	__u32 ifindex, mark, priority;
+	__u32 max_size, zero;
 };
 
 // A flow that the agent has admitted. Only the agent adds one.
@@ -102,8 +105,10 @@ struct flow {
 	bool from_socket;
 	// Conntrack has missed some of its TCP data.
 	bool hid_data;
+	// The probe_step in which a probe started that has not come out, or zero.
+	__u8 probing;
 	struct action action;
-	__u64 admitted, next_probe, seen;
+	__u64 admitted, seen;
 	__u64 packets, bytes; // On the fast path.
 	// The end of its TCP data, when that last moved, and its latest acknowledgement.
 	__u32 end, ack;
@@ -111,6 +116,9 @@ struct flow {
 	// When conntrack last saw a packet that it may have taken to be within the window.
 	__u64 shown;
 };
+
+// The kernel adds 56 bytes to an element of a hash table, and rounds up to a power of two.
+_Static_assert(56 + (sizeof(struct flow_key) + 7) / 8 * 8 + sizeof(struct flow) <= 256, "a flow would take twice the memory");
 
 enum young_state {
 	YOUNG_FREE,
@@ -292,7 +300,7 @@ static __always_inline bool in_pod_network(const union address *address, const b
 	const struct network *network = &networks[v6];
 	__u32 difference = 0;
 
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < (v6 ? 4 : 1); i++)
 		difference |= (address->words[i] & network->mask.words[i]) ^ network->prefix.words[i];
 	return !difference && network->mask.words[0];

@@ -74,7 +74,7 @@ static __always_inline void probe_tunnel(struct __sk_buff *skb, const struct pac
 	}
 }
 
-// Action must have all but its seal.
+// Action must have its outer headers.
 static __always_inline void learn_tunnel(struct __sk_buff *skb, const struct probe *probe, struct tunnel_action *action,
 					 __u32 max_size)
 {
@@ -82,7 +82,9 @@ static __always_inline void learn_tunnel(struct __sk_buff *skb, const struct pro
 
 	if (!wrapping || skb->mark & MARK_SLOW_PATH)
 		return;
-	action->seal = (struct seal){.learned = probe->started, .max_size = max_size};
+	action->seal.learned = probe->started;
+	action->max_size = max_size;
+	action->zero = 0;
 	action->ifindex = skb->ifindex;
 	action->mark = skb->mark;
 	action->priority = skb->priority;
@@ -127,7 +129,7 @@ static __always_inline int wrap(struct __sk_buff *skb, const struct packet *p, c
 	__u64 identity = outbound_identity(skb, p, v6);
 	struct tunnel_action action;
 
-	if (!find_tunnel_action(&action, identity, p->now) || p->size > action.seal.max_size) {
+	if (!find_tunnel_action(&action, identity, p->now) || p->size > action.max_size) {
 		if (at_device)
 			probe_tunnel(skb, p, identity, FOR_WRAPPING);
 		return TC_ACT_UNSPEC;

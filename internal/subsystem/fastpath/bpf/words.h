@@ -3,10 +3,15 @@
 
 #include "state.h"
 
-// Volatile, since clang would first read all of a struct onto the small stack.
+// Or clang splits a struct into words, each of which takes eight bytes of the small stack.
+#define keep_whole(pointer) asm volatile("" : : "r"(pointer))
+
+// Volatile, since clang would first read all of a struct onto the stack.
 static __always_inline void copy_words(void *to, const void *from, const int size)
 {
-#pragma unroll
+	keep_whole(to);
+	keep_whole(from);
+	UNROLL
 	for (int i = 0; i < size / 4; i++)
 		((volatile __u32 *)to)[i] = ((const volatile __u32 *)from)[i];
 }
@@ -18,7 +23,7 @@ static __always_inline bool same_words(const void *a, const void *b, const int s
 	const __u32 *x = a, *y = b;
 	__u32 difference = 0;
 
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < size / 4; i++) {
 		difference |= x[i] ^ y[i];
 		// Or clang makes a branch of each word, and the verifier walks them all.
@@ -47,7 +52,7 @@ static __always_inline __u64 hash_words(const void *data, const int size, const 
 	const __u32 *words = data;
 	__u64 sum = 0;
 
-#pragma unroll
+	UNROLL
 	for (int i = 0; i < size / 4; i += 2) {
 		sum += hash_pair(words[i], i + 1 < size / 4 ? words[i + 1] : 0, key + i);
 		barrier_var(sum);

@@ -93,7 +93,7 @@ static __always_inline bool take_answer(struct young *young, const struct packet
 
 	// The last check is for a slot that another CPU has given to another query.
 	if (!cached || !load_action(action, cached, hash + hash_envelope(&p->envelope)) || !is_fresh(&action->seal, p->now) ||
-	    p->size > action->seal.max_size || young->digest != p->hash + hash_translation(to, v6))
+	    p->size > action->max_size || young->digest != p->hash + hash_translation(to, v6))
 		return false;
 	young->limit--;
 	return true;
@@ -219,7 +219,7 @@ static __always_inline bool take_segment(struct young *young, const struct packe
 	}
 	copy(to, &young->to);
 	if (!load_action(action, &young->action, p->hash + hash_envelope(&p->envelope) + hash_translation(to, v6)) ||
-	    !is_fresh(&action->seal, p->now) || p->size > action->seal.max_size)
+	    !is_fresh(&action->seal, p->now) || p->size > action->max_size)
 		return false;
 	follow(young, p);
 	young->hid_fin |= p->flags & TCP_FIN;
