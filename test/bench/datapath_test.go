@@ -151,7 +151,8 @@ func BenchmarkDataPath(b *testing.B) {
 	across := func(name string, way way) {
 		b.Run(name, func(b *testing.B) {
 			beds.measure(b, way, tcpRequests, 1.7, nearHost)
-			beds.measure(b, way, tcpStream, 1.4, nearHost)
+			// A stream runs at the host's speed, however far that is from Flannel's.
+			beds.measure(b, way, tcpStream, 1, nearHost)
 			beds.measure(b, way, udpPackets, 1.5, nearHost)
 			beds.measure(b, way, tcpConnections, 1.5)
 			beds.measure(b, way, udpQueries, 1.3)
@@ -173,12 +174,12 @@ func BenchmarkDataPath(b *testing.B) {
 		})
 	}
 	b.Run("many", func(b *testing.B) {
-		// The subjects share one process, and so its limit on open files.
 		for _, w := range []workload{
 			requests(unix.SOCK_STREAM, 1, 100).as("100 TCP connections", 1000, 15),
-			requests(unix.SOCK_STREAM, 1, 2500).as("2500 TCP connections", 2500, 9),
+			requests(unix.SOCK_STREAM, 1, 5000).as("5000 TCP connections", 5000, 9),
+			requests(unix.SOCK_STREAM, 1, 50_000).as("50000 TCP connections", 50_000, 5),
 			requests(unix.SOCK_DGRAM, 64, 5000).as("5000 UDP flows", 5000, 9),
-			requests(unix.SOCK_DGRAM, 64, 50_000).as("50000 UDP flows", 50_000, 3),
+			requests(unix.SOCK_DGRAM, 64, 50_000).as("50000 UDP flows", 50_000, 5),
 		} {
 			beds.measure(b, podToPod(lab.IPv4), w, 1.7, nearHost)
 		}

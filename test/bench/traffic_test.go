@@ -79,13 +79,18 @@ type session struct {
 	b                *testing.B
 	listener         int
 	clients, servers []channel
+	// parked holds the sockets of a TCP workload with many.
+	parked *parking
 }
 
 func (w workload) subject(b *testing.B, name string, r route) Subject {
 	s := &session{workload: w, route: r, b: b}
-	if w.kind == unix.SOCK_DGRAM && w.connections > 1 {
+	switch {
+	case w.kind == unix.SOCK_DGRAM && w.connections > 1:
 		s.openMesh()
-	} else {
+	case w.connections > batchSize:
+		s.openParked()
+	default:
 		s.open()
 	}
 	s.round()
@@ -97,7 +102,7 @@ func (w workload) subject(b *testing.B, name string, r route) Subject {
 
 // warmUp gets the flows admitted, which takes some time and some packets. Short connections need no admission.
 func (s *session) warmUp() {
-	const leastTime, leastRounds = time.Second, 10
+	const leastTime, leastRounds = time.Second, 15
 	if s.connections == 0 {
 		return
 	}
@@ -175,6 +180,34 @@ func (s *session) openMesh() {
 	}
 }
 
+// openParked gives each batch a port of its own, since a client has too few to reach one so often.
+func (s *session) openParked() {
+	s.parked = newParking(s.b)
+	for batch := range s.connections / batchSize {
+		// On trafficPort, a Service's connections in TIME_WAIT would refuse direct ones.
+		port := trafficPort + 1 + batch
+		s.to, s.listener = netip.AddrPortFrom(s.to.Addr(), uint16(port)), s.bind(s.server, port)
+		stopOn(s.b, unix.Listen(s.listener, 128))
+		var clients, servers []channel
+		s.client.Must(func() error {
+			for range batchSize {
+				client, err := s.connect()
+				if err != nil {
+					return err
+				}
+				server, err := s.accept()
+				if err := errors.Join(err, setPatience(client), setPatience(server)); err != nil {
+					return err
+				}
+				clients, servers = append(clients, channel{socket: client}), append(servers, channel{socket: server})
+			}
+			return nil
+		})
+		s.parked.put(clients)
+		s.parked.put(servers)
+	}
+}
+
 func (s *session) connect() (int, error) {
 	socket, err := s.socket()
 	if err != nil {
@@ -195,15 +228,31 @@ func (s *session) accept() (socket int, err error) {
 
 // round returns the figure for one round.
 func (s *session) round() float64 {
+	var used time.Duration
+	if s.parked == nil {
+		used = s.exchange(s.clients, s.servers, s.exchanges)
+	} else {
+		for range s.exchanges / batchSize {
+			clients, servers := s.parked.take(), s.parked.take()
+			used += s.exchange(clients, servers, batchSize)
+			s.parked.put(clients)
+			s.parked.put(servers)
+		}
+	}
+	return s.perExchange * float64(s.exchanges) / used.Seconds()
+}
+
+// exchange returns the CPU time of both ends.
+func (s *session) exchange(clients, servers []channel, count int) time.Duration {
 	var serving, asking time.Duration
 	served := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread() // The thread ends with the goroutine, and its affinity too.
-		served <- s.play(s.servers, s.accept, channel.read, channel.write, &serving)
+		served <- s.play(servers, count, s.accept, channel.read, channel.write, &serving)
 	}()
-	s.client.Must(func() error { return s.play(s.clients, s.connect, channel.write, channel.read, &asking) })
+	s.client.Must(func() error { return s.play(clients, count, s.connect, channel.write, channel.read, &asking) })
 	stopOn(s.b, <-served)
-	return s.perExchange * float64(s.exchanges) / (serving + asking).Seconds()
+	return serving + asking
 }
 
 func threadTime() time.Duration {
@@ -213,7 +262,7 @@ func threadTime() time.Duration {
 }
 
 // play is one end of a round.
-func (s *session) play(channels []channel, fresh func() (int, error), message, answer func(channel, []byte) (int, error), used *time.Duration) error {
+func (s *session) play(channels []channel, count int, fresh func() (int, error), message, answer func(channel, []byte) (int, error), used *time.Duration) error {
 	if err := takeLastCore(); err != nil {
 		return err
 	}
@@ -227,7 +276,7 @@ func (s *session) play(channels []channel, fresh func() (int, error), message, a
 		}
 		return transfer(answer, c, buffer[:1])
 	}
-	for i := range s.exchanges {
+	for i := range count {
 		var err error
 		if len(channels) > 0 {
 			err = exchange(channels[i%len(channels)])
