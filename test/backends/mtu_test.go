@@ -73,6 +73,11 @@ func (r *rollout) narrowsAndWidens(kind string, overhead int) {
 	r.step("the underlay widens")
 	setUnderlay(1600, a, b)
 	r.awaitMTU(r.pods[0], usual, large, c.Name)
+	// A limit that grew with the link would let large packets out until the agent had put it back.
+	routes := r.pods[0].Sh("ip link set eth0 mtu %d; ip link set eth0 mtu %d; ip -6 route show default", usual, large)
+	if !strings.Contains(routes, fmt.Sprint(" ", usual, " ")) {
+		r.Errorf("the pod's route has not kept its limit: %s", routes)
+	}
 	setUnderlay(1600, c)
 	awaitAll(large)
 }

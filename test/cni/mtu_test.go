@@ -114,7 +114,7 @@ func TestPodSendsLessThanItTakesDuringAChangeOfBackend(t *testing.T) {
 	waitForLimits := func(p *lab.Pod, want int) {
 		t.Helper()
 		lab.Eventually(t, func() error {
-			if routes := p.Sh("ip route; ip -6 route"); strings.Count(routes, "mtu 1430") != want {
+			if routes := p.Sh("ip route; ip -6 route"); strings.Count(routes, "mtu 1430")+strings.Count(routes, "mtu lock 1430") != want {
 				return fmt.Errorf("want %d limited routes in\n%s", want, routes)
 			}
 			return nil

@@ -96,8 +96,6 @@ func (r resize) apply(node *netlink.Handle, bridge netlink.Link, pods []podLink)
 		set(p.pod, p.inner, false)
 		errs = append(errs, r.limitRoutes(p))
 		set(p.pod, p.inner, true)
-		// Linux raises an IPv6 route's limit along with the link's, if they were equal.
-		errs = append(errs, r.limitRoutes(p))
 	}
 	for _, p := range pods {
 		set(node, p.port, false)
@@ -127,6 +125,10 @@ func (r resize) limitRoutes(p podLink) error {
 			continue
 		}
 		route.MTU, route.Flags = r.target.route, route.Flags&unix.RTNH_F_ONLINK
+		if route.Family == netlink.FAMILY_V6 {
+			// Otherwise Linux raises the limit along with the link's, if they are equal.
+			route.MTULock = route.MTU != 0
+		}
 		err = errors.Join(err, p.pod.RouteReplace(&route))
 	}
 	if err != nil {
