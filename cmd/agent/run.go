@@ -15,7 +15,6 @@ import (
 	"twill/backend/catalog"
 	"twill/internal/agent"
 	"twill/internal/instance"
-	"twill/internal/linux/resident"
 	"twill/internal/subsystem"
 	"twill/subnet"
 )
@@ -132,9 +131,6 @@ func (f *agentFlags) run(ctx context.Context) error {
 		debug.SetGCPercent(gcPercent)
 	}
 	f.Log.Info("starting twill", "version", version)
-	if err := resident.ReleaseCode(); err != nil {
-		f.Log.Debug("cannot release unused code", "error", err)
-	}
 	if n := instance.Number(); n > 1 {
 		f.Log.Info("another agent came first on this host, and has the fast path", "number", n)
 	}
