@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"os"
+	"runtime"
 	"runtime/debug"
 	"slices"
 
@@ -130,6 +131,7 @@ func (f *agentFlags) run(ctx context.Context) error {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(gcPercent)
 	}
+	runtime.MemProfileRate = 0 // Libraries link the profiler, but nothing reads its samples.
 	f.Log.Info("starting twill", "version", version)
 	if n := instance.Number(); n > 1 {
 		f.Log.Info("another agent came first on this host, and has the fast path", "number", n)

@@ -52,15 +52,15 @@ type FDBEntry struct {
 
 // A Route is an entry of the main routing table.
 type Route struct {
-	Dst  netip.Prefix
-	Type RouteType
+	Dst netip.Prefix
 	// Link is empty unless the route is Unicast.
 	Link string
 	Via  netip.Addr
-	// OnLink says that Via is on Link whatever Link's addresses are.
-	OnLink bool
 	// Metric is zero for the family's default.
 	Metric int
+	Type   RouteType
+	// OnLink says that Via is on Link whatever Link's addresses are.
+	OnLink bool
 
 	// foreign marks a route that was found with another's protocol number.
 	foreign  bool

@@ -4,9 +4,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"unsafe"
 
-	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
@@ -49,13 +50,21 @@ func (t tunnel) sourcePorts() (first, last uint16) {
 // offloads reports whether the device may leave checksums and segmenting to the
 // NIC. People turn that off where the NIC gets them wrong inside a tunnel.
 func (t tunnel) offloads() bool {
-	tool, err := ethtool.NewEthtool()
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return false
 	}
-	defer tool.Close()
-	features, err := tool.Features(t.name)
-	return err == nil && features["tx-checksum-ip-generic"]
+	defer unix.Close(socket)
+	// The ethtool library takes a mebibyte to read one feature.
+	value := &struct{ command, on uint32 }{command: unix.ETHTOOL_GTXCSUM}
+	request := struct {
+		name  [unix.IFNAMSIZ]byte
+		value unsafe.Pointer
+		_     [16]byte
+	}{value: unsafe.Pointer(value)}
+	copy(request.name[:], t.name)
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(socket), unix.SIOCETHTOOL, uintptr(unsafe.Pointer(&request)))
+	return errno == 0 && value.on != 0
 }
 
 // layoutOf picks one VXLAN device for each family. While the backend changes there

@@ -53,7 +53,8 @@ type plan struct {
 	peers   []netip.Addr
 }
 
-func elementsOf(addresses []netip.Addr, family subnet.Family) (elements []nft.Element) {
+func elementsOf(addresses []netip.Addr, family subnet.Family) []nft.Element {
+	elements := make([]nft.Element, 0, len(addresses))
 	for _, addr := range addresses {
 		if subnet.FamilyOf(addr) == family {
 			elements = append(elements, nft.Key(nft.Addr(addr)))

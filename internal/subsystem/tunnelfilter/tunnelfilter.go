@@ -86,6 +86,7 @@ func (f *filter) Sync(pass *model.Pass) error {
 			f.plan.mode = model.Off
 		}
 		f.table.Changed()
+		return nil
 	}
 	for _, family := range subnet.Families {
 		if len(added)+len(removed) > 0 && slices.ContainsFunc(f.plan.tunnels, func(t model.Tunnel) bool { return t.Family == family }) {
