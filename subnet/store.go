@@ -81,15 +81,16 @@ type Mailbox struct {
 	changes Changes
 }
 
-// Post delivers a view and the changes that go with it, as one.
+// Post delivers a view and the changes that go with it, as one. It keeps the map.
 func (m *Mailbox) Post(view View, changes Changes) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.view = view
-	if m.changes == nil && len(changes) > 0 {
-		m.changes = make(Changes, len(changes))
+	if len(m.changes) == 0 {
+		m.changes = changes
+	} else {
+		maps.Copy(m.changes, changes)
 	}
-	maps.Copy(m.changes, changes)
 }
 
 // Take returns the latest view and the changes posted since the last call.

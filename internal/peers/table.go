@@ -8,8 +8,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/gaissmai/bart"
-
 	"twill/internal/journal"
 	"twill/internal/model"
 	"twill/subnet"
@@ -27,16 +25,14 @@ type Table struct {
 	// no claim to a rival are also in accepted.
 	candidates, accepted map[model.PeerKey]*model.Peer
 	skipped              map[model.PeerKey]error
-	// claimants lists the candidates behind each claim, oldest first.
-	claimants map[claim][]*subnet.Lease
-	// subnets indexes the subnets among those claims, to find the ones that overlap.
-	subnets bart.Lite
+	claimants            claimants
 }
 
 // NewTable returns an empty table, which reports skipped peers to j.
 func NewTable(j *journal.Journal) *Table {
 	return &Table{
-		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{}, claimants: map[claim][]*subnet.Lease{},
+		journal: j, leases: map[string]*subnet.Lease{}, dirty: map[string]struct{}{},
+		claimants:  claimants{byIdentity: [2]map[string][]*subnet.Lease{{}, {}}},
 		candidates: map[model.PeerKey]*model.Peer{}, accepted: map[model.PeerKey]*model.Peer{}, skipped: map[model.PeerKey]error{},
 	}
 }

@@ -144,6 +144,7 @@ func (s *Store) receive(self string, update kubeapi.Update[node]) {
 		case n == nil:
 			peers[name] = nil
 		default:
+			n.lease.Name = name // The same text, so that one copy serves.
 			peers[name] = &n.lease
 		}
 	}

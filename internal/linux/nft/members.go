@@ -10,8 +10,9 @@ import (
 
 // members is a set's wanted elements, and how they differ from the kernel's.
 type members struct {
-	set      Set
-	verdicts map[Value]Verdict
+	set Set
+	// verdicts holds nil for an element without one, as most are.
+	verdicts map[Value]*Verdict
 	inKernel bool
 	// former holds what the kernel has for each key that changed.
 	former map[Value]membership
@@ -23,14 +24,17 @@ type membership struct {
 }
 
 func newMembers(set Set) *members {
-	verdicts := make(map[Value]Verdict, len(set.Elements))
+	verdicts := make(map[Value]*Verdict, len(set.Elements))
 	set.Elements = nil
 	return &members{set: set, verdicts: verdicts}
 }
 
 func (m *members) lookup(key Value) membership {
 	verdict, present := m.verdicts[key]
-	return membership{verdict, present}
+	if verdict == nil {
+		return membership{present: present}
+	}
+	return membership{*verdict, true}
 }
 
 // note keeps former right, just before a key's membership becomes next.
@@ -58,7 +62,9 @@ func (m *members) add(element Element) {
 		return
 	}
 	m.note(element.key, membership{element.verdict, true})
-	m.verdicts[element.key] = element.verdict
+	if m.verdicts[element.key] = nil; element.verdict != (Verdict{}) {
+		m.verdicts[element.key] = new(element.verdict)
+	}
 }
 
 func (m *members) remove(key Value) {
@@ -155,8 +161,8 @@ func (m *members) encodeAll(yield func(nftables.SetElement) bool) {
 	case m.byBounds():
 		m.encodeBounds(yield)
 	default:
-		for key, verdict := range m.verdicts {
-			if !yield(m.encode(key, verdict)) {
+		for key := range m.verdicts {
+			if !yield(m.encode(key, m.lookup(key).verdict)) {
 				return
 			}
 		}
@@ -171,7 +177,7 @@ func (m *members) encodeBounds(yield func(nftables.SetElement) bool) {
 			high = max(high, keys[i].high)
 		}
 		end, bounded := successor(high)
-		if !yield(m.encode(first, m.verdicts[first])) || bounded && !yield(nftables.SetElement{Key: end, IntervalEnd: true}) {
+		if !yield(m.encode(first, m.lookup(first).verdict)) || bounded && !yield(nftables.SetElement{Key: end, IntervalEnd: true}) {
 			return
 		}
 	}
