@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -87,7 +88,11 @@ func (s *session) relay(command *cobra.Command, node cluster.Node, timeout time.
 	ctx, cancel := context.WithTimeoutCause(command.Context(), timeout, fmt.Errorf("no answer within %s", timeout))
 	defer cancel()
 	args = append(args, fmt.Sprint("--json=", s.asJSON))
-	if err := s.client.Run(ctx, node, args, command.OutOrStdout(), command.ErrOrStderr()); err != nil {
+	var stderr strings.Builder
+	err := s.client.Run(ctx, node, args, command.OutOrStdout(), &stderr)
+	// The node calls itself "this node".
+	fmt.Fprint(command.ErrOrStderr(), strings.Replace(stderr.String(), "twill: ", "twill: "+node.Name+": ", 1))
+	if err != nil {
 		return fmt.Errorf("%s: %w", node.Name, err)
 	}
 	return nil

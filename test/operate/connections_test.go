@@ -71,4 +71,6 @@ func TestConnectionsCoverEveryNodeAndCountOnce(t *testing.T) {
 
 	nodes[1].Agent.Stop()
 	l.says("connections --denied", false, "default/closed", "missing: node2 (no twill agent is running")
+	l.says("policy explain db web 7", false, "node2: no twill agent is running")
+	l.says("policy explain db web 7 --node node1", false, "denied: default/db")
 }

@@ -30,9 +30,11 @@ func (c *Client) Collect(ctx context.Context, nodes []Node, doctor Query) bundle
 
 	var faulty, healthy []Node
 	for i, report := range reports {
-		if report.Answer == nil || report.Answer.Err() != nil {
+		switch {
+		case nodes[i].unavailable != "":
+		case report.Answer == nil || report.Answer.Err() != nil:
 			faulty = append(faulty, nodes[i])
-		} else {
+		default:
 			healthy = append(healthy, nodes[i])
 		}
 	}
@@ -40,10 +42,7 @@ func (c *Client) Collect(ctx context.Context, nodes []Node, doctor Query) bundle
 		group sync.WaitGroup
 		mu    sync.Mutex
 	)
-	for _, node := range slices.Concat(faulty, healthy)[:min(len(nodes), detailedNodes)] {
-		if node.unavailable != "" {
-			continue
-		}
+	for _, node := range slices.Concat(faulty, healthy)[:min(len(faulty)+len(healthy), detailedNodes)] {
 		group.Go(func() {
 			// The log is there even when the agent has crashed.
 			log, logErr := c.readLog(ctx, node, doctor.Timeout)
