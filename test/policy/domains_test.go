@@ -254,7 +254,6 @@ func TestTheFirstConnectionAfterEachAnswerWorks(t *testing.T) {
 	pod := s.addBuild(0)
 	s.lookUp(pod, "udp", s.resolver[0], "mirror.example.com.", lab.IPv4)
 	open := s.dial(pod, 1)
-	// Entering the pod for each would cost more than the rest together.
 	pod.Must(func() error {
 		for from := 2; from < 10_002; from += 10 {
 			if err := connectToNames(s.resolver[0], from, from+10); err != nil {
