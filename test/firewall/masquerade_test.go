@@ -72,27 +72,6 @@ func TestSourcePortsAreRandomUnlessTurnedOff(t *testing.T) {
 	}
 }
 
-func TestServicesWorkBesideKubeProxy(t *testing.T) {
-	t.Parallel()
-	for _, mode := range []string{"iptables", "nftables"} {
-		t.Run(mode, func(t *testing.T) {
-			t.Parallel()
-			c := lab.New(t, lab.Options{KubeProxy: mode})
-			nodes := c.AddNodes(2)
-			client, server := nodes[0].AddPod(), nodes[1].AddPod()
-			service := c.AddService(lab.EchoPort, server)
-
-			wantSource(t, client.Host, service.Addr(lab.IPv4), client.IP(lab.IPv4))
-			wantSource(t, c.Outside, service.Via(nodes[0], lab.IPv4), nodes[0].Subnet(lab.IPv4).Masked().Addr())
-			wantSource(t, nodes[0].Host, service.Addr(lab.IPv4), nodes[0].Subnet(lab.IPv4).Masked().Addr())
-			wantEgress(t, c, client)
-			if log := nodes[0].Agent.Log(); strings.Contains(log, "kind=nftables") {
-				t.Errorf("kube-proxy's changes were taken for damage:\n%s", log)
-			}
-		})
-	}
-}
-
 func TestRestartsLoseNoPacket(t *testing.T) {
 	t.Parallel()
 	c := lab.New(t, lab.Options{Families: lab.DualStack})

@@ -148,9 +148,10 @@ func unpack(t *testing.T, archive string) map[string]string {
 	}
 }
 
-func TestABundleHasTheFactsAndNoSecret(t *testing.T) {
+func TestABundleHasTheFactsAndNothingShowsASecret(t *testing.T) {
 	t.Parallel()
 	const secret = "s3cr3ts3cr3ts3cr3ts3cr3ts3cr3ts3cr3ts3cr3t0="
+	// Where the kernel lacks WireGuard, the errors must keep the secret too.
 	c := lab.New(t, lab.Options{Backend: fmt.Sprintf(`{"Type": "wireguard", "PSK": %q}`, secret)})
 	n := c.AddNode(lab.NodeOptions{Stopped: true, Flags: []string{"-v=9", "--etcd-password=" + secret}})
 	n.WriteFile("/etc/cni/net.d/99-other.conf", fmt.Sprintf(`{"type": "other", "token": %q}`, secret))
@@ -168,8 +169,15 @@ func TestABundleHasTheFactsAndNoSecret(t *testing.T) {
 			t.Errorf("%s lacks %q:\n%s", name, want, files[name])
 		}
 	}
+	metrics, err := n.Get(lab.HealthURL + "/metrics")
+	if err != nil {
+		t.Fatal(err)
+	}
+	files["the metrics"], files["the log"], files["twill status"] = metrics, n.Agent.Log(), prints(t, n, "status")
+	files["twill doctor"], _ = n.Twill("doctor")
+	key := strings.TrimSpace(n.Sh("cat /var/lib/twill/wgkey"))
 	for name, content := range files {
-		for _, hidden := range []string{secret, strings.TrimSpace(n.Sh("cat /var/lib/twill/wgkey")), c.API.Config.BearerToken} {
+		for _, hidden := range []string{secret, key, c.API.Config.BearerToken} {
 			if strings.Contains(content, hidden) {
 				t.Errorf("%s holds a secret", name)
 			}

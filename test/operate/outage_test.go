@@ -36,7 +36,7 @@ func probesFind(t *testing.T, n *lab.Node, want ...string) (s status.Status) {
 			got = append(got, fmt.Sprint(peer.Name, " ", peer.Family, " ", peer.Reason))
 		}
 		if probes.Probed == 0 || !slices.Equal(got, want) {
-			time.Sleep(500 * time.Millisecond) // Rounds are seconds apart.
+			time.Sleep(time.Second) // Rounds are seconds apart.
 			return fmt.Errorf("%s finds %q among %d peers, want %q", n, got, probes.Probed, want)
 		}
 		return nil

@@ -75,8 +75,10 @@ func TestAQuestionFollowsAServiceAndNamesWhatIsWrongWithIt(t *testing.T) {
 }
 
 func TestAQuestionFindsThatNothingTranslatesAService(t *testing.T) {
-	p := newPair(t)
-	diagnoses(t, p.a, []string{"pod1", p.AddService(lab.EchoPort, p.podB).Name, "7/udp"}, "no rule on this node translates", "kube-proxy")
+	t.Parallel()
+	c := lab.New(t)
+	n := c.AddNode()
+	diagnoses(t, n, []string{n.AddPod().Name, c.AddService(lab.EchoPort, n.AddPod()).Name, "7/udp"}, "no rule on this node translates", "kube-proxy")
 }
 
 func TestTheDoctorNamesPodsWhoseMTUIsOutOfDate(t *testing.T) {

@@ -81,22 +81,6 @@ func TestOnlyRootMayAskTheAgent(t *testing.T) {
 	}
 }
 
-func TestSecretsStayOutOfLogsStatusAndMetrics(t *testing.T) {
-	t.Parallel()
-	const secret = "s3cr3ts3cr3ts3cr3ts3cr3ts3cr3ts3cr3ts3cr3t0="
-	// Where the kernel lacks WireGuard, the errors must keep the secret too.
-	n := lab.New(t, lab.Options{Backend: fmt.Sprintf(`{"Type": "wireguard", "PSK": %q}`, secret)}).
-		AddNode(lab.NodeOptions{Stopped: true, Flags: []string{"-v=9", "--etcd-password=" + secret}})
-	n.Agent.Launch()
-	shown := prints(t, n, "status", "backend wireguard") + prints(t, n, "status --json")
-	diagnosis, _ := n.Twill("doctor")
-	metrics, err := n.Get(lab.HealthURL + "/metrics")
-	key := strings.TrimSpace(n.Sh("cat /var/lib/twill/wgkey"))
-	if all := shown + diagnosis + metrics + n.Agent.Log(); err != nil || strings.Contains(all, secret) || strings.Contains(all, key) {
-		t.Errorf("a secret shows, or %v:\n%s", err, all)
-	}
-}
-
 func TestALastingProblemBecomesOneEventAndAHealthyNodeIsSilent(t *testing.T) {
 	p := newPair(t)
 	p.b.Agent.WaitLog("the fast path is")

@@ -59,9 +59,14 @@ func tryServices(t *testing.T, mode string) {
 		wantSource(t, server.Host, clusterIP, gateway)
 		wantSource(t, c.Outside, service.Via(nodes[0], family), gateway)
 		wantSource(t, c.Outside, service.Via(nodes[1], family), nodes[1].Subnet(family).Addr())
+		wantSource(t, remote.Host, c.Outside.Echo(family), nodes[1].IP(family))
 		if err := remote.Transfer(clusterIP, 1<<20); err != nil {
 			t.Error(err)
 		}
+	}
+	wantSource(t, nodes[1].Host, service.Addr(lab.IPv4), nodes[1].Subnet(lab.IPv4).Addr())
+	if log := nodes[1].Agent.Log(); strings.Contains(log, "kind=nftables") {
+		t.Errorf("kube-proxy's changes were taken for damage:\n%s", log)
 	}
 }
 
