@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"twill/internal/lab/vm"
 )
 
 // A Stream is one UDP flow to an echo server, of a numbered datagram every
@@ -63,16 +65,26 @@ func (h *Host) StreamEvery(pause time.Duration, to netip.AddrPort) *Stream {
 	go func() {
 		defer close(stopped)
 		for {
+			start := time.Now()
 			s.send()
 			select {
 			case <-stop:
 				return
-			case <-time.After(pause):
+			case <-time.After(stretch(pause, time.Since(start))):
 			}
 		}
 	}()
 	s.WaitFlowing()
 	return s
+}
+
+// stretch lengthens a pause in a guest that is short of CPU, where a few streams would
+// leave the agents none. The kernel takes a datagram all the way within the send.
+func stretch(pause, send time.Duration) time.Duration {
+	if !vm.Inside() {
+		return pause
+	}
+	return min(max(pause, 20*send), 10*pause)
 }
 
 func (s *Stream) send() {
