@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -50,7 +51,7 @@ func startMachines(t *testing.T, s setup) *cluster {
 	joinUnderlay(t, plane.Underlay)
 
 	image := filepath.Join(*dist, "twill-image-amd64.tar")
-	archives := append(s.archives, image, writePauseImage(t, image))
+	archives := slices.Concat(s.archives, []string{image, writePauseImage(t, image)})
 	machines := map[string]*machine{}
 	for name, kernel := range map[string]vm.Kernel{"node1": vm.Linux61, "node2": vm.Linux612} {
 		machines[name] = newMachine(t, plane, name, kernel, s)
