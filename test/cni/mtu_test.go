@@ -72,17 +72,23 @@ func TestRunningPodsFollowTheMTU(t *testing.T) {
 func TestAgentHoldsNoNamespaceOfARemovedPod(t *testing.T) {
 	t.Parallel()
 	n := lab.New(t, lab.Options{Etcd: true}).AddNode()
-	stays, goes := n.AddPod(), n.AddPod()
+	stays, goes, dropped := n.AddPod(), n.AddPod(), n.AddPod()
 	n.Sh("ip link set eth0 mtu 1400")
-	waitForMTU(t, 1350, stays, goes)
+	waitForMTU(t, 1350, stays, goes, dropped)
 	goes.Remove()
+	dropped.Close() // As a runtime that crashed would, with no DEL.
 	lab.Eventually(t, func() error {
+		if strings.Contains(n.Sh("ip link"), dropped.Result.Interfaces[1].Name) {
+			return fmt.Errorf("%s still has its port", dropped)
+		}
 		// The node knows a namespace by an id for as long as that lives.
 		if ids := n.Sh("ip netns list-id"); strings.Count(ids, "nsid") != strings.Count(n.Sh("ip link"), "link-netns") {
 			return fmt.Errorf("the node knows more namespaces than it has links to:\n%s", ids)
 		}
 		return nil
 	})
+	n.Sh("ip link set eth0 mtu 1450")
+	waitForMTU(t, 1400, stays)
 }
 
 func TestPodsThatCannotFollowTheMTUAreNamed(t *testing.T) {

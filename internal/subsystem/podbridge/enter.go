@@ -3,6 +3,7 @@ package podbridge
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
@@ -16,21 +17,46 @@ type podLink struct {
 	pod         *netlink.Handle
 }
 
+// settleTime is how long a pod is looked at again, since its ADD may still be adding routes.
+const settleTime = 5 * time.Second
+
 // podSockets holds, by port, netlink in each pod that a change of MTU has entered, or
 // why there is none. Entering a pod changes links, which prompts another look at every
-// pod, so it is tried only once. A socket keeps its namespace alive, so none may stay.
+// pod, so it is tried once for each target. A socket keeps its namespace alive, so none may stay.
 type podSockets map[int]podSocket
 
 type podSocket struct {
+	// handle is nil after an error, and once the pod has settled.
 	handle *netlink.Handle
 	err    error
+	target mtuTarget
+	since  time.Time
 }
 
-// link returns the veth pair that a port is part of.
-func (s podSockets) link(port netlink.Link) (podLink, error) {
-	socket, tried := s[port.Attrs().Index]
-	if !tried {
-		socket.handle, socket.err = enter(port.Attrs().NetNsID)
+// settled reports whether a pod has the target, and needs no further look.
+func (s podSockets) settled(port netlink.Link, target mtuTarget) bool {
+	socket := s[port.Attrs().Index]
+	return socket.target == target && socket.handle == nil && socket.err == nil
+}
+
+// settle closes the sockets that have done their work. No run may be under way, or have failed.
+func (s podSockets) settle() {
+	for index, socket := range s {
+		if socket.handle != nil && time.Since(socket.since) > settleTime {
+			socket.handle.Close()
+			s[index] = podSocket{target: socket.target}
+		}
+	}
+}
+
+// link returns the veth pair that a port is part of, to take it to target.
+func (s podSockets) link(port netlink.Link, target mtuTarget) (podLink, error) {
+	socket := s[port.Attrs().Index]
+	if socket.target != target {
+		if socket.handle == nil {
+			socket.handle, socket.err = enter(port.Attrs().NetNsID)
+		}
+		socket.target, socket.since = target, time.Now()
 		s[port.Attrs().Index] = socket
 	}
 	if socket.err != nil {
@@ -46,7 +72,7 @@ func (s podSockets) keepOnly(ports []netlink.Link) {
 		if slices.ContainsFunc(ports, func(port netlink.Link) bool { return port.Attrs().Index == index }) {
 			continue
 		}
-		if delete(s, index); socket.err == nil {
+		if delete(s, index); socket.handle != nil {
 			socket.handle.Close()
 		}
 	}

@@ -51,7 +51,7 @@ type mtuFollower struct {
 	ours []int
 	// changed is when the target last did.
 	changed time.Time
-	// sockets belongs to the job's runs.
+	// sockets belongs to the job while that is busy.
 	sockets podSockets
 	// resized is the latest outcome of the job.
 	resized atomic.Pointer[outcome]
@@ -123,9 +123,13 @@ func (f *mtuFollower) sync(pass *model.Pass) error {
 	}
 	// Such pods still work, so the node stays ready.
 	f.journal.Report(mtuSubject, last.missed)
-	if pass.Tick && last.missed == nil && target.route == 0 && !f.job.Busy() && time.Since(f.changed) > addTimeout {
+	if !pass.Tick || f.job.Busy() {
+		return nil
+	}
+	f.sockets.settle()
+	if last.missed == nil && target.route == 0 && time.Since(f.changed) > addTimeout {
 		f.ours = []int{target.link}
-		f.sockets.keepOnly(nil) // The job is idle.
+		f.sockets.keepOnly(nil)
 		return atomicfile.Remove(cnistate.MTUFile)
 	}
 	return nil

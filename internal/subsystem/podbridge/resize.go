@@ -58,7 +58,10 @@ func (r resize) run(ctx context.Context) (missed, err error) {
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
-		if link, err := r.sockets.link(port); err == nil {
+		if r.sockets.settled(port, r.target) {
+			continue
+		}
+		if link, err := r.sockets.link(port, r.target); err == nil {
 			pods = append(pods, link)
 		} else if attrs.MTU != r.target.link || r.target.route != 0 {
 			names, cause = append(names, podName(record, port)), cmp.Or(cause, err)
