@@ -11,6 +11,7 @@ import (
 const (
 	payloadInnerHeader            = 3
 	metaTimeFirst, metaTimeLast   = 30, 32
+	setExpression, setExpressions = 17, 18
 	dynsetExpressions             = 10
 	objectQuota, objectHelper     = 2, 3
 	objectLimit, objectTimeouts   = 4, 7
@@ -77,16 +78,7 @@ func (p *ruleParser) add(expression attributes) {
 	case "numgen":
 		p.perPacket = "a match by chance"
 	case "objref":
-		switch data.number(unix.NFTA_OBJREF_IMM_TYPE) {
-		case objectLimit:
-			p.limited = true
-		case objectQuota:
-			p.perPacket = "a quota"
-		case objectHelper:
-			p.attaches = helper
-		case objectTimeouts:
-			p.timeouts = true
-		}
+		p.addObject(data)
 	case "dynset":
 		p.conditional = true
 		if data.has(unix.NFTA_DYNSET_EXPR) {
@@ -101,6 +93,24 @@ func (p *ruleParser) add(expression attributes) {
 		p.acts, p.final = true, true
 	default:
 		p.loaded, p.conditional = loadedOther, true
+	}
+}
+
+// addObject notes a stateful object, which the rule names or picks from a map.
+func (p *ruleParser) addObject(data attributes) {
+	kind := data.number(unix.NFTA_OBJREF_IMM_TYPE)
+	if data.has(unix.NFTA_OBJREF_SET_NAME) {
+		kind, p.conditional = p.readSet(data.text(unix.NFTA_OBJREF_SET_NAME)).objects, true
+	}
+	switch kind {
+	case objectLimit:
+		p.limited = true
+	case objectQuota:
+		p.perPacket = "a quota"
+	case objectHelper:
+		p.attaches = helper
+	case objectTimeouts:
+		p.timeouts = true
 	}
 }
 
@@ -214,6 +224,9 @@ func (p *ruleParser) addLookup(data attributes) {
 		p.matchState(established != inverted)
 	} else {
 		p.conditional = true
+	}
+	for _, expression := range found.expressions {
+		p.add(parse(expression))
 	}
 }
 

@@ -86,6 +86,15 @@ func TestNftablesRules(t *testing.T) {
 		forward + "ct state established accept; tcp flags rst drop; }":                                               nothing,
 		"chain c { type filter hook prerouting priority raw; ct zone set 1; }":                                       "Young a conntrack zone",
 
+		"quota q { over 1 mbytes; }; " + forward + `quota name ip saddr map { 10.0.0.1 : "q" } drop; }`:        quota,
+		"limit l { rate over 9/second; }; " + forward + `limit name ip saddr map { 10.0.0.1 : "l" } drop; }`:   rateLimit,
+		`ct helper h { type "ftp" protocol tcp; }; ` + forward + `ct helper set tcp dport map { 21 : "h" }; }`: "Young a conntrack helper",
+		"counter n {}; " + forward + `counter name ip saddr map { 10.0.0.1 : "n" }; }`:                         nothing,
+		"counter n {}; " + forward + `counter name ip saddr map { 10.0.0.1 : "n" } accept; quota 1 mbytes; }`:  quota,
+		"set s { type ipv4_addr; limit rate over 9/second; }; " + forward + "ip saddr @s drop; }":              rateLimit,
+		"set s { type ipv4_addr; counter; limit rate over 9/second; }; " + forward + "ip saddr @s drop; }":     rateLimit,
+		"set s { type ipv4_addr; counter; }; " + forward + "ip saddr @s drop; }":                               nothing,
+
 		input + "quota over 1 mbytes drop; }":                     "Tunnelled a quota",
 		input + "udp dport 8472 limit rate over 9/second drop; }": "Tunnelled a rate limit",
 		input + "udp dport 53 limit rate over 9/second drop; }":   nothing,

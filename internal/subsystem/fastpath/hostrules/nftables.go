@@ -166,6 +166,10 @@ func (r *Reader) readChain(id tableID, chain string) ([]rule, error) {
 type set struct {
 	// changesItself says that its elements time out, or that packets add them.
 	changesItself bool
+	// objects is the type of the stateful objects that it maps to, or zero.
+	objects uint32
+	// expressions holds those that each of its elements has, such as a limit.
+	expressions [][]byte
 	// elements holds those of a map of verdicts, and of a set that is part of its rule.
 	elements []attributes
 }
@@ -177,7 +181,8 @@ func (r *Reader) readSet(id tableID, name string) (set, error) {
 	}
 	described := body(answers[0])
 	flags := described.number(unix.NFTA_SET_FLAGS)
-	found := set{changesItself: flags&(unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL) != 0}
+	found := set{changesItself: flags&(unix.NFT_SET_TIMEOUT|unix.NFT_SET_EVAL) != 0, objects: described.number(unix.NFTA_SET_OBJ_TYPE)}
+	found.expressions = slices.Concat(described[setExpression], described.nested(setExpressions)[unix.NFTA_LIST_ELEM])
 	if flags&unix.NFT_SET_ANONYMOUS == 0 && described.number(unix.NFTA_SET_DATA_TYPE) != unix.NFT_DATA_VERDICT {
 		return found, nil
 	}
