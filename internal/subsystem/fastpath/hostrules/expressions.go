@@ -17,6 +17,7 @@ const (
 	objectLimit, objectTimeouts   = 4, 7
 	verdictDrop, verdictAccept    = 0, 1
 	transportFlags, transportData = 13, 20
+	stateSize                     = 4
 	udpData                       = 8
 )
 
@@ -168,7 +169,7 @@ func (p *ruleParser) addPayload(data attributes) {
 }
 
 func hasEstablished(state []byte) bool {
-	return len(state) == 4 && binary.NativeEndian.Uint32(state)&stateEstablished != 0
+	return len(state) == stateSize && binary.NativeEndian.Uint32(state)&stateEstablished != 0
 }
 
 func (p *ruleParser) compare(operator uint32, value []byte) {
@@ -209,7 +210,8 @@ func (p *ruleParser) addLookup(data attributes) {
 			return inverted != slices.ContainsFunc(found.elements, func(element attributes) bool { return slices.Equal(keyOf(element), []byte{p.masked(flags)}) })
 		})
 	}
-	byState := p.loaded == loadedState && p.mask == nil && len(found.elements) > 0
+	// A longer key is a concatenation that only ends in the state.
+	byState := p.loaded == loadedState && p.mask == nil && len(found.elements) > 0 && len(keyOf(found.elements[0])) == stateSize
 	established := false
 	for _, element := range found.elements {
 		if byState && !hasEstablished(keyOf(element)) {

@@ -64,6 +64,9 @@ func TestNftablesRules(t *testing.T) {
 		"chain d { quota 1 mbytes; }; " + forward + "iifname vmap { x : jump d }; }": quota,
 		forward + "ip saddr 10.0.0.1 ct state established accept; quota 1 mbytes; }": quota,
 
+		"chain d { quota 1 mbytes; }; " + forward + "meta l4proto . ct state vmap { tcp . established : jump d }; }": quota,
+		forward + "meta l4proto . ct state { tcp . established } quota 1 mbytes; }":                                  quota,
+
 		forward + "ct state new limit rate over 10/second drop; }":                            nothing,
 		forward + "ct state { new, invalid } limit rate over 10/second drop; }":               nothing,
 		forward + "ct state != established limit rate over 10/second drop; }":                 nothing,
