@@ -103,6 +103,10 @@ func TestNftablesRules(t *testing.T) {
 		input + "udp dport 53 limit rate over 9/second drop; }":   nothing,
 		input + "tcp dport 22 limit rate 9/second accept; }":      nothing,
 
+		input + "ct state established accept; udp dport 8472 limit rate over 9/second drop; }":      "Tunnelled a rate limit",
+		input + "ct state new udp dport 8472 quota over 1 mbytes drop; }":                           "Tunnelled a quota",
+		input + "ct state established accept; udp dport 8472 accept; limit rate 9/second reject; }": nothing,
+
 		`ct helper h { type "ftp" protocol tcp; }; ` + forward + `tcp dport 21 ct helper set "h"; }`:                    "Young a conntrack helper",
 		`ct timeout t { protocol tcp; l3proto ip; policy = { established: 9 }; }; ` + forward + `ct timeout set "t"; }`: "Forwarded conntrack timeouts of its own",
 		"set s { type ipv4_addr; flags timeout; }; " + forward + "ip saddr @s accept; }":                                "Unannounced a set whose elements come and go by themselves",

@@ -122,7 +122,9 @@ func (s *search) note(chain string, r rule, matched scope, local bool) {
 	if r.timeouts && !local {
 		s.found.Forwarded = cmp.Or(s.found.Forwarded, has("conntrack timeouts of its own"))
 	}
-	if matched.opening || matched.protocol != 0 && matched.protocol != unix.IPPROTO_TCP && matched.protocol != unix.IPPROTO_UDP {
+	// The tunnel's packets get no replies, so to a rule about its port they are all new.
+	opening := matched.opening && (!local || !slices.Contains(s.ports, matched.port))
+	if opening || matched.protocol != 0 && matched.protocol != unix.IPPROTO_TCP && matched.protocol != unix.IPPROTO_UDP {
 		return
 	}
 	// Of a short connection, netfilter sees no FIN, and a reset that nobody sent.
