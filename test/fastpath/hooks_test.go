@@ -46,6 +46,16 @@ func remove(t *testing.T, n *lab.Node, dryRun bool) (removed []string) {
 	return removed
 }
 
+func waitRemoved(t *testing.T, n *lab.Node) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		if left := remove(t, n, true); left != nil {
+			return fmt.Errorf("%q is left", left)
+		}
+		return nil
+	})
+}
+
 // Each agent brings its own programs and maps, so a restart is an upgrade.
 func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 	bothAttachments(t, func(t *testing.T, flags ...string) {
@@ -72,12 +82,7 @@ func TestUpgradeAndRemovalUnderLoadLoseNothing(t *testing.T) {
 			chats = chats[:1]
 		}
 		p.restartWith("--fast-path=off")
-		lab.Eventually(t, func() error {
-			if left := remove(t, node, true); left != nil {
-				return fmt.Errorf("%q is left", left)
-			}
-			return nil
-		})
+		waitRemoved(t, node)
 		before := counter(node.Host, "forwarded")
 		chats[0].waitEchoes(20)
 		if seen := counter(node.Host, "forwarded") - before; seen < 38 {

@@ -285,6 +285,28 @@ func TestConnectionsThatOpenWhileAnAgentIsReplacedSurvive(t *testing.T) {
 	}
 }
 
+func TestConnectionsSurviveTheRemovalOfAKilledAgentsPrograms(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	r := listen(t, p.server.Host)
+	service, agent := p.service(r.at(lab.IPv4)), p.nodes[0].Agent
+	p.waitYoung(r, p.client.Host, service, p.nodes[0])
+	agent.Kill()
+	var pairs [][2]*net.TCPConn
+	for range 4 {
+		client, server := r.open(t, p.client.Host, 0, service)
+		exchangeOften(t, client, server, 1000, 1)
+		pairs = append(pairs, [2]*net.TCPConn{client, server})
+	}
+	agent.Args = append(agent.Args, "--fast-path=off")
+	agent.Start()
+	waitRemoved(t, p.nodes[0])
+	for _, ends := range pairs {
+		exchange{100, 100, "client"}.play(t, ends[0], ends[1])
+	}
+	p.wantNothingInvalid()
+}
+
 func TestAShortConnectionsLastPacketMayBeLost(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})

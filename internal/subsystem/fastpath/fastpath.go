@@ -12,6 +12,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -26,6 +27,7 @@ import (
 	"twill/internal/linux/tc"
 	"twill/internal/model"
 	"twill/internal/subsystem"
+	"twill/subnet"
 )
 
 // subject is not the subsystem's name, because its problems leave the node ready.
@@ -35,7 +37,7 @@ const subject = "fast path flows"
 type FastPath struct {
 	subsystem.Base
 	off     bool
-	bpfDir  string
+	paths   subsystem.Paths
 	log     *slog.Logger
 	journal *journal.Journal
 	started time.Time
@@ -85,7 +87,7 @@ func (f *FastPath) Flags(flags *pflag.FlagSet) {
 
 // Start implements subsystem.Subsystem.
 func (f *FastPath) Start(env subsystem.Env) (bool, error) {
-	f.bpfDir, f.log, f.journal, f.started = env.BPFDir, env.Log, env.Journal, time.Now()
+	f.paths, f.log, f.journal, f.started = env.Paths, env.Log, env.Journal, time.Now()
 	f.attaching, f.managing = env.Jobs.New(), env.Jobs.New()
 	ReportEndpoint.Handle(env.Control, func(ctx context.Context, _ struct{}) (Report, error) { return f.report(ctx, env.Inspect) })
 	if f.off {
@@ -110,7 +112,7 @@ func (f *FastPath) Sync(pass *model.Pass) error {
 	if relaid {
 		f.host, f.layout = pass.Host, layoutOf(pass)
 		if len(f.layout.unused) > 0 {
-			_ = addQdiscs(f.bpfDir, f.layout.unused) // Attaching tries again, and reports a failure.
+			_ = addQdiscs(f.paths.BPFDir, f.layout.unused) // Attaching tries again, and reports a failure.
 		}
 	}
 	programs := f.programs.Load()
@@ -156,7 +158,7 @@ func (f *FastPath) attach(ctx context.Context, endpoints func() (*model.Endpoint
 
 // load loads the programs, which then last as long as the agent.
 func (f *FastPath) load(ctx context.Context, l layout) error {
-	attacher, err := tc.NewAttacher(tc.FastPath, f.bpfDir)
+	attacher, err := tc.NewAttacher(tc.FastPath, f.paths.BPFDir)
 	if err != nil {
 		return err
 	}
@@ -202,7 +204,7 @@ func (f *FastPath) setLimits(l limits) {
 
 // turnOff removes what any agent has attached.
 func (f *FastPath) turnOff(reason string) error {
-	removal := subsystem.Removal{Paths: subsystem.Paths{BPFDir: f.bpfDir}}
+	removal := subsystem.Removal{Paths: f.paths}
 	if err := errors.Join(f.Remove(context.Background(), &removal), removal.Finish()); err != nil {
 		return err
 	}
@@ -224,7 +226,7 @@ func (f *FastPath) setReason(reason string) {
 }
 
 // Remove takes the programs and their pins off the node, which leaves all traffic to the slow path.
-func (*FastPath) Remove(_ context.Context, removal *subsystem.Removal) error {
+func (*FastPath) Remove(ctx context.Context, removal *subsystem.Removal) error {
 	attacher, err := tc.NewAttacher(tc.FastPath, removal.BPFDir)
 	if err != nil {
 		return err
@@ -234,11 +236,18 @@ func (*FastPath) Remove(_ context.Context, removal *subsystem.Removal) error {
 	if err != nil {
 		return err
 	}
+	if !removal.DryRun && slices.ContainsFunc(slices.Collect(maps.Values(devices)), attacher.Attached) {
+		// The file is gone only where the pods' network goes too.
+		text, _ := os.ReadFile(removal.SubnetFile)
+		if env, invalid := subnet.ParseEnv(text); invalid == nil {
+			err = releaseConnections(ctx, env.Networks, time.Now().Add(leaseTime))
+		}
+	}
 	for _, index := range slices.Sorted(maps.Keys(devices)) {
 		if d := devices[index]; attacher.Attached(d) {
 			removal.Do("the fast path's programs on "+d.Link.Attrs().Name, func() error { return attacher.Detach(d) })
 		}
 	}
 	removal.Files(attacher.Pins())
-	return nil
+	return err
 }

@@ -21,8 +21,7 @@ const (
 )
 
 // involvesPod is true for every connection that the programs may take.
-func involvesPod(e conntrack.Entry, l layout) bool {
-	networks := subnet.Networks(l.networks[:])
+func involvesPod(e conntrack.Entry, networks subnet.Networks) bool {
 	return networks.Contains(e.Original.Source.Addr()) || networks.Contains(e.Reply.Source.Addr())
 }
 
@@ -35,7 +34,7 @@ func (m *flowManager) listUnannounced(ctx context.Context) error {
 		if len(m.unannounced) == int(m.programs.Flows.MaxEntries()) {
 			m.unannounced = nil
 		}
-		if m.unannounced != nil && involvesPod(e, l) && (e.Original.Protocol == unix.IPPROTO_UDP || e.TCPState <= conntrack.TCPEstablished) {
+		if m.unannounced != nil && involvesPod(e, l.networks[:]) && (e.Original.Protocol == unix.IPPROTO_UDP || e.TCPState <= conntrack.TCPEstablished) {
 			m.unannounced[e.ID] = true
 		}
 		return nil

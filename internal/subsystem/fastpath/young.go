@@ -12,6 +12,7 @@ import (
 	"twill/internal/linux/conntrack"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/tc"
+	"twill/subnet"
 )
 
 const (
@@ -75,14 +76,19 @@ func (m *flowManager) settle(young, peer *bpfYoung) error {
 	return m.conntrack.Update(e.Original, update)
 }
 
-// adopt readies for a change of programs. Those of an agent that was killed may know
-// of data that conntrack has missed, and would take that knowledge with them.
-// It changes no timeout, since it cannot tell an idle connection from a dead one.
+// adopt readies for replacing the programs of an earlier agent, if it has left any.
 func adopt(ctx context.Context, attacher *tc.Attacher, l layout, leaseEnd time.Time) error {
 	devices, err := attacher.Read(kernel.LinkChanges{Indexes: slices.DeleteFunc(l.underlays[:], func(index int) bool { return index == 0 })})
 	if err != nil || !slices.ContainsFunc(slices.Collect(maps.Values(devices)), attacher.Attached) {
 		return err
 	}
+	return releaseConnections(ctx, l.networks[:], leaseEnd)
+}
+
+// releaseConnections readies for the end of an earlier agent's programs. If it was killed they
+// may know of data that conntrack has missed, and would take that knowledge with them.
+// It changes no timeout, since it cannot tell an idle connection from a dead one.
+func releaseConnections(ctx context.Context, networks subnet.Networks, leaseEnd time.Time) error {
 	// Until their lease ends, they take on more connections.
 	select {
 	case <-time.After(time.Until(leaseEnd)):
@@ -95,7 +101,7 @@ func adopt(ctx context.Context, attacher *tc.Attacher, l layout, leaseEnd time.T
 	}
 	defer table.Close()
 	return table.Each(ctx, conntrack.Filter{Protocol: unix.IPPROTO_TCP, With: conntrack.Assured}, func(e conntrack.Entry) error {
-		if !involvesPod(e, l) || e.TCPState > conntrack.TCPLastAck || e.TCPFlags[0]&e.TCPFlags[1]&conntrack.TCPLiberal != 0 {
+		if !involvesPod(e, networks) || e.TCPState > conntrack.TCPLastAck || e.TCPFlags[0]&e.TCPFlags[1]&conntrack.TCPLiberal != 0 {
 			return nil
 		}
 		return ignoreEnded(table.Update(e.Original, conntrack.Update{TCPFlags: conntrack.TCPLiberal, TCPFlagsMask: conntrack.TCPLiberal}))
