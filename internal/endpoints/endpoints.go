@@ -20,7 +20,7 @@ import (
 
 // Read reads the table once, for a command that runs without the agent.
 func Read(host *kernel.Host, subnets [2]netip.Prefix) (*model.Endpoints, error) {
-	return (&Table{host: host, bridges: podBridges(host, subnets)}).get()
+	return (&Table{host: host, bridges: PodBridges(host, subnets)}).get()
 }
 
 // A Table reads the endpoints when someone asks, and then only those that changed.
@@ -46,7 +46,7 @@ func (t *Table) Update(pass *model.Pass) {
 		pass.Endpoints, pass.RereadEndpoints = t.get, t.rereadUnrecorded
 	}
 	if pass.Host != t.host || pass.Replanned {
-		bridges := podBridges(pass.Host, pass.Node.Subnets)
+		bridges := PodBridges(pass.Host, pass.Node.Subnets)
 		if !slices.Equal(bridges, t.bridges) {
 			t.ports = nil
 		}
@@ -139,8 +139,8 @@ func (t *Table) takeDirtyLinks() (links []netlink.Link, err error) {
 	return links, nil
 }
 
-// podBridges returns the indexes of the default bridge, and of any link with the pods' gateway.
-func podBridges(host *kernel.Host, subnets [2]netip.Prefix) (indexes []int) {
+// PodBridges returns the indexes of the default bridge, and of any link with the pods' gateway.
+func PodBridges(host *kernel.Host, subnets [2]netip.Prefix) (indexes []int) {
 	for _, link := range host.Interfaces {
 		if link.Name == kernel.PodBridge || IsGateway(link, subnets) {
 			indexes = append(indexes, link.Index)

@@ -47,6 +47,16 @@ func TestAQuotaHolds(t *testing.T) {
 	c.waitFast(node)
 }
 
+func TestAnIdleNodeStopsStandingAside(t *testing.T) {
+	t.Parallel()
+	node := newCluster(t, lab.Options{Etcd: true}).AddNode(lab.NodeOptions{Stopped: true})
+	node.Sh("nft 'table inet test { chain forward { type filter hook forward priority 0; quota 1 mbytes; }; }'")
+	node.Agent.Start()
+	node.Agent.WaitLog("the fast path stands aside")
+	node.Sh("nft delete table inet test")
+	node.Agent.WaitLog("the fast path no longer stands aside")
+}
+
 func TestLimitsOnNewConnectionsAndOnLoggingCostNothing(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
@@ -85,7 +95,7 @@ func TestShortConnectionsStayOnTheSlowPathForRulesThatNeedThem(t *testing.T) {
 	}
 }
 
-var byteCount = regexp.MustCompile(`bytes=(\d+)`)
+var byteCount = regexp.MustCompile(`bytes=\d+`)
 
 func TestConntracksCountsStayTrue(t *testing.T) {
 	t.Parallel()
@@ -101,7 +111,7 @@ func TestConntracksCountsStayTrue(t *testing.T) {
 	const size = 4 << 20
 	send(t, client, server, size)
 	line := entry(node, client.LocalAddr())
-	if counted, _ := strconv.Atoi(byteCount.FindStringSubmatch(line)[1]); counted < size {
+	if counted, _ := strconv.Atoi(strings.TrimPrefix(byteCount.FindString(line), "bytes=")); counted < size {
 		t.Errorf("%d bytes were sent, and conntrack has %s", size, line)
 	}
 	wantStatus(t, node, "standing aside, because nf_conntrack_acct is on")
@@ -133,9 +143,11 @@ func TestAnActionLastsUntilSomethingChanges(t *testing.T) {
 	c.waitSilence()
 
 	c.stop()
+	node.Sh("iptables-legacy -t mangle -L") // From now on the table exists, with no rules.
 	c = startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
 	for _, change := range [][2]string{
 		{"ip rule add to %s prohibit", "ip rule del to %s prohibit"},
+		{"iptables-legacy -t mangle -P FORWARD DROP # %s", "iptables-legacy -t mangle -P FORWARD ACCEPT # %s"},
 		{"iptables-legacy -I FORWARD -d %s -j DROP", "iptables-legacy -D FORWARD -d %s -j DROP"},
 	} {
 		waitUnseen()

@@ -165,10 +165,7 @@ func TestBandwidthLimitsSeeEveryPacket(t *testing.T) {
 		c.waitEchoes(100)
 		c.stop()
 
-		var bytes, packets int64
-		_, statistics, _ := strings.Cut(p.nodes[1].Sh("tc -s qdisc show dev %s root", shaped), "Sent")
-		_, err := fmt.Sscanf(statistics, "%d bytes %d", &bytes, &packets)
-		must(t, err)
+		packets := queuedPackets(t, p.nodes[1], shaped)
 		if echoed := c.echoed.Load(); packets < echoed || fromClient() < echoed {
 			t.Errorf("of %d packets, the ingress qdisc saw %d and the root qdisc %d", echoed, fromClient(), packets)
 		}
@@ -199,15 +196,8 @@ func TestOtherProgramsSeeEveryPacket(t *testing.T) {
 
 			counts := slices.Concat(attach(t, node, "eth0"), attach(t, node, vethOf(t, p.client)))
 			wantAllSeen := func() {
-				for i, count := range counts {
-					lab.Eventually(t, func() error {
-						before := count()
-						c.waitEchoes(20)
-						if seen := count() - before; seen < 18 {
-							return fmt.Errorf("program %d saw %d of 20 packets", i, seen)
-						}
-						return nil
-					})
+				for _, count := range counts {
+					c.waitAllSeen(count)
 				}
 			}
 			wantAllSeen()
@@ -217,6 +207,60 @@ func TestOtherProgramsSeeEveryPacket(t *testing.T) {
 			wantAllSeen()
 		})
 	}
+}
+
+// Carried packets skip these devices, so it takes the slow path to show them every packet.
+func TestTrafficControlOnTheBridgeAndTheTunnelSeesEveryPacket(t *testing.T) {
+	t.Parallel()
+	type attach func(t *testing.T, n *lab.Node, device string) (count func() int64)
+	kinds := map[string]attach{
+		"a root qdisc": func(t *testing.T, n *lab.Node, device string) func() int64 {
+			n.Sh("tc qdisc add dev %s root tbf rate 100mbit burst 64k latency 1s", device)
+			return func() int64 { return queuedPackets(t, n, device) }
+		},
+		"a filter": func(t *testing.T, n *lab.Node, device string) func() int64 {
+			n.Sh("tc qdisc show dev %[1]s | grep -q clsact || tc qdisc add dev %[1]s clsact", device)
+			return countingFilter(t, n, device, netlink.HANDLE_MIN_EGRESS)
+		},
+	}
+	if hasTCX() {
+		kinds["tcx"] = func(t *testing.T, n *lab.Node, device string) func() int64 {
+			return countingLink(t, n, device, ebpf.AttachTCXIngress)
+		}
+	}
+	for kind, attach := range kinds {
+		t.Run(kind, func(t *testing.T) {
+			t.Parallel()
+			p := newPair(t, lab.Options{})
+			c := startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+			c.waitFast(p.nodes...)
+			for i, device := range []string{"cni0", "flannel.1"} {
+				c.waitAllSeen(attach(t, p.nodes[i], device))
+			}
+			c.waitFast(p.nodes[1])
+			wantStatus(t, p.nodes[0], "standing aside, because cni0 has")
+		})
+	}
+}
+
+// waitAllSeen waits until something counts each of the chat's packets in one direction.
+func (c *chat) waitAllSeen(count func() int64) {
+	c.t.Helper()
+	lab.Eventually(c.t, func() error {
+		before := count()
+		c.waitEchoes(20)
+		if seen := count() - before; seen < 18 {
+			return fmt.Errorf("it saw %d of 20 packets", seen)
+		}
+		return nil
+	})
+}
+
+func queuedPackets(t *testing.T, n *lab.Node, device string) (packets int64) {
+	_, statistics, _ := strings.Cut(n.Sh("tc -s qdisc show dev %s root", device), "Sent")
+	_, err := fmt.Sscanf(statistics, "%d bytes %d", new(int64), &packets)
+	must(t, err)
+	return packets
 }
 
 // countingProgram counts packets and passes them on.

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -366,6 +367,29 @@ func TestAnswersToQueriesSkipNetfilterUntilARuleStopsThem(t *testing.T) {
 		n.Sh("nft flush chain inet test forward; nft add rule inet test forward counter name forwarded")
 	}
 	p.wantNoBadChecksums()
+}
+
+// One answer's action serves those to the client's other ports, but only if no rule tells them apart.
+func TestARuleAboutTheClientsPortStopsAnswers(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node, to := p.nodes[0], p.server.Echo(lab.IPv4)
+	node.Sh("nft insert rule inet test forward udp dport 5000-5009 drop")
+	time.Sleep(promise)
+	for _, port := range []int{5000, 5009} {
+		var conn *net.UDPConn
+		p.client.Must(func() (err error) {
+			conn, err = net.DialUDP("udp4", &net.UDPAddr{Port: port}, net.UDPAddrFromAddrPort(to))
+			return err
+		})
+		p.waitAnswersCarried(p.client.Host, to, node)
+		_, err := conn.Write([]byte("query"))
+		must(t, errors.Join(err, conn.SetReadDeadline(time.Now().Add(300*time.Millisecond))))
+		if _, err := conn.Read(make([]byte, 100)); !errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Errorf("reading an answer to port %d: %v", port, err)
+		}
+		must(t, conn.Close())
+	}
 }
 
 func TestAnswersAreCarriedOnEveryWay(t *testing.T) {

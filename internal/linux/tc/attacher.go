@@ -216,6 +216,11 @@ func (a *Attacher) Shared(d Device, s Side) bool {
 	return links > 0 || a.filters(d, s).foreign
 }
 
+// Filtered is Shared for either side. It also counts an ingress qdisc, which twill never adds.
+func (a *Attacher) Filtered(d Device) bool {
+	return d.classifier != nil && !d.hasClsact() || a.Shared(d, Ingress) || a.Shared(d, Egress)
+}
+
 // Attached reports whether any agent has left the owner's program on either side of a device.
 func (a *Attacher) Attached(d Device) bool {
 	return a.Has(d, Ingress) || a.Has(d, Egress)

@@ -175,7 +175,7 @@ func (f *FastPath) load(ctx context.Context, l layout) error {
 	f.hooks = newHooks(programs, attacher, f.log)
 	f.programs.Store(programs)
 	f.managing.Submit(func(ctx context.Context) error {
-		manager := flowManager{programs: programs, counts: &f.counts, layout: f.currentLayout, setLimits: f.setLimits}
+		manager := flowManager{programs: programs, counts: &f.counts, bpfDir: f.paths.BPFDir, layout: f.currentLayout, setLimits: f.setLimits}
 		err := manager.run(ctx, func() { f.setReason(""); f.managing.Recovered() })
 		if err != nil && ctx.Err() == nil {
 			f.setReason(err.Error())

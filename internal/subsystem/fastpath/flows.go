@@ -1,6 +1,7 @@
 package fastpath
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -164,7 +165,7 @@ func (m *flowManager) sweep(idleSince time.Duration) error {
 			err = m.refreshStream(key, flow)
 		}
 		if over && !failing && m.isIdle(flow.replyKey(), now-idleTime) {
-			return ignoreEnded(m.programs.Flows.Delete(key))
+			return cmp.Or(ignoreEnded(err), ignoreEnded(m.programs.Flows.Delete(key)))
 		}
 		m.flows++
 		return ignoreEnded(err)

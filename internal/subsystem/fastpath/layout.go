@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"twill/internal/endpoints"
 	"twill/internal/linux/kernel"
 	"twill/internal/linux/sysctl"
 	"twill/internal/model"
@@ -23,6 +24,8 @@ type layout struct {
 	unused []int
 	// underlays holds interface indexes, or zero.
 	underlays [2]int
+	// bridges holds the indexes of the pods' bridges.
+	bridges []int
 	// bridgedUnderlay says that an underlay is itself a bridge.
 	bridgedUnderlay bool
 }
@@ -70,7 +73,7 @@ func (t tunnel) offloads() bool {
 // layoutOf picks one VXLAN device for each family. While the backend changes there
 // may be two, which the programs cannot tell apart, so it picks none.
 func layoutOf(pass *model.Pass) layout {
-	var l layout
+	l := layout{bridges: endpoints.PodBridges(pass.Host, pass.Node.Subnets)}
 	for family, own := range pass.Node.Subnets {
 		for _, network := range pass.Config.Networks {
 			if network.Contains(own.Addr()) {
@@ -114,5 +117,5 @@ func (l layout) hasUnderlay(index int) bool { return slices.Contains(l.underlays
 
 func (l layout) equal(other layout) bool {
 	return l.networks == other.networks && l.tunnels == other.tunnels && l.bridgedUnderlay == other.bridgedUnderlay &&
-		l.underlays == other.underlays && slices.Equal(l.unused, other.unused)
+		l.underlays == other.underlays && slices.Equal(l.unused, other.unused) && slices.Equal(l.bridges, other.bridges)
 }

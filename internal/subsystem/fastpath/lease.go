@@ -17,6 +17,8 @@ type limits struct {
 	tunnel, young string
 	// unwatched is why a change could go unnoticed, so that each flow needs a probe every second.
 	unwatched string
+	// lastNamedPort is the highest port of a client's whose UDP answers must each meet the rules.
+	lastNamedPort uint16
 }
 
 func (l limits) partial() (lines []string) {
@@ -36,20 +38,36 @@ func (l limits) partial() (lines []string) {
 // So any change holds within a second, whatever becomes of the agent.
 func (m *flowManager) renew() error {
 	began := uptime()
+	found, err := m.look()
+	if err == nil {
+		m.grant(began+leaseTime, found)
+	}
+	return err
+}
+
+// look notes whether the node has changed, and finds and publishes its limits.
+func (m *flowManager) look() (limits, error) {
 	changed, err := m.changes.take()
 	if err != nil {
-		return err
+		return limits{}, err
 	}
 	layout := m.layout()
 	rules, rulesChanged, err := m.rules.Read(layout.tunnelPorts())
 	if err != nil {
-		return err
+		return limits{}, err
+	}
+	bridge, tunnel, err := m.bypassed.look(layout, changed)
+	if err != nil {
+		return limits{}, err
 	}
 	accounting, err := readSetting("acct")
 	if err != nil {
-		return err
+		return limits{}, err
 	}
-	found := limits{all: rules.Forwarded, tunnel: rules.Tunnelled, young: rules.Young, unwatched: rules.Unannounced}
+	found := limits{
+		all: cmp.Or(rules.Forwarded, bridge), tunnel: cmp.Or(rules.Tunnelled, tunnel),
+		young: rules.Young, unwatched: rules.Unannounced, lastNamedPort: rules.LastNamedPort,
+	}
 	if accounting != 0 {
 		found.all = "nf_conntrack_acct is on, and conntrack must count every packet"
 	}
@@ -62,9 +80,9 @@ func (m *flowManager) renew() error {
 	if changed || rulesChanged || found.unwatched != "" {
 		m.lastChange = uptime() + 1
 	}
-	m.grant(began+leaseTime, found)
+	m.aside = found.all != ""
 	m.setLimits(found)
-	return nil
+	return found, nil
 }
 
 func (m *flowManager) grant(until time.Duration, l limits) {
@@ -79,6 +97,7 @@ func (m *flowManager) grant(until time.Duration, l limits) {
 	if l.unwatched != "" {
 		unchangedSince = math.MaxInt64
 	}
+	_ = m.programs.LastNamedPort.Set(l.lastNamedPort) // It fails only for a value of another size.
 	setTime(m.programs.UnchangedSince, unchangedSince)
 	setTime(m.programs.FlowsUntil, unless(""))
 	setTime(m.programs.YoungUntil, unless(l.young))

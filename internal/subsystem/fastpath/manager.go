@@ -14,6 +14,7 @@ import (
 	"github.com/cilium/ebpf/ringbuf"
 
 	"twill/internal/linux/conntrack"
+	"twill/internal/linux/tc"
 	"twill/internal/subsystem/fastpath/hostrules"
 )
 
@@ -34,6 +35,7 @@ type counts struct{ admitted, tableFull atomic.Uint64 }
 type flowManager struct {
 	programs  *programs
 	counts    *counts
+	bpfDir    string
 	layout    func() layout
 	setLimits func(limits)
 
@@ -41,6 +43,7 @@ type flowManager struct {
 	requests  *ringbuf.Reader
 	changes   *changeWatch
 	rules     *hostrules.Reader
+	bypassed  bypassWatch
 
 	settings settings
 	// unannounced holds the IDs of entries whose deletion may cause no event. It is nil if there are too many.
@@ -51,6 +54,8 @@ type flowManager struct {
 	lastSweep  time.Duration
 	// streamsRefreshed is the time before which the UDP flows that went idle have been seen to.
 	streamsRefreshed time.Duration
+	// aside says that the last look found a reason to carry nothing.
+	aside bool
 	// flows is at least the number in the table.
 	flows int
 }
@@ -72,6 +77,10 @@ func (m *flowManager) run(ctx context.Context, started func()) (err error) {
 		return err
 	}
 	defer m.rules.Close()
+	if m.bypassed.attacher, err = tc.NewAttacher(tc.FastPath, m.bpfDir); err != nil {
+		return err
+	}
+	defer m.bypassed.attacher.Close()
 	if m.requests, err = ringbuf.NewReader(m.programs.Requests); err != nil {
 		return fmt.Errorf("opening the programs' ring buffer: %w", err)
 	}
@@ -101,7 +110,7 @@ func (m *flowManager) turn() error {
 	var deadline time.Time
 	if isActive() {
 		deadline = time.Now().Add(renewPeriod)
-	} else if m.flows > 0 {
+	} else if m.flows > 0 || m.aside {
 		deadline = time.Now().Add(m.lastSweep + m.sweepPeriod() - uptime() + renewPeriod)
 	}
 	if err := m.serveRequests(deadline); err != nil {
@@ -109,6 +118,10 @@ func (m *flowManager) turn() error {
 	}
 	if isActive() {
 		if err := m.renew(); err != nil {
+			return err
+		}
+	} else if m.aside { // So that the status does not name a rule that has gone.
+		if _, err := m.look(); err != nil {
 			return err
 		}
 	}

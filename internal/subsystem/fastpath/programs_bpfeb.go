@@ -240,6 +240,7 @@ const (
 	bpfProgTwillIngress  = "twill_ingress"
 	bpfVarFamilies       = "families"
 	bpfVarFlowsUntil     = "flows_until"
+	bpfVarLastNamedPort  = "last_named_port"
 	bpfVarLastOpened     = "last_opened"
 	bpfVarLastPacket     = "last_packet"
 	bpfVarNetworks       = "networks"
@@ -320,6 +321,7 @@ type bpfMapSpecs struct {
 type bpfVariableSpecs struct {
 	Families       *ebpf.VariableSpec `ebpf:"families"`
 	FlowsUntil     *ebpf.VariableSpec `ebpf:"flows_until"`
+	LastNamedPort  *ebpf.VariableSpec `ebpf:"last_named_port"`
 	LastOpened     *ebpf.VariableSpec `ebpf:"last_opened"`
 	LastPacket     *ebpf.VariableSpec `ebpf:"last_packet"`
 	Networks       *ebpf.VariableSpec `ebpf:"networks"`
@@ -384,6 +386,7 @@ func (m *bpfMaps) Close() error {
 type bpfVariables struct {
 	Families       *ebpf.Variable `ebpf:"families"`
 	FlowsUntil     *ebpf.Variable `ebpf:"flows_until"`
+	LastNamedPort  *ebpf.Variable `ebpf:"last_named_port"`
 	LastOpened     *ebpf.Variable `ebpf:"last_opened"`
 	LastPacket     *ebpf.Variable `ebpf:"last_packet"`
 	Networks       *ebpf.Variable `ebpf:"networks"`

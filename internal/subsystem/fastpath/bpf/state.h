@@ -222,6 +222,8 @@ volatile __u64 unchanged_since;
 volatile __u64 settled_before;
 // When the programs last saw a pod's packet, and last took on a young connection.
 volatile __u64 last_packet, last_opened;
+// The host's rules treat UDP answers alike for all of a client's ports above this one.
+volatile __u16 last_named_port;
 
 // The families that the node has. The verifier skips the code of the other, which halves the time to load.
 const volatile bool families[2];

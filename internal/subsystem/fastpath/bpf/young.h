@@ -66,6 +66,10 @@ static __always_inline __u64 hash_answers(const struct flow_key *key, const stru
 static __always_inline void expect_answers(const struct probe *probe, const struct packet *p, const bool v6)
 {
 	__u64 hash = hash_reply_key(&p->key, v6);
+
+	if (bpf_ntohs(probe->key.tuple.port[0]) <= last_named_port || bpf_ntohs(p->key.tuple.port[0]) <= last_named_port)
+		return;
+
 	struct young *young = claim_young(hash, YOUNG_QUERY, probe->started);
 
 	if (young) {

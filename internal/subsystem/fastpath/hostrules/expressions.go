@@ -17,7 +17,7 @@ const (
 	objectLimit, objectTimeouts   = 4, 7
 	verdictDrop, verdictAccept    = 0, 1
 	transportFlags, transportData = 13, 20
-	stateSize                     = 4
+	stateSize, portSize           = 4, 2
 	udpData                       = 8
 )
 
@@ -29,6 +29,8 @@ const (
 	loadedState
 	loadedProtocol
 	loadedPort
+	// loadedReadPort is a port that has been compared once. A range compares it again.
+	loadedReadPort
 	loadedFlags
 )
 
@@ -40,6 +42,25 @@ type ruleParser struct {
 	loaded loaded
 	// mask is the one that has been applied to what was loaded, or nil.
 	mask []byte
+	// unreadPorts counts the ports that were loaded, and not then compared with plain numbers.
+	unreadPorts int
+}
+
+func (p *ruleParser) addRule(expressions attributes) {
+	if p.addAll(expressions); p.unreadPorts > 0 {
+		p.lastPort = anyPort
+	}
+}
+
+// namePort notes what a port is compared with, if that is what was loaded.
+func (p *ruleParser) namePort(value []byte) {
+	if p.loaded != loadedPort && p.loaded != loadedReadPort || p.mask != nil || len(value) != portSize {
+		return
+	}
+	if p.loaded == loadedPort {
+		p.unreadPorts--
+	}
+	p.loaded, p.lastPort = loadedReadPort, max(p.lastPort, binary.BigEndian.Uint16(value))
 }
 
 func (p *ruleParser) addAll(list attributes) {
@@ -61,7 +82,12 @@ func (p *ruleParser) add(expression attributes) {
 	case "bitwise":
 		p.mask = data.nested(unix.NFTA_BITWISE_MASK).bytes(unix.NFTA_DATA_VALUE)
 	case "cmp":
-		p.compare(data.number(unix.NFTA_CMP_OP), data.nested(unix.NFTA_CMP_DATA).bytes(unix.NFTA_DATA_VALUE))
+		value := data.nested(unix.NFTA_CMP_DATA).bytes(unix.NFTA_DATA_VALUE)
+		p.compare(data.number(unix.NFTA_CMP_OP), value)
+		p.namePort(value)
+	case "range":
+		p.conditional = true
+		p.namePort(data.nested(unix.NFTA_RANGE_TO_DATA).bytes(unix.NFTA_DATA_VALUE))
 	case "lookup":
 		p.addLookup(data)
 	case "immediate":
@@ -142,6 +168,10 @@ func (p *ruleParser) addConntrack(data attributes) {
 		}
 	case key == unix.NFT_CT_STATE:
 		p.load(loadedState)
+	case key == unix.NFT_CT_MARK || key == unix.NFT_CT_LABELS:
+		p.unannounced = mark
+	case key == unix.NFT_CT_PROTO_SRC || key == unix.NFT_CT_PROTO_DST:
+		p.unreadPorts++
 	case key == unix.NFT_CT_PKTS || key == unix.NFT_CT_BYTES || key == unix.NFT_CT_AVGPKT:
 		p.perPacket = "a match on a connection's size"
 	}
@@ -153,6 +183,9 @@ func (p *ruleParser) addPayload(data attributes) {
 	const network, transport = unix.NFT_PAYLOAD_NETWORK_HEADER, unix.NFT_PAYLOAD_TRANSPORT_HEADER
 	f := field{data.number(unix.NFTA_PAYLOAD_BASE), data.number(unix.NFTA_PAYLOAD_OFFSET), data.number(unix.NFTA_PAYLOAD_LEN)}
 	p.acts = p.acts || data.has(unix.NFTA_PAYLOAD_SREG)
+	if f.base == transport && f.offset < 2*portSize && f.offset+f.size > portSize {
+		p.unreadPorts++
+	}
 	switch {
 	// The protocol is at 9 in IPv4, and at 6 in IPv6. Nothing reads one byte there in the other.
 	case f == field{network, 9, 1} || f == field{network, 6, 1}:
@@ -214,6 +247,7 @@ func (p *ruleParser) addLookup(data attributes) {
 	byState := p.loaded == loadedState && p.mask == nil && len(found.elements) > 0 && len(keyOf(found.elements[0])) == stateSize
 	established := false
 	for _, element := range found.elements {
+		p.namePort(keyOf(element))
 		if byState && !hasEstablished(keyOf(element)) {
 			continue
 		}

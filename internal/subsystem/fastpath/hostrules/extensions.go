@@ -36,7 +36,10 @@ func (r *rule) addMatch(name string, revision uint8, data []byte) {
 	case "comment":
 		return
 	case "conntrack":
-		const flags, inverted, states, byState = 146, 148, 150, 1
+		const flags, inverted, states, byState, byPorts = 146, 148, 150, 1, 0xf00
+		if field16(data, flags)&byPorts != 0 {
+			r.lastPort = anyPort
+		}
 		if revision >= 2 && field16(data, flags)&byState != 0 {
 			r.matchState(field16(data, states)&stateEstablished != 0 != (field16(data, inverted)&byState != 0))
 			r.conditional = r.conditional || field16(data, flags)&0xff != byState
@@ -54,16 +57,28 @@ func (r *rule) addMatch(name string, revision uint8, data []byte) {
 			if field16(data, firstPort) == field16(data, lastPort) && data[inverted]&invertedPort == 0 {
 				r.port = field16(data, firstPort)
 			}
+			last := field16(data, lastPort)
+			if last == anyPort {
+				last = field16(data, firstPort)
+			}
+			r.lastPort = max(r.lastPort, last)
 			if name == "tcp" {
 				r.matchFlags(func(flags byte) bool {
 					return flags&data[flagMask] == data[wantedFlags] == (data[inverted]&invertedFlags == 0)
 				})
 			}
 		}
+	case "multiport":
+		const ports, maxPorts, bySource = 2, 15, 0
+		for i := 0; i < maxPorts && len(data) > ports && data[0] != bySource; i++ {
+			r.lastPort = max(r.lastPort, field16(data, ports+2*i))
+		}
+	case "connmark", "connlabel":
+		r.unannounced = mark
 	case "limit", "hashlimit", "recent":
 		r.limited = true
 	case "set":
-		r.unannounced = "a match on an ipset"
+		r.unannounced, r.lastPort = "a match on an ipset", anyPort
 	case "time":
 		r.unannounced = "a match on the time"
 	default:
@@ -86,6 +101,8 @@ func (r *rule) addTarget(name string, data []byte) {
 			r.attaches = zone
 		}
 		r.timeouts = field16(data, timeoutName) != 0
+	case "CONNMARK":
+		r.unannounced = mark
 	case "REJECT":
 		r.final = true
 	default:

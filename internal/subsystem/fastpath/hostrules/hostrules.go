@@ -23,12 +23,15 @@ type Findings struct {
 	Young string
 	// Unannounced is one whose verdict can change with no event.
 	Unannounced string
+	// LastNamedPort is the highest destination port by which a rule tells apart the UDP answers that are forwarded.
+	LastNamedPort uint16
 }
 
 func (f *Findings) merge(other Findings) {
 	*f = Findings{
 		cmp.Or(f.Forwarded, other.Forwarded), cmp.Or(f.Tunnelled, other.Tunnelled),
 		cmp.Or(f.Young, other.Young), cmp.Or(f.Unannounced, other.Unannounced),
+		max(f.LastNamedPort, other.LastNamedPort),
 	}
 }
 
@@ -72,10 +75,11 @@ func (r *Reader) Read(tunnelPorts []uint16) (found Findings, changed bool, err e
 	if err != nil {
 		return found, true, fmt.Errorf("reading the host's nftables rules: %w", err)
 	}
+	shapes := r.legacyShapes
 	if err := r.readLegacy(); err != nil {
 		return found, true, fmt.Errorf("reading the host's legacy iptables rules: %w", err)
 	}
 	found = r.nftables
 	found.merge(r.legacy)
-	return found, changed, nil
+	return found, changed || shapes != r.legacyShapes, nil
 }

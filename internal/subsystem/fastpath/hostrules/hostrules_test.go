@@ -111,8 +111,36 @@ func TestNftablesRules(t *testing.T) {
 		`ct timeout t { protocol tcp; l3proto ip; policy = { established: 9 }; }; ` + forward + `ct timeout set "t"; }`: "Forwarded conntrack timeouts of its own",
 		"set s { type ipv4_addr; flags timeout; }; " + forward + "ip saddr @s accept; }":                                "Unannounced a set whose elements come and go by themselves",
 		forward + `meta hour "09:00"-"17:00" drop; }`:                                                                   "Unannounced a match on the time",
+		forward + "ct mark 1 drop; }": "Unannounced " + mark,
+		forward + "ct mark set 1; }":  nothing,
 	} {
 		want(t, "nft 'table inet host { "+rules+"; }'", finding, func(*Findings) {})
+	}
+}
+
+func TestTheLastPortThatARuleNames(t *testing.T) {
+	t.Parallel()
+	scripts := map[string]uint16{}
+	for rule, port := range map[string]uint16{
+		"udp dport 53": 53, "udp dport 5000-5009": 5009, "udp dport != 5000-5009": 5009, "th dport { 53, 123 }": 123, "udp dport > 1023": 1023,
+		"udp sport 53": 0, "tcp dport 8080": 0, "ct state new udp dport 53": 0,
+		"udp dport @s": anyPort, "udp dport & 1 == 1": anyPort, "udp sport 67 udp dport 68": anyPort, "udp dport . ip saddr { 53 . 10.0.0.1 }": anyPort,
+		"ip saddr . udp dport { 10.0.0.1 . 53 }": anyPort, "meta l4proto udp ct original proto-src 53": anyPort,
+	} {
+		scripts["nft 'table inet host { set s { type inet_service; }; chain c { type filter hook forward priority 0; "+rule+" drop; }; }'"] = port
+	}
+	for rule, port := range map[string]uint16{
+		"-p udp --dport 53": 53, "-p udp --dport 5000:5009": 5009, "-p udp --dport 1024:": 1024, "-p udp -m multiport --dports 53,7000:7005": 7005,
+		"-p udp --sport 53": 0, "-p udp -m multiport --sports 53": 0, "-p tcp --dport 8080": 0, "-p udp -m conntrack --ctorigsrcport 53": anyPort,
+	} {
+		scripts["iptables-legacy -A FORWARD "+rule+" -j DROP"] = port
+	}
+	for script, port := range scripts {
+		want(t, script, nothing, func(found *Findings) {
+			if found.Unannounced = ""; found.LastNamedPort != port {
+				t.Errorf("%s: got port %d, want %d", script, found.LastNamedPort, port)
+			}
+		})
 	}
 }
 

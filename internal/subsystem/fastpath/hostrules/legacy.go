@@ -21,6 +21,13 @@ func (r *Reader) readLegacy() error {
 		return err
 	}
 	shapes := fmt.Sprint(all)
+	for _, t := range all {
+		if !t.HasRules() {
+			// A new policy for a chain leaves the size as it was. After a failure the shapes differ too.
+			policies, _ := t.Entries()
+			shapes += fmt.Sprint(policies)
+		}
+	}
 	if shapes == r.legacyShapes && time.Since(r.legacyRead) < legacyPeriod {
 		return nil
 	}

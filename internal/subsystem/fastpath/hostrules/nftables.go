@@ -157,7 +157,7 @@ func (r *Reader) readChain(id tableID, chain string) ([]rule, error) {
 			err = errors.Join(err, failure)
 			return found
 		}}
-		parser.addAll(body(answer).nested(unix.NFTA_RULE_EXPRESSIONS))
+		parser.addRule(body(answer).nested(unix.NFTA_RULE_EXPRESSIONS))
 	}
 	return rules, err
 }

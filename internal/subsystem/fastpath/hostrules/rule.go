@@ -3,6 +3,7 @@ package hostrules
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -38,6 +39,8 @@ type rule struct {
 	// attaches names what it gives a conntrack entry: a helper or a zone. Timeouts says that it gives it those.
 	attaches string
 	timeouts bool
+	// lastPort is the highest destination port that it names. It treats all above that alike.
+	lastPort uint16
 	// tellsEndings says that it treats a FIN or a reset unlike other packets.
 	tellsEndings bool
 	// acts says that it does more than log, count, return or jump.
@@ -50,7 +53,11 @@ type rule struct {
 const (
 	helper = "a conntrack helper"
 	zone   = "a conntrack zone"
+	mark   = "a use of a connection's mark or label"
 )
+
+// anyPort is the lastPort of a rule whose ports are not known.
+const anyPort = math.MaxUint16
 
 // matchFlags notes a match on TCP's flags, by trying it on those of an established connection.
 func (r *rule) matchFlags(matches func(flags byte) bool) {
@@ -142,6 +149,9 @@ func (s *search) note(chain string, r rule, matched scope, local bool) {
 	case !local:
 		if perPacket != "" {
 			s.found.Forwarded = cmp.Or(s.found.Forwarded, has(perPacket))
+		}
+		if matched.protocol != unix.IPPROTO_TCP {
+			s.found.LastNamedPort = max(s.found.LastNamedPort, r.lastPort)
 		}
 		if r.unannounced != "" {
 			s.found.Unannounced = cmp.Or(s.found.Unannounced, has(r.unannounced))
