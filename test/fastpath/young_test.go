@@ -144,10 +144,13 @@ func secondsLeftUnder(line string, limit int) bool {
 
 // segments collects the TCP segments that a host receives or sends, without what NAT
 // changes, after verifying their checksums.
-func segments(t *testing.T, h *lab.Host, direction byte) func() []string {
+func (p *pair) segments(h *lab.Host, direction byte) func() []string {
+	t := p.t
+	link, err := p.client.Netlink().LinkByName("eth0")
+	must(t, err)
 	return captureDirection(t, h, "eth0", direction, func(frame []byte) []byte {
-		// The VXLAN device may merge segments.
-		if tcpFrame(frame) == nil || len(frame) > ethernetLen+1500 {
+		// The VXLAN device may merge segments into more than a pod can send.
+		if tcpFrame(frame) == nil || len(frame) > ethernetLen+link.Attrs().MTU {
 			return nil
 		}
 		ip := frame[ethernetLen:]
@@ -181,8 +184,8 @@ func TestShortConnectionsArriveAsTheyWereSent(t *testing.T) {
 
 					// Each pair is what one end sends and what the other receives, which goes on for longer.
 					there, back := [2]func() []string{}, [2]func() []string{}
-					there[0], back[0] = segments(t, w.client, unix.PACKET_OUTGOING), segments(t, w.server, unix.PACKET_OUTGOING)
-					there[1], back[1] = segments(t, w.server, unix.PACKET_HOST), segments(t, w.client, unix.PACKET_HOST)
+					there[0], back[0] = p.segments(w.client, unix.PACKET_OUTGOING), p.segments(w.server, unix.PACKET_OUTGOING)
+					there[1], back[1] = p.segments(w.server, unix.PACKET_HOST), p.segments(w.client, unix.PACKET_HOST)
 					for _, ending := range []string{"client", "server", "half", "lingering", "reset"} {
 						for _, sizes := range [][2]int{{0, 0}, {1, 1}, {300, 5000}, {40_000, 10}, {10, 100_000}} {
 							client, server := r.open(t, w.client, 0, to)
