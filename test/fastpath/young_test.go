@@ -331,6 +331,24 @@ func TestAShortConnectionsLastPacketMayBeLost(t *testing.T) {
 	p.wantNothingInvalid()
 }
 
+// A packet that enters the node may reach conntrack after one that entered later on another CPU, or never.
+func TestConntrackHasCaughtUpOnlyOnceAPacketHasPassedIt(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	node, r := p.nodes[0], listen(t, p.server.Host)
+	p.waitYoung(r, p.client.Host, r.at(lab.IPv4), node)
+	node.Agent.Kill() // It would soon make conntrack liberal.
+	client, server := r.open(t, p.client.Host, 0, r.at(lab.IPv4))
+	exchangeOften(t, client, server, 10, 1)
+	time.Sleep(promise)
+	node.Sh("nft 'add chain inet test raw { type filter hook prerouting priority raw; }; add rule inet test raw ip saddr %s drop'", p.client.IP(lab.IPv4))
+	_, err := client.Write([]byte{0})
+	must(t, err)
+	must(t, client.SetReadDeadline(time.Now().Add(10*time.Second)))
+	send(t, server, client, 10)
+	p.wantNothingInvalid()
+}
+
 // waitAnswersCarried waits until some nodes show netfilter the queries, and few of their answers.
 func (p *pair) waitAnswersCarried(from *lab.Host, to netip.AddrPort, nodes ...*lab.Node) {
 	p.t.Helper()

@@ -20,7 +20,7 @@
 
 // A tag rides in tc_index, which lasts as long as the packet and, unlike the
 // mark, means nothing to routing or to netfilter. Its low bits are an argument.
-enum { TAG_PROBE = 0xa000, TAG_OLD_ACK = 0xa800, TAG_RESET = 0xb000, TAG_KIND = 0xf800 };
+enum { TAG_PROBE = 0xa000, TAG_OLD_ACK = 0xa800, TAG_RESET = 0xb000, TAG_CATCH_UP = 0xb800, TAG_KIND = 0xf800 };
 
 static __u32 probes_started;
 
@@ -29,7 +29,7 @@ static __always_inline __u32 take_tag(struct __sk_buff *skb)
 {
 	__u32 tag = skb->tc_index;
 
-	if (tag < TAG_PROBE || (tag & TAG_KIND) > TAG_RESET)
+	if (tag < TAG_PROBE || (tag & TAG_KIND) > TAG_CATCH_UP)
 		return 0;
 	skb->tc_index = 0;
 	return tag;

@@ -269,11 +269,12 @@ static __always_inline int enter(struct __sk_buff *skb, const bool v6)
 static __always_inline int leave(struct __sk_buff *skb, const bool v6)
 {
 	__u32 tag = take_tag(skb);
-	bool is_probe = (tag & TAG_KIND) == TAG_PROBE;
+	__u32 kind = tag & TAG_KIND;
+	bool is_probe = kind == TAG_PROBE, catches_up = kind == TAG_CATCH_UP || kind == TAG_OLD_ACK;
 
-	if (tag && !is_probe)
+	if (kind == TAG_OLD_ACK || kind == TAG_RESET)
 		undisguise(skb, tag, v6);
-	if (!is_probe && skb->ifindex != networks[v6].tunnel_ifindex)
+	if (!is_probe && !catches_up && skb->ifindex != networks[v6].tunnel_ifindex)
 		return TC_ACT_UNSPEC;
 
 	struct packet p = {};
@@ -288,6 +289,8 @@ static __always_inline int leave(struct __sk_buff *skb, const bool v6)
 		return TC_ACT_UNSPEC;
 	if (is_probe)
 		learn(skb, &p, tag, v6);
+	else if (catches_up)
+		catch_up(&p, v6);
 	if (skb->ifindex != networks[v6].tunnel_ifindex)
 		return TC_ACT_UNSPEC;
 	p.now = bpf_ktime_get_coarse_ns();

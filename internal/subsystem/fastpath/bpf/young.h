@@ -293,6 +293,7 @@ static __always_inline void show_segment(struct __sk_buff *skb, struct young *yo
 
 	bool reset = p->flags & TCP_RST, ends = reset ? p->seq == young->end : is_last(young, peer, p);
 	bool missed = young->hid_fin || peer->hid_fin || (reset && p->seq != peer->shown_ack);
+	bool behind = after(young->end, young->shown_end);
 
 	follow(young, p);
 	// A reset closes an entry only with the very number that the other end last acknowledged.
@@ -306,15 +307,28 @@ static __always_inline void show_segment(struct __sk_buff *skb, struct young *yo
 		return;
 	move_young(young, p->hash, YOUNG_OPEN, YOUNG_CATCHING_UP);
 	move_young(peer, young->peer, YOUNG_OPEN, YOUNG_CATCHING_UP);
-	if (after(p->end, young->shown_end))
+	if (p->flags & TCP_ACK) {
+		__u32 ack = p->ack, shown = peer->shown_end;
+
+		if (after(ack, shown) && disguise(skb, TAG_OLD_ACK, ack - shown, v6))
+			ack = shown;
+		if (after(ack, young->shown_ack))
+			young->shown_ack = ack;
+	}
+	// The other end may acknowledge unseen data at any time, on another CPU. So
+	// that data counts as shown only when this packet has come out: see catch_up.
+	if (behind && !skb->tc_index)
+		skb->tc_index = TAG_CATCH_UP;
+	else if (!behind && after(p->end, young->shown_end))
 		young->shown_end = p->end;
-	if (!(p->flags & TCP_ACK))
-		return;
+}
 
-	__u32 ack = p->ack;
+// For a tagged segment that has passed conntrack, and is leaving the node.
+static __always_inline void catch_up(const struct packet *p, const bool v6)
+{
+	struct young *peer = find_young(hash_reply_key(&p->key, v6));
+	struct young *young = peer && state_of(peer->tag) > YOUNG_HANDSHAKE ? find_young(peer->peer) : NULL;
 
-	if (after(ack, peer->shown_end) && disguise(skb, TAG_OLD_ACK, ack - peer->shown_end, v6))
-		ack = peer->shown_end;
-	if (after(ack, young->shown_ack))
-		young->shown_ack = ack;
+	if (young && after(p->end, young->shown_end))
+		young->shown_end = p->end;
 }
