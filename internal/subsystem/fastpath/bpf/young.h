@@ -211,8 +211,11 @@ static __always_inline bool take_segment(struct young *young, const struct packe
 					 const bool v6)
 {
 	enum young_state state = state_of(young->tag);
+	// If a reset is not the last that conntrack sees, the next connection from that port inherits
+	// the entry. So what follows one is carried for as long as any action may hold.
+	bool closed = state == YOUNG_CLOSED && !p->data;
 
-	if ((state != YOUNG_OPEN && state != YOUNG_CLOSED) || p->flags & (TCP_SYN | TCP_RST) || p->now >= young->opened + YOUTH ||
+	if ((!closed && (state != YOUNG_OPEN || p->now >= young->opened + YOUTH)) || p->flags & (TCP_SYN | TCP_RST) ||
 	    after(p->end, young->limit))
 		return false;
 	if (young->from_client && (p->flags & TCP_FIN || young->finished)) {
@@ -223,7 +226,7 @@ static __always_inline bool take_segment(struct young *young, const struct packe
 	}
 	copy(to, &young->to);
 	if (!load_action(action, &young->action, p->hash + hash_envelope(&p->envelope) + hash_translation(to, v6)) ||
-	    !is_fresh(&action->seal, p->now) || p->size > action->max_size)
+	    (closed ? p->now >= action->seal.learned + ACTION_TIME : !is_fresh(&action->seal, p->now)) || p->size > action->max_size)
 		return false;
 	follow(young, p);
 	young->hid_fin |= p->flags & TCP_FIN;
@@ -305,6 +308,9 @@ static __always_inline void show_segment(struct __sk_buff *skb, struct young *yo
 	}
 	if (closed)
 		return;
+	// Conntrack has seen both FINs, and would stay in LAST_ACK without the server's last packet.
+	if (ends && !reset)
+		peer->limit = peer->end - 1;
 	move_young(young, p->hash, YOUNG_OPEN, YOUNG_CATCHING_UP);
 	move_young(peer, young->peer, YOUNG_OPEN, YOUNG_CATCHING_UP);
 	if (p->flags & TCP_ACK) {
