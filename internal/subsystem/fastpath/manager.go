@@ -107,6 +107,9 @@ func (m *flowManager) run(ctx context.Context, started func()) (err error) {
 // turn waits until something is due, and does it.
 func (m *flowManager) turn() error {
 	isActive := func() bool { return uptime()-timeIn(m.programs.LastPacket) < quietTime }
+	if !isActive() {
+		m.grant(0, limits{}) // The programs wake the agent only while they have no lease.
+	}
 	var deadline time.Time
 	if isActive() {
 		deadline = time.Now().Add(renewPeriod)
