@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"os"
 	"testing"
+	"time"
 
 	"twill/internal/lab"
 	"twill/internal/lab/vm"
@@ -15,7 +16,7 @@ import (
 const onEtcd = "^Test(Established|FlowsWithin|BothPaths|Congestion|Batched|OnlyWhat|OnlyAFlows|TheDevice|APodsAddress|APodGets|AFirewall|" +
 	"TheUnderlay|TheTunnelsIDs|ThePaths|ABusy|AnIdle|Connections|CloseAnd|Upgrade|Programs|Bandwidth|OtherPrograms|AFullTable|" +
 	"ShortConnections|FramesAre|ARuleAbout|OnlyAPeers|ATunnelWithout|WhatIPsec|APortThat|AYoung|AShort|Answers|ALate|BusyConnections|ANode|" +
-	"AQuota|AnAction|AConnectionWhose|AUDPFlow)"
+	"AQuota|AnAction|ConntrackHas|TrafficControl|AConnectionWhose|AUDPFlow)"
 
 func TestOnDebiansKernels(t *testing.T) {
 	for _, kernel := range vm.Kernels {
@@ -27,7 +28,7 @@ func TestOnDebiansKernels(t *testing.T) {
 }
 
 // This one is here because not every machine's own kernel has ESP.
-func TestWhatIPsecDecryptsStaysOnTheSlowPath(t *testing.T) {
+func TestWhatIPsecDecryptsOpensNoWayInTheClear(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
 	from, to := p.nodes[0].IP(lab.IPv4), p.nodes[1].IP(lab.IPv4)
@@ -39,10 +40,15 @@ func TestWhatIPsecDecryptsStaysOnTheSlowPath(t *testing.T) {
 	// The replies travel in the clear.
 	waitFast(t, c.LocalAddr(), 1, p.nodes...)
 	c.waitEchoes(300)
-	for _, flow := range flowsOf(t, p.nodes[1], c.LocalAddr()) {
-		if flow.In.Peer.IsValid() {
-			t.Errorf("decrypted packets skip IPsec's policy: %+v", flow)
-		}
-	}
 	c.wantNoLoss()
+
+	c = startChat(t, p.client, "udp", p.server.Echo(lab.IPv4))
+	c.waitFast(p.nodes[1])
+	c.waitEchoes(300)
+	p.nodes[0].Sh("ip xfrm policy flush")
+	inTheClear := time.Since(began)
+	c.waitUnanswered()
+	if late := time.Duration(c.lastAnswered.Load()) - inTheClear; late > 0 {
+		t.Errorf("packets in the clear passed IPsec's policy for %s", late)
+	}
 }
