@@ -69,6 +69,7 @@ func (m *flowManager) insert(key bpfFlowKey, flow *bpfFlow) error {
 		m.flows++
 		m.counts.admitted.Add(1)
 	case errors.Is(err, unix.E2BIG) || errors.Is(err, unix.ENOMEM):
+		m.full = true
 		m.counts.tableFull.Add(1)
 	case !errors.Is(err, ebpf.ErrKeyExist): // The other direction asked too.
 		return err
@@ -142,8 +143,8 @@ func (m *flowManager) sweep(idleSince time.Duration) error {
 		return err
 	}
 	now, since, idleTime := uptime(), m.lastSweep, idleTime
-	if m.flows > int(m.programs.Flows.MaxEntries())*3/4 {
-		idleTime = sweepPeriod
+	if m.full {
+		idleTime, m.full = sweepPeriod, false
 	}
 	refreshedUpTo := m.streamsRefreshed
 	m.settings, m.lastSweep, m.streamsRefreshed = settings, now, idleSince

@@ -58,6 +58,8 @@ type flowManager struct {
 	aside bool
 	// flows is at least the number in the table.
 	flows int
+	// full says that a flow has found no room since the last sweep, so idle ones must make way.
+	full bool
 }
 
 // run calls started once the programs may carry packets.
