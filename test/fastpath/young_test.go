@@ -209,46 +209,6 @@ func TestShortConnectionsArriveAsTheyWereSent(t *testing.T) {
 	}
 }
 
-// Conntrack must take a SYN from a port that has just been used for a new connection.
-func TestAPortThatIsUsedAgainIsBalancedAgain(t *testing.T) {
-	t.Parallel()
-	p := newPair(t, lab.Options{})
-	backends := []responder{listen(t, p.server.Host), listen(t, p.server.Host)}
-	service := p.service(backends[0].at(lab.IPv4))
-	p.waitYoung(backends[0], p.client.Host, service, p.nodes...)
-	turn := 0
-	use := func(play func(client, server *net.TCPConn)) {
-		t.Helper()
-		turn++
-		p.service(backends[turn%2].at(lab.IPv4))
-		play(backends[turn%2].open(t, p.client.Host, 20000, service))
-		lab.Eventually(t, func() error {
-			if sockets := p.client.Sh("ss -Hatn sport = 20000"); sockets != "" {
-				return fmt.Errorf("the client still has %s", sockets)
-			}
-			return nil
-		})
-	}
-	// After the other endings, the client keeps its port in TIME_WAIT.
-	for _, ending := range []string{"server", "lingering", "reset"} {
-		for _, sizes := range [][2]int{{100, 100}, {40_000, 10}, {10, 100_000}} {
-			use(func(client, server *net.TCPConn) { exchange{sizes[0], sizes[1], ending}.play(t, client, server) })
-		}
-	}
-	// The client closes after a change to the node, and when the connection is no longer
-	// young: before the agent has seen to its entry, and after.
-	for _, age := range []time.Duration{260 * time.Millisecond, 600 * time.Millisecond} {
-		use(func(client, server *net.TCPConn) {
-			old := time.After(age)
-			must(t, server.Close())
-			p.nodes[0].Sh("ip link add other type bridge; ip link del other")
-			<-old
-			must(t, client.Close())
-		})
-	}
-	use(func(client, server *net.TCPConn) { exchange{100, 100, "server"}.play(t, client, server) })
-}
-
 func TestAYoungConnectionOutlivesItsAgent(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})

@@ -37,6 +37,8 @@ static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p
 
 	plan->flow = NULL;
 	plan->young = find_young(p->hash);
+	if (plan->young && is_of_successor(plan->young, p))
+		plan->young = NULL;
 	if (plan->young && fit && !for_sockets_only && p->now < young_until &&
 	    (tcp ? take_segment(plan->young, p, &plan->to, &plan->action, v6) :
 		   take_answer(plan->young, p, &plan->to, &plan->action, v6)))

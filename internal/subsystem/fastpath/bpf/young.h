@@ -207,6 +207,21 @@ static __always_inline bool is_last(const struct young *young, const struct youn
 	       !after(p->seq - !fin, peer->ack);
 }
 
+// Reports whether a segment with a closed connection's key may answer the SYN of a later one.
+// Conntrack must see that as it is, or it calls the client's next packet invalid.
+static __always_inline bool is_of_successor(const struct young *young, const struct packet *p)
+{
+	if (state_of(young->tag) != YOUNG_CLOSED || (p->flags & (TCP_SYN | TCP_ACK)) != TCP_ACK)
+		return false;
+	// A server in TIME_WAIT repeats its last acknowledgement, which the client resets.
+	if (!young->from_client && !p->data && !(p->flags & (TCP_FIN | TCP_RST)) && !after(p->ack, young->ack))
+		return true;
+
+	struct young *peer = find_young(young->peer);
+
+	return peer && (state_of(peer->tag) < YOUNG_CLOSED || after(p->ack, peer->end));
+}
+
 static __always_inline bool take_segment(struct young *young, const struct packet *p, struct tuple *to, struct action *action,
 					 const bool v6)
 {
@@ -305,6 +320,9 @@ static __always_inline void show_segment(struct __sk_buff *skb, struct young *yo
 	if (closed || (ends && !missed)) {
 		young->tag = tag_of(p->hash, YOUNG_CLOSED);
 		peer->tag = tag_of(young->peer, YOUNG_CLOSED);
+		// So that the answer to a FIN that is sent again does not pass for a repeat.
+		if (p->flags & TCP_FIN)
+			peer->ack = p->seq;
 	}
 	if (closed)
 		return;
