@@ -5,6 +5,7 @@ import (
 	"iter"
 	"net/netip"
 	"testing"
+	"time"
 
 	"twill/internal/lab"
 )
@@ -76,6 +77,19 @@ func TestBusyConnectionsAreCarriedOnEveryWay(t *testing.T) {
 	}
 	p.wantNoBadChecksums()
 	p.wantNothingInvalid()
+}
+
+// With plain routes, both directions of such a connection enter by the underlay.
+func TestANodeWithSilentPodsCarriesANodePort(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{Backend: "host-gw"})
+	outsider, r := p.Underlay.AddHost("outsider"), listen(t, p.server.Host)
+	to := p.nodePort(r.at(lab.IPv4))
+	time.Sleep(7 * time.Second) // Until the agent sleeps, and its lease has ended.
+	p.waitYoung(r, outsider, to, p.nodes...)
+	c := chatOn(t, dial(t, outsider, "tcp", p.nodePort(p.server.Echo(lab.IPv4))))
+	c.waitFast(p.nodes[0])
+	c.wantNoLoss()
 }
 
 // The node's own packets meet its firewall, and skip only the tunnel's device.

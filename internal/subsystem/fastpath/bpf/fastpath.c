@@ -83,7 +83,7 @@ static __always_inline int carry(struct __sk_buff *skb, struct packet *p, struct
 // the node. A TCP flow of those is admitted with that of the other direction.
 static __always_inline bool is_of_pod(const struct packet *p, const bool v6)
 {
-	return !is_underlay(p->key.ifindex) || in_pod_network(&p->key.tuple.dst, v6);
+	return !is_underlay(p->key.ifindex) || in_pod_network(&p->key.tuple.dst, v6) || in_pod_network(&p->key.tuple.src, v6);
 }
 
 // Readies a plain packet for the slow path, and makes it a probe if there is something to learn.
