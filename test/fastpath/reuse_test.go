@@ -1,12 +1,16 @@
 package fastpath_test
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"twill/internal/lab"
 )
@@ -46,15 +50,19 @@ func TestAPortThatIsUsedAgainIsBalancedAgain(t *testing.T) {
 		}
 	}
 	// The client closes after a change to the node, and when the connection is no longer
-	// young: before the agent has seen to its entry, and after.
-	for _, age := range []time.Duration{260 * time.Millisecond, 600 * time.Millisecond} {
-		use(func(client, server *net.TCPConn) {
-			old := time.After(age)
-			must(t, server.Close())
-			p.nodes[0].Sh("ip link add other type bridge; ip link del other")
-			<-old
-			must(t, client.Close())
-		})
+	// young: before the agent has seen to its entry, and after. As the rounds go on, the
+	// port looks busy, and a request to admit one connection finds the next but one.
+	for range 4 {
+		use(func(client, server *net.TCPConn) { exchange{10, 100_000, "reset"}.play(t, client, server) })
+		for _, age := range []time.Duration{260 * time.Millisecond, 600 * time.Millisecond} {
+			use(func(client, server *net.TCPConn) {
+				old := time.After(age)
+				must(t, server.Close())
+				p.nodes[0].Sh("ip link add other type bridge; ip link del other")
+				<-old
+				must(t, client.Close())
+			})
+		}
 	}
 	use(func(client, server *net.TCPConn) { exchange{100, 100, "server"}.play(t, client, server) })
 }
@@ -90,5 +98,32 @@ func TestAClientResetsAServersTimeWait(t *testing.T) {
 			}
 			p.wantNothingInvalid()
 		})
+	}
+}
+
+func TestAConnectionDoesNotInheritTheFINOfOneThatVanished(t *testing.T) {
+	t.Parallel()
+	p := newPair(t, lab.Options{})
+	r := listen(t, p.server.Host)
+	service := p.service(r.at(lab.IPv4))
+	p.waitYoung(r, p.client.Host, service, p.nodes...)
+	client, server := r.open(t, p.client.Host, reusedPort, service)
+	must(t, server.CloseWrite())
+	_, err := io.Copy(io.Discard, client)
+	must(t, err)
+	for _, conn := range []*net.TCPConn{client, server} {
+		raw, err := conn.SyscallConn()
+		must(t, err)
+		// In repair mode a socket closes without a packet.
+		must(t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_REPAIR, 1) }))
+		must(t, errors.Join(err, conn.Close()))
+	}
+
+	client, server = r.open(t, p.client.Host, reusedPort, service)
+	defer client.Close()
+	defer server.Close()
+	time.Sleep(promise)
+	for _, n := range p.nodes {
+		must(t, hasLongTimeout(n, client.LocalAddr()))
 	}
 }

@@ -43,6 +43,9 @@ static __always_inline bool decide(struct __sk_buff *skb, const struct packet *p
 	    (tcp ? take_segment(plan->young, p, &plan->to, &plan->action, v6) :
 		   take_answer(plan->young, p, &plan->to, &plan->action, v6)))
 		return true;
+	// The agent may have admitted it already, at the request of an earlier connection from the port.
+	if (plan->young && !(p->flags & TCP_SYN) && may_hide_fin(plan->young))
+		return false;
 
 	plan->flow = bpf_map_lookup_elem(&flows, &p->key);
 	if (!plan->flow || !fit || !take_flow(plan->flow, p, &plan->to, &plan->action, v6) ||

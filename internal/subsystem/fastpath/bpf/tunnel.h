@@ -16,14 +16,14 @@
 #define QUEUE_BITS 8
 
 // Whether the device ever picks the last port of its range depends on the release of Linux.
-static bool picks_last_port;
+static enum { LAST_PORT_UNKNOWN, LAST_PORT_UNUSED, LAST_PORT_USED } last_port_use;
 
 // By the hash of a flow's key, on the precise clock.
 static __u64 queued_until[1 << QUEUE_BITS];
 
 // Returns the source port that the device gives a frame, as udp_flow_src_port does.
 // A flow must keep its port, or it would change its way through the underlay.
-static __always_inline __be16 source_port(__u32 hash, const bool v6)
+static __always_inline __be16 source_port(__u32 hash, bool picks_last_port, const bool v6)
 {
 	const struct network *network = &networks[v6];
 	__u64 ports = network->last_port - network->first_port + picks_last_port;
@@ -101,10 +101,13 @@ static __always_inline void learn_wrapping(struct __sk_buff *skb, struct packet 
 
 	if (!parse_tunnelled(skb, p, &action.outer, &src_port, v6) || !end_probe(&probe, tag, p) || probe.purpose != FOR_WRAPPING)
 		return;
-	if (src_port == source_port(probe.frame_hash, v6))
+
+	bool unused = src_port == source_port(probe.frame_hash, false, v6), used = src_port == source_port(probe.frame_hash, true, v6);
+
+	if (used != unused)
+		last_port_use = used ? LAST_PORT_USED : LAST_PORT_UNUSED;
+	if (used || unused)
 		learn_tunnel(skb, &probe, &action, size_to_allow(skb, p->size, SMALL_PACKET, TUNNEL_OVERHEAD(v6)));
-	else
-		picks_last_port = !picks_last_port;
 }
 
 // For a frame that the device has unwrapped.
@@ -115,6 +118,15 @@ static __always_inline void learn_unwrapping(struct __sk_buff *skb, const struct
 
 	if (end_probe(&probe, tag, p) && probe.purpose == FOR_UNWRAPPING)
 		learn_tunnel(skb, &probe, &action, 0);
+}
+
+// Returns false if the port depends on what no probe has shown yet.
+static __always_inline bool find_source_port(struct __sk_buff *skb, __be16 *port, const bool v6)
+{
+	__u32 hash = bpf_get_hash_recalc(skb);
+
+	*port = source_port(hash, last_port_use == LAST_PORT_USED, v6);
+	return last_port_use != LAST_PORT_UNKNOWN || *port == source_port(hash, true, v6);
 }
 
 // Sends a frame to its peer, with the MAC addresses in p. Returns TC_ACT_UNSPEC, with
@@ -128,15 +140,13 @@ static __always_inline int wrap(struct __sk_buff *skb, const struct packet *p, c
 
 	__u64 identity = outbound_identity(skb, p, v6);
 	struct tunnel_action action;
+	__be16 port;
 
-	if (!find_tunnel_action(&action, identity, p->now) || p->size > action.max_size) {
+	if (!find_tunnel_action(&action, identity, p->now) || p->size > action.max_size || !find_source_port(skb, &port, v6)) {
 		if (at_device)
 			probe_tunnel(skb, p, identity, FOR_WRAPPING);
 		return TC_ACT_UNSPEC;
 	}
-
-	__be16 port = source_port(bpf_get_hash_recalc(skb), v6);
-
 	if (make_room_for_tunnel(skb, p, v6))
 		return TC_ACT_UNSPEC;
 	if (write_tunnel(skb, p, &action.outer, port, v6))

@@ -155,6 +155,14 @@ static __always_inline void learn_syn_ack(const struct probe *probe, const struc
 	__u64 client_hash = hash_reply_key(&p->key, v6);
 	struct young *client = find_young(client_hash);
 
+	// The server has accepted a later connection from the port, whose entry is not the agent's to settle.
+	if (client && state_of(client->tag) >= YOUNG_OPEN && after(p->ack, client->end)) {
+		struct young *former = find_young(client->peer);
+
+		client->tag = 0;
+		if (former)
+			former->tag = 0;
+	}
 	if (!client || state_of(client->tag) != YOUNG_HANDSHAKE || client->peer)
 		return;
 
@@ -220,6 +228,17 @@ static __always_inline bool is_of_successor(const struct young *young, const str
 	struct young *peer = find_young(young->peer);
 
 	return peer && (state_of(peer->tag) < YOUNG_CLOSED || after(p->ack, peer->end));
+}
+
+// Reports whether conntrack may miss a FIN of the connection's, so that only show_segment can end its entry.
+static __always_inline bool may_hide_fin(const struct young *young)
+{
+	if (state_of(young->tag) != YOUNG_CATCHING_UP)
+		return state_of(young->tag) > YOUNG_HANDSHAKE;
+
+	struct young *peer = find_young(young->peer);
+
+	return young->hid_fin || (peer && peer->hid_fin);
 }
 
 static __always_inline bool take_segment(struct young *young, const struct packet *p, struct tuple *to, struct action *action,
