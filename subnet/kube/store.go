@@ -47,6 +47,8 @@ type Store struct {
 
 	// rivals belongs to the watch's goroutine.
 	rivals rivals
+	// written is the last claim that the Node was known to hold. It belongs to the writer's goroutine.
+	written subnet.Claim
 
 	mu     sync.Mutex
 	state  state

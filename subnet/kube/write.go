@@ -74,12 +74,13 @@ func (s *Store) discover(ctx context.Context) error {
 func (s *Store) patchNode(ctx context.Context) (wrote bool, err error) {
 	st := s.snapshot()
 	_, edits := st.assess()
-	// Without the watch, what the Node lacks is unknown.
-	if edits == nil || st.readErr != nil && !errors.Is(st.readErr, kubeapi.ErrRelisting) {
+	// Without the watch, what the Node lacks is unknown, but for a new address, which itself ends the watch.
+	if edits == nil || st.readErr != nil && !errors.Is(st.readErr, kubeapi.ErrRelisting) && !st.claim.MovedFrom(s.written) {
 		return false, nil
 	}
 	setCondition := s.options.SetCondition && st.claim.Ready && !st.own.local.available
 	if len(edits) == 0 && !setCondition {
+		s.written = st.claim
 		return false, nil
 	}
 	patch, err := s.marshalPatch(st.own.local.uid, edits, setCondition)
@@ -89,6 +90,7 @@ func (s *Store) patchNode(ctx context.Context) (wrote bool, err error) {
 	if err != nil {
 		return false, fmt.Errorf("publish this node's lease: %w", err)
 	}
+	s.written = st.claim
 	s.awaitEcho(ctx, st.own)
 	return true, nil
 }

@@ -10,7 +10,7 @@ import (
 // BenchmarkProbes measures what the peer probes add to an idle agent. Five
 // nodes are enough for a whole round, which is the same in any larger cluster.
 func BenchmarkProbes(b *testing.B) {
-	const figure, window = "idle CPU", 40 * time.Second // Five rounds.
+	const figure, window = "idle CPU", 2 * time.Minute // So that each agent collects its garbage once.
 	c := lab.New(b)
 	on, off := c.AddNodes(4)[0], c.AddNode(lab.NodeOptions{Flags: []string{"--peer-probes=off"}})
 	time.Sleep(settleTime)

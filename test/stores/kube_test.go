@@ -1,6 +1,7 @@
 package stores
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
@@ -256,6 +257,29 @@ func TestKubeConnectsAnewFromANewAddress(t *testing.T) {
 	store.Publish(claimAt(2))
 	c.awaitSelf("public-ip:192.0.2.2")
 	store.await("a second watch", func(k knowledge) bool { return k.Published && c.watches.Load() > 1 })
+}
+
+func TestKubePublishesANewAddressBeforeItsWatchIsBack(t *testing.T) {
+	c := newKubeCluster(t)
+	c.create("self", nil, "10.244.1.0/24")
+	var blind atomic.Bool
+	store := c.start(netConf, func(_ *kube.Options, server *rest.Config) {
+		server.Wrap(func(next http.RoundTripper) http.RoundTripper {
+			return transportFunc(func(r *http.Request) (*http.Response, error) {
+				if r.Method == http.MethodGet && blind.Load() {
+					return nil, errors.New("no more reads")
+				}
+				return next.RoundTrip(r)
+			})
+		})
+	})
+	store.awaitPublished()
+	blind.Store(true)
+	c.API.Cut()
+	c.API.Restore()
+	store.awaitTrouble("no more reads")
+	store.Publish(claimAt(2))
+	c.awaitSelf("public-ip:192.0.2.2")
 }
 
 func TestKubeCatchesUpAfterTheServerRestarts(t *testing.T) {
