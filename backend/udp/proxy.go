@@ -77,6 +77,7 @@ func (p *proxy) forwardToPeers() error {
 		}
 		for i := range count {
 			packets[i] = buffers[i][:sizes[i]]
+			mendZeroChecksum(packets[i])
 		}
 		for rest := packets[:count]; len(rest) > 0; {
 			length, remote := p.peers.nextRun(rest)
