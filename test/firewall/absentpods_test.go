@@ -47,7 +47,7 @@ add rule inet watch seen ip daddr %s counter name leaked; add rule inet watch se
 	lab.Mesh(t, pod, remote)
 	wantNoLoss(t, streams...)
 	for _, family := range lab.DualStack {
-		wantRefused(c.Subnet(family, 200).Addr().Next())
+		wantRefused(c.Subnet(family, 0).Addr().Next()) // etcd picks subnets at random, but never the first.
 	}
 
 	// After a boot there are none.
