@@ -1,7 +1,6 @@
 package fastpath_test
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -104,19 +103,14 @@ func TestAClientResetsAServersTimeWait(t *testing.T) {
 func TestAConnectionDoesNotInheritTheFINOfOneThatVanished(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	r := listen(t, p.server.Host)
-	service := p.service(r.at(lab.IPv4))
-	p.waitYoung(r, p.client.Host, service, p.nodes...)
+	r, service := p.youngService(p.nodes...)
 	client, server := r.open(t, p.client.Host, reusedPort, service)
 	must(t, server.CloseWrite())
 	_, err := io.Copy(io.Discard, client)
 	must(t, err)
 	for _, conn := range []*net.TCPConn{client, server} {
-		raw, err := conn.SyscallConn()
-		must(t, err)
-		// In repair mode a socket closes without a packet.
-		must(t, raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_REPAIR, 1) }))
-		must(t, errors.Join(err, conn.Close()))
+		setOption(t, conn, unix.IPPROTO_TCP, unix.TCP_REPAIR, 1) // So it closes without a packet.
+		must(t, conn.Close())
 	}
 
 	client, server = r.open(t, p.client.Host, reusedPort, service)

@@ -119,6 +119,15 @@ func (p *pair) waitYoung(r responder, from *lab.Host, to netip.AddrPort, nodes .
 	}
 }
 
+// youngService puts a responder behind a Service, whose short connections some nodes carry.
+func (p *pair) youngService(nodes ...*lab.Node) (responder, netip.AddrPort) {
+	p.t.Helper()
+	r := listen(p.t, p.server.Host)
+	service := p.service(r.at(lab.IPv4))
+	p.waitYoung(r, p.client.Host, service, nodes...)
+	return r, service
+}
+
 func (p *pair) wantAllClosed(r responder) {
 	p.t.Helper()
 	port := fmt.Sprintf("sport=%d ", r.at(lab.IPv4).Port())
@@ -252,9 +261,8 @@ func TestAYoungConnectionOutlivesItsAgent(t *testing.T) {
 func TestConnectionsThatOpenWhileAnAgentIsReplacedSurvive(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	r := listen(t, p.server.Host)
-	service, agent := p.service(r.at(lab.IPv4)), p.nodes[0].Agent
-	p.waitYoung(r, p.client.Host, service, p.nodes[0])
+	r, service := p.youngService(p.nodes[0])
+	agent := p.nodes[0].Agent
 	agent.Kill()
 	agent.Launch()
 	var pairs [][2]*net.TCPConn
@@ -272,9 +280,8 @@ func TestConnectionsThatOpenWhileAnAgentIsReplacedSurvive(t *testing.T) {
 func TestConnectionsSurviveTheRemovalOfAKilledAgentsPrograms(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	r := listen(t, p.server.Host)
-	service, agent := p.service(r.at(lab.IPv4)), p.nodes[0].Agent
-	p.waitYoung(r, p.client.Host, service, p.nodes[0])
+	r, service := p.youngService(p.nodes[0])
+	agent := p.nodes[0].Agent
 	agent.Kill()
 	var pairs [][2]*net.TCPConn
 	for range 4 {
@@ -294,9 +301,7 @@ func TestConnectionsSurviveTheRemovalOfAKilledAgentsPrograms(t *testing.T) {
 func TestAShortConnectionsLastPacketMayBeLost(t *testing.T) {
 	t.Parallel()
 	p := newPair(t, lab.Options{})
-	r := listen(t, p.server.Host)
-	service := p.service(r.at(lab.IPv4))
-	p.waitYoung(r, p.client.Host, service, p.nodes...)
+	r, service := p.youngService(p.nodes...)
 	p.server.Sh("nft 'add table ip test; add chain ip test in { type filter hook input priority 0; }; add rule ip test in tcp flags fin drop'")
 	client, server := r.open(t, p.client.Host, 0, service)
 	exchangeOften(t, client, server, 100, 1)
